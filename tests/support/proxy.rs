@@ -1,0 +1,172 @@
+//! The built `bulkweir` binary as a child process.
+
+use std::ffi::OsStr;
+use std::io::{BufRead, BufReader};
+use std::net::SocketAddr;
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::{Arc, Mutex, mpsc};
+use std::thread::{self, JoinHandle};
+
+use super::{PATIENCE, Request, eventually};
+
+/// A `bulkweir serve` command line, on ports that the system picks.
+pub struct Serve(Command);
+
+impl Serve {
+    /// Names no upstream: give one by flag, variable or `--config`.
+    pub fn new() -> Self {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_bulkweir"));
+        // Settings in the developer's shell must not change what is tested.
+        for (name, _) in std::env::vars_os() {
+            if name.as_encoded_bytes().starts_with(b"BULKWEIR_") {
+                command.env_remove(name);
+            }
+        }
+        command.args(["serve", "--listen", "127.0.0.1:0", "--admin", "127.0.0.1:0"]);
+        Self(command)
+    }
+
+    pub fn upstream(url: &str) -> Self {
+        Self::new().args(["--upstream", url])
+    }
+
+    pub fn args(mut self, args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
+        self.0.args(args);
+        self
+    }
+
+    pub fn env(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
+        self.0.env(name, value);
+        self
+    }
+
+    pub async fn start(self) -> Proxy {
+        self.try_start()
+            .await
+            .unwrap_or_else(|(status, log)| panic!("the proxy did not start ({status}):\n{log}"))
+    }
+
+    /// The error holds the exit status and the log of a proxy that refused to start.
+    pub async fn try_start(self) -> Result<Proxy, (ExitStatus, String)> {
+        // Off the runtime, which may be serving the upstream that the proxy calls at start-up.
+        tokio::task::spawn_blocking(|| self.spawn())
+            .await
+            .expect("starting the proxy")
+    }
+
+    fn spawn(mut self) -> Result<Proxy, (ExitStatus, String)> {
+        let command = self.0.stdin(Stdio::null()).stderr(Stdio::piped());
+        let mut child = command.spawn().expect("running the bulkweir binary");
+        let stderr = BufReader::new(child.stderr.take().expect("stderr is piped"));
+        let log = Arc::new(Mutex::new(String::new()));
+        let (announce, ready) = mpsc::channel();
+
+        // Drained to the end: a full pipe would stall the proxy.
+        let drain = thread::spawn({
+            let log = Arc::clone(&log);
+            move || {
+                for line in stderr.split(b'\n').map_while(Result::ok) {
+                    let line = String::from_utf8_lossy(&line);
+                    log.lock().unwrap().extend([&line, "\n"]);
+                    if let Some(ports) = address(&line, "listen=").zip(address(&line, "admin=")) {
+                        let _ = announce.send(ports);
+                    }
+                }
+            }
+        });
+
+        match ready.recv_timeout(PATIENCE) {
+            Ok((addr, admin)) => Ok(Proxy {
+                addr,
+                admin,
+                child,
+                log,
+                drain,
+            }),
+            Err(cause) => {
+                if cause == mpsc::RecvTimeoutError::Timeout {
+                    let _ = child.kill();
+                }
+                let status = child.wait().expect("waiting for the proxy");
+                Err((status, log.lock().unwrap().clone()))
+            }
+        }
+    }
+}
+
+fn address(line: &str, key: &str) -> Option<SocketAddr> {
+    line.split_whitespace()
+        .find_map(|word| word.strip_prefix(key)?.parse().ok())
+}
+
+/// A running proxy. It is killed on drop, and prints its log if the test is failing.
+pub struct Proxy {
+    pub addr: SocketAddr,
+    pub admin: SocketAddr,
+    child: Child,
+    log: Arc<Mutex<String>>,
+    drain: JoinHandle<()>,
+}
+
+impl Proxy {
+    /// With default settings; [`Serve`] takes others.
+    pub async fn start(upstream: &str) -> Self {
+        Serve::upstream(upstream).start().await
+    }
+
+    pub fn url(&self) -> String {
+        format!("http://{}", self.addr)
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
+    /// Everything logged so far. Complete once [`Self::exited`] has returned.
+    pub fn log(&self) -> String {
+        self.log.lock().unwrap().clone()
+    }
+
+    /// The sum of a metric's series, or of one series if given with its labels as `/metrics`
+    /// prints them. An absent metric reads 0, so a test that expects 0 should also see it rise.
+    pub async fn metric(&self, name: &str) -> f64 {
+        let reply = Request::get("/metrics").send(self.admin).await;
+        assert_eq!(reply.status, 200, "{reply:?}");
+        reply
+            .text()
+            .lines()
+            .filter_map(|line| line.strip_prefix(name))
+            .filter(|rest| rest.starts_with([' ', '{']))
+            .filter_map(|rest| rest.rsplit(' ').next())
+            .map(|value| value.parse::<f64>().expect("a metric's value"))
+            .fold(0.0, |sum, value| sum + value)
+    }
+
+    /// Sends SIGTERM and returns at once.
+    pub fn terminate(&self) {
+        // The shell's builtin: std has no call for it, and `kill(1)` is not on every image.
+        let script = format!("kill -TERM {}", self.pid());
+        let status = Command::new("sh").args(["-c", &script]).status();
+        assert!(status.expect("running sh").success(), "{script}");
+    }
+
+    /// Sends SIGKILL and waits until the process is gone.
+    pub fn kill(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+
+    pub async fn exited(&mut self) -> ExitStatus {
+        eventually("the proxy exits", async || self.drain.is_finished()).await;
+        self.child.wait().expect("waiting for the proxy")
+    }
+}
+
+impl Drop for Proxy {
+    fn drop(&mut self) {
+        self.kill();
+        if thread::panicking() {
+            eprintln!("--- log of the proxy on {} ---\n{}", self.addr, self.log());
+        }
+    }
+}

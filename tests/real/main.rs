@@ -1,2 +1,9 @@
+//! Tests against a real OpenSearch. Run them with `tests/real/run`; see `docs/testing.md`.
+
 #[path = "../support/mod.rs"]
 mod support;
+
+mod cluster;
+mod differential;
+mod pressure;
+mod restart;

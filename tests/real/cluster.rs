@@ -1,0 +1,127 @@
+//! The OpenSearch under test, reached directly.
+
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::process::Command;
+
+use serde_json::{Value, json};
+
+use crate::support::Request;
+
+#[derive(Clone, Copy)]
+pub struct Cluster {
+    pub addr: SocketAddr,
+}
+
+impl Cluster {
+    /// The cluster that `tests/real/run` started or was given. It may be somebody's own, so touch
+    /// nothing there whose name does not come from [`unique_name`].
+    pub fn shared() -> Self {
+        let url = std::env::var("REAL_URL").expect("REAL_URL is not set: use tests/real/run");
+        Self::at(&url)
+    }
+
+    fn at(url: &str) -> Self {
+        let addr = url
+            .strip_prefix("http://")
+            .and_then(|rest| rest.trim_end_matches('/').to_socket_addrs().ok())
+            // `localhost` may resolve to ::1 first, where a node often does not listen.
+            .and_then(|addrs| addrs.min_by_key(SocketAddr::is_ipv6))
+            .unwrap_or_else(|| panic!("{url} is not a resolvable http://HOST:PORT"));
+        Self { addr }
+    }
+
+    pub fn url(self) -> String {
+        format!("http://{}", self.addr)
+    }
+
+    /// For calls that must succeed.
+    pub async fn call(self, request: Request) -> Value {
+        let reply = request.send(self.addr).await;
+        assert!(reply.status < 300, "{request:?}\ngave {reply:?}");
+        reply.json()
+    }
+
+    pub async fn create_index(self, name: &str, shards: u32) {
+        let settings = json!({"settings": {"number_of_shards": shards, "number_of_replicas": 0}});
+        self.call(Request::new("PUT", format!("/{name}")).json(&settings))
+            .await;
+    }
+
+    /// Every document in the indices that `pattern` matches, as search hits.
+    pub async fn hits(self, pattern: &str, mut search: Value) -> Vec<Value> {
+        self.call(Request::new("POST", format!("/{pattern}/_refresh")))
+            .await;
+        search["size"] = json!(10_000);
+        search["version"] = json!(true);
+        search["track_total_hits"] = json!(true);
+        let target = format!("/{pattern}/_search?allow_partial_search_results=false");
+        let found = self.call(Request::new("POST", target).json(&search)).await;
+        let hits = found["hits"]["hits"].as_array().expect("search hits");
+        assert_eq!(found["hits"]["total"]["value"], hits.len(), "over a page");
+        hits.clone()
+    }
+}
+
+pub fn unique_name(purpose: &str) -> String {
+    format!("bulkweir-test-{:08x}-{purpose}", fastrand::u32(..))
+}
+
+/// Tests run in parallel, so each that starts a node has its own offset from `REAL_BASE_PORT`.
+#[derive(Clone, Copy)]
+pub enum Port {
+    Strict = 1,
+    FullQueue = 2,
+    FullMemory = 3,
+    Restart = 4,
+}
+
+/// A node for one test that needs special settings or kills it. Removed on drop.
+pub struct Node {
+    pub cluster: Cluster,
+    port: u16,
+    settings: &'static [&'static str],
+}
+
+impl Node {
+    /// Blocks the thread until the node takes writes.
+    pub fn start(port: Port, settings: &'static [&'static str]) -> Self {
+        let base = std::env::var("REAL_BASE_PORT").ok();
+        let base: u16 = base
+            .and_then(|base| base.parse().ok())
+            .expect("REAL_BASE_PORT is not a port: use tests/real/run");
+        let port = base + port as u16;
+        let url = node_script("start", port, settings).unwrap();
+        Self {
+            cluster: Cluster::at(url.trim()),
+            port,
+            settings,
+        }
+    }
+
+    /// SIGKILL. The data stays for [`Self::restart`].
+    pub fn crash(&self) {
+        node_script("crash", self.port, &[]).unwrap();
+    }
+
+    pub fn restart(&self) {
+        node_script("start", self.port, self.settings).unwrap();
+    }
+}
+
+impl Drop for Node {
+    fn drop(&mut self) {
+        if let Err(error) = node_script("stop", self.port, &[]) {
+            eprintln!("{error}");
+        }
+    }
+}
+
+fn node_script(action: &str, port: u16, settings: &[&str]) -> anyhow::Result<String> {
+    let output = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/real/node"))
+        .args([action, &port.to_string()])
+        .args(settings)
+        .output()?;
+    let complaint = String::from_utf8_lossy(&output.stderr);
+    anyhow::ensure!(output.status.success(), "node {action}: {complaint}");
+    Ok(String::from_utf8(output.stdout)?)
+}

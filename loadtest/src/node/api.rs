@@ -1,0 +1,324 @@
+//! Every call but `_bulk`. These take no time and no place in the queue.
+
+use serde_json::{Value, json};
+
+use super::bulk::{Bulk, States};
+use super::catalog::Catalog;
+use super::failure::Failure;
+use super::templates::{Kind, matches};
+use super::{Action, CLUSTER_NAME, Op, Role, Settings, lookups, parse, search};
+use crate::message::{Reply, Request};
+
+pub(super) fn call(
+    catalog: &mut Catalog,
+    states: &States,
+    settings: &Settings,
+    role: Role,
+    request: &Request,
+) -> Reply {
+    Call {
+        catalog,
+        states,
+        settings,
+        role,
+        request,
+    }
+    .route()
+    .unwrap_or_else(|failure| failure.reply())
+}
+
+pub(super) fn ok(body: Value) -> Reply {
+    Reply::new(200, body.to_string())
+}
+
+fn acknowledged() -> Reply {
+    ok(json!({"acknowledged": true}))
+}
+
+struct Call<'a> {
+    catalog: &'a mut Catalog,
+    states: &'a States,
+    settings: &'a Settings,
+    role: Role,
+    request: &'a Request,
+}
+
+impl Call<'_> {
+    fn route(&mut self) -> Result<Reply, Failure> {
+        let segments = self.request.segments();
+        let path: Vec<&str> = segments.iter().map(String::as_str).collect();
+        let method = match self.request.method.as_str() {
+            "HEAD" => "GET",
+            method => method,
+        };
+        match path[..] {
+            ["_index_template", "_simulate_index", name] => {
+                Ok(ok(lookups::simulate(self.catalog, name)))
+            }
+            ["_index_template", ref name @ ..] => self.stored(Kind::Index, method, name),
+            ["_component_template", ref name @ ..] => self.stored(Kind::Component, method, name),
+            ["_template", ref name @ ..] => self.stored(Kind::Legacy, method, name),
+            ["_ingest", "pipeline", ref name @ ..] => self.stored(Kind::Pipeline, method, name),
+            [name, ref rest @ ..] if !name.starts_with('_') || name == "_all" => {
+                self.on_index(method, name, rest)
+            }
+            _ => self.on_cluster(method, &path),
+        }
+    }
+
+    fn on_cluster(&mut self, method: &str, path: &[&str]) -> Result<Reply, Failure> {
+        let flavour = self.settings.flavour;
+        Ok(match (method, path) {
+            ("GET", []) => ok(lookups::root(flavour)),
+            ("GET", ["_license"]) if flavour == super::Flavour::Elasticsearch => {
+                ok(json!({"license": {"status": "active", "type": "basic"}}))
+            }
+            ("GET", ["_cluster", "health", ..]) => ok(
+                json!({"cluster_name": CLUSTER_NAME, "status": "green", "timed_out": false, "number_of_nodes": 1}),
+            ),
+            ("GET", ["_cluster", "state"] | ["_cluster", "state", _]) => {
+                ok(lookups::state(self.catalog, None, flavour))
+            }
+            ("GET", ["_cluster", "state", _, name]) => {
+                ok(lookups::state(self.catalog, Some(name), flavour))
+            }
+            ("GET", ["_resolve", "index", name]) => {
+                ok(lookups::resolve(self.catalog, name, flavour)?)
+            }
+            ("GET", ["_data_stream"]) => ok(lookups::streams(self.catalog, "*", flavour)?),
+            ("GET", ["_data_stream", name]) => ok(lookups::streams(self.catalog, name, flavour)?),
+            ("PUT", ["_data_stream", name]) => self.create_stream(name)?,
+            ("DELETE", ["_data_stream", name]) => {
+                self.catalog.delete(name).map(|()| acknowledged())?
+            }
+            ("GET", ["_alias", name]) => self.on_index("GET", name, &["_alias"])?,
+            ("POST", ["_aliases"]) => self.change_aliases(&self.body()?["actions"])?,
+            ("GET" | "POST", ["_search", "scroll"]) => {
+                search::next_page(self.catalog, &self.body()?)?
+            }
+            ("DELETE", ["_search", "scroll"]) => ok(json!({"succeeded": true, "num_freed": 1})),
+            ("GET" | "POST", [call @ ("_refresh" | "_count" | "_search")]) => {
+                self.on_index(method, "*", &[call])?
+            }
+            _ => self.no_handler(),
+        })
+    }
+
+    fn on_index(&mut self, method: &str, name: &str, path: &[&str]) -> Result<Reply, Failure> {
+        let flat = self
+            .request
+            .param("flat_settings")
+            .is_some_and(|value| value != "false");
+        let describe = |parts: &[&str]| lookups::describe(self.catalog, name, parts, flat).map(ok);
+        Ok(match (method, path) {
+            ("GET", []) => describe(&["aliases", "mappings", "settings"])?,
+            ("GET", ["_settings", ..]) => describe(&["settings"])?,
+            ("GET", ["_mapping"]) => describe(&["mappings"])?,
+            ("GET", ["_alias"]) => describe(&["aliases"])?,
+            ("PUT", []) => {
+                let index = self
+                    .catalog
+                    .create_index(name, &self.body()?, self.settings)?;
+                ok(json!({"acknowledged": true, "shards_acknowledged": true, "index": &*index}))
+            }
+            ("DELETE", []) => self.catalog.delete(name).map(|()| acknowledged())?,
+            ("PUT", ["_settings"]) => self.change_settings(name)?,
+            ("PUT" | "POST", ["_alias", alias]) => {
+                let flag = &self.body()?["is_write_index"];
+                self.change_aliases(
+                    &json!([{"add": {"index": name, "alias": alias, "is_write_index": flag}}]),
+                )?
+            }
+            ("POST", ["_rollover"]) => {
+                let [old, new] = self.catalog.roll_over(name, self.settings)?;
+                ok(
+                    json!({"acknowledged": true, "shards_acknowledged": true, "old_index": &*old,
+                    "new_index": &*new, "rolled_over": true, "dry_run": false, "conditions": {}}),
+                )
+            }
+            ("GET" | "POST", ["_search_shards"]) => ok(lookups::search_shards(
+                self.catalog,
+                name,
+                self.request.param("routing").as_deref(),
+            )?),
+            ("GET" | "POST", ["_refresh"]) => {
+                ok(json!({"_shards": search::shards(&self.catalog.existing(name)?)}))
+            }
+            ("GET" | "POST", ["_count"]) => search::count(self.catalog, name, &self.body()?)?,
+            ("GET" | "POST", ["_search"]) => {
+                search::first_page(self.catalog, name, self.request, &self.body()?)?
+            }
+            ("GET", ["_doc", id]) => search::get(
+                self.catalog,
+                name,
+                id,
+                self.request.param("routing").as_deref(),
+            )?,
+            ("POST", ["_doc"]) => self.write_one(Op::Create, name, None)?,
+            ("PUT" | "POST", ["_doc", id]) => self.write_one(Op::Index, name, Some(id))?,
+            ("PUT" | "POST", ["_create", id]) => self.write_one(Op::Create, name, Some(id))?,
+            ("DELETE", ["_doc", id]) => self.write_one(Op::Delete, name, Some(id))?,
+            _ => self.no_handler(),
+        })
+    }
+
+    /// Templates and pipelines.
+    fn stored(&mut self, kind: Kind, method: &str, name: &[&str]) -> Result<Reply, Failure> {
+        let missing = |name| {
+            Failure::new(
+                404,
+                "resource_not_found_exception",
+                format!("[{name}] is missing"),
+            )
+        };
+        Ok(match (method, name) {
+            ("GET", [] | [_]) => {
+                let found = self
+                    .catalog
+                    .library
+                    .list(kind, name.first().unwrap_or(&"*"));
+                let status = if found.is_empty() && (kind == Kind::Pipeline || !name.is_empty()) {
+                    404
+                } else {
+                    200
+                };
+                let listed = |key: &str| {
+                    let entries: Vec<_> = found
+                        .iter()
+                        .map(|(name, body)| json!({"name": name, key: body}))
+                        .collect();
+                    json!({format!("{key}s"): entries})
+                };
+                let body = match kind {
+                    Kind::Index => listed("index_template"),
+                    Kind::Component => listed("component_template"),
+                    Kind::Legacy | Kind::Pipeline => found.into(),
+                };
+                Reply::new(status, body.to_string())
+            }
+            ("PUT" | "POST", [name]) => {
+                self.catalog.library.put(kind, name, self.body()?);
+                acknowledged()
+            }
+            ("DELETE", [name]) => self
+                .catalog
+                .library
+                .remove(kind, name)
+                .then(acknowledged)
+                .ok_or_else(|| missing(name))?,
+            _ => self.no_handler(),
+        })
+    }
+
+    fn create_stream(&mut self, name: &str) -> Result<Reply, Failure> {
+        if self.catalog.streams.contains_key(name) {
+            return Err(Failure::new(
+                400,
+                "resource_already_exists_exception",
+                format!("data_stream [{name}] already exists"),
+            ));
+        }
+        if !self.catalog.library.makes_stream(name) {
+            return Err(Failure::argument(format!(
+                "no matching index template found for data stream [{name}]"
+            )));
+        }
+        self.catalog
+            .add_backing_index(name, self.settings)
+            .map(|_| acknowledged())
+    }
+
+    fn change_settings(&mut self, name: &str) -> Result<Reply, Failure> {
+        let body = self.body()?;
+        let names: Vec<_> = self
+            .catalog
+            .existing(name)?
+            .iter()
+            .map(|index| index.name.clone())
+            .collect();
+        for index in self
+            .catalog
+            .indices
+            .values_mut()
+            .filter(|index| names.contains(&index.name))
+        {
+            index
+                .definition
+                .add_settings("", body.get("settings").unwrap_or(&body));
+        }
+        Ok(acknowledged())
+    }
+
+    fn change_aliases(&mut self, actions: &Value) -> Result<Reply, Failure> {
+        for action in actions.as_array().into_iter().flatten() {
+            let change = action.get("add").unwrap_or(&action["remove"]);
+            let (Some(name), Some(alias)) = (change["index"].as_str(), change["alias"].as_str())
+            else {
+                return Err(Failure::argument(
+                    "an alias action is [add] or [remove], with [index] and [alias]",
+                ));
+            };
+            self.catalog.existing(name)?;
+            for index in self
+                .catalog
+                .indices
+                .values_mut()
+                .filter(|index| matches(name, &index.name))
+            {
+                let aliases = &mut index.definition.aliases;
+                match (action.get("add"), change["is_write_index"].as_bool()) {
+                    (None, _) => aliases.remove(alias),
+                    (Some(_), None) => aliases.insert(alias.into(), json!({})),
+                    (Some(_), Some(flag)) => {
+                        aliases.insert(alias.into(), json!({"is_write_index": flag}))
+                    }
+                };
+            }
+        }
+        Ok(acknowledged())
+    }
+
+    fn write_one(&mut self, op: Op, index: &str, id: Option<&str>) -> Result<Reply, Failure> {
+        let actions = vec![Action {
+            op,
+            index: Some(index.into()),
+            id: id.map(str::to_owned),
+            routing: self.request.param("routing"),
+            pipeline: self.request.param("pipeline"),
+            source: self.request.body.clone(),
+            ..Action::default()
+        }];
+        parse::validate(&actions)?;
+        let mut bulk = Bulk::new(actions);
+        for share in bulk.place(self.catalog, self.states, self.role, self.settings)? {
+            bulk.write(&share, self.catalog, self.settings);
+        }
+        let item = &bulk.items[0];
+        let written = item
+            .result
+            .clone()
+            .expect("placed items are failed or written")
+            .map_err(|failure| *failure)?;
+        let mut body = vec![b'{'];
+        item.render_members(&mut body);
+        body.push(b'}');
+        Ok(Reply::new(written.status(), body))
+    }
+
+    fn body(&self) -> Result<Value, Failure> {
+        if self.request.body.trim_ascii().is_empty() {
+            return Ok(json!({}));
+        }
+        serde_json::from_slice(&self.request.body)
+            .map_err(|error| Failure::new(400, "json_parse_exception", error.to_string()))
+    }
+
+    fn no_handler(&self) -> Reply {
+        let Request { target, method, .. } = self.request;
+        Reply::new(
+            400,
+            json!({"error": format!("no handler found for uri [{target}] and method [{method}]")})
+                .to_string(),
+        )
+    }
+}

@@ -2,9 +2,17 @@
 //!
 //! Nothing here shares code with the proxy, so a mistake in one shows up against the other.
 
+pub mod chaos;
+pub mod client;
+pub mod cluster;
+pub mod compare;
 mod error;
+pub mod inject;
+pub mod load;
 pub mod message;
 pub mod node;
+pub mod process;
 mod server;
+pub mod shipper;
 
 pub use error::Error;

@@ -24,12 +24,7 @@ impl Request {
     pub fn new(method: Method, target: impl Into<String>, body: impl Into<Bytes>) -> Self {
         let mut headers = HeaderMap::new();
         headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
-        Self {
-            method,
-            target: target.into(),
-            headers,
-            body: body.into(),
-        }
+        Self { method, target: target.into(), headers, body: body.into() }
     }
 
     /// `POST /_bulk`.
@@ -42,8 +37,7 @@ impl Request {
     /// # Panics
     /// If the name or the value is not allowed in a header.
     pub fn with_header(mut self, name: &'static str, value: &str) -> Self {
-        self.headers
-            .insert(name, value.parse().expect("a valid header value"));
+        self.headers.insert(name, value.parse().expect("a valid header value"));
         self
     }
 
@@ -52,9 +46,7 @@ impl Request {
     }
 
     pub fn path(&self) -> &str {
-        self.target
-            .split_once('?')
-            .map_or(&self.target, |(path, _)| path)
+        self.target.split_once('?').map_or(&self.target, |(path, _)| path)
     }
 
     pub fn query(&self) -> &str {
@@ -64,10 +56,7 @@ impl Request {
     /// The decoded value of a query parameter; the last one wins.
     pub fn param(&self, name: &str) -> Option<String> {
         let pairs = form_urlencoded::parse(self.query().as_bytes());
-        pairs
-            .filter(|(key, _)| key == name)
-            .last()
-            .map(|(_, value)| value.into_owned())
+        pairs.filter(|(key, _)| key == name).last().map(|(_, value)| value.into_owned())
     }
 
     pub fn is_bulk(&self) -> bool {
@@ -79,19 +68,13 @@ impl Request {
 
     pub(crate) fn segments(&self) -> Vec<String> {
         let segments = self.path().split('/').filter(|segment| !segment.is_empty());
-        segments
-            .map(|raw| percent_decode_str(raw).decode_utf8_lossy().into_owned())
-            .collect()
+        segments.map(|raw| percent_decode_str(raw).decode_utf8_lossy().into_owned()).collect()
     }
 
     /// The index that a bulk's URL names.
     pub(crate) fn default_index(&self) -> Option<String> {
         let mut segments = self.segments();
-        if segments.len() == 2 {
-            Some(segments.swap_remove(0))
-        } else {
-            self.param("index")
-        }
+        if segments.len() == 2 { Some(segments.swap_remove(0)) } else { self.param("index") }
     }
 
     /// The body without its content encoding. Inflating stops one byte past `limit`.
@@ -102,9 +85,7 @@ impl Request {
             _ => return Ok(self.body.clone()),
         };
         let mut plain = Vec::new();
-        reader
-            .take((limit as u64).saturating_add(1))
-            .read_to_end(&mut plain)?;
+        reader.take((limit as u64).saturating_add(1)).read_to_end(&mut plain)?;
         Ok(plain.into())
     }
 }
@@ -120,26 +101,14 @@ impl Reply {
     /// A reply labelled as JSON.
     pub fn new(status: u16, body: impl Into<Bytes>) -> Self {
         let mut headers = HeaderMap::new();
-        headers.insert(
-            CONTENT_TYPE,
-            HeaderValue::from_static("application/json; charset=UTF-8"),
-        );
-        Self {
-            status,
-            headers,
-            body: body.into(),
-        }
+        headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json; charset=UTF-8"));
+        Self { status, headers, body: body.into() }
     }
 
     /// What a load balancer says when it stops waiting for the node.
     pub fn gateway_timeout() -> Self {
-        let mut reply = Self::new(
-            504,
-            "<html><body><h1>504 Gateway Time-out</h1></body></html>\n",
-        );
-        reply
-            .headers
-            .insert(CONTENT_TYPE, HeaderValue::from_static("text/html"));
+        let mut reply = Self::new(504, "<html><body><h1>504 Gateway Time-out</h1></body></html>\n");
+        reply.headers.insert(CONTENT_TYPE, HeaderValue::from_static("text/html"));
         reply
     }
 

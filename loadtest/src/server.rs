@@ -64,11 +64,7 @@ impl Server {
             drop(listener);
             connections.shutdown().await;
         });
-        Ok(Self {
-            address,
-            stop,
-            task: AbortOnDropHandle::new(task),
-        })
+        Ok(Self { address, stop, task: AbortOnDropHandle::new(task) })
     }
 
     /// Returns once the port is free and every connection is closed.
@@ -79,11 +75,7 @@ impl Server {
 }
 
 fn bind(address: SocketAddr) -> io::Result<(TcpListener, SocketAddr)> {
-    let socket = if address.is_ipv4() {
-        TcpSocket::new_v4()?
-    } else {
-        TcpSocket::new_v6()?
-    };
+    let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
     socket.set_reuseaddr(true)?;
     socket.bind(address)?;
     let address = socket.local_addr()?;
@@ -98,19 +90,9 @@ async fn exchange<F: Future<Output = Outcome>>(
     let (head, body) = request.into_parts();
     let outcome = match Limited::new(body, MAX_BODY).collect().await {
         Ok(body) => {
-            let target = head
-                .uri
-                .path_and_query()
-                .map_or("/", |target| target.as_str())
-                .to_owned();
+            let target = head.uri.path_and_query().map_or("/", |target| target.as_str()).to_owned();
             let (method, headers) = (head.method, head.headers);
-            handler(Request {
-                method,
-                target,
-                headers,
-                body: body.to_bytes(),
-            })
-            .await
+            handler(Request { method, target, headers, body: body.to_bytes() }).await
         }
         Err(error) if error.is::<LengthLimitError>() => Outcome::Reply(Reply::new(413, "")),
         Err(_) => Outcome::Close,
@@ -121,9 +103,7 @@ async fn exchange<F: Future<Output = Outcome>>(
             (reply, Payload::Whole(body))
         }
         Outcome::CutOff(mut reply) => {
-            reply
-                .headers
-                .insert(CONTENT_LENGTH, reply.body.len().into());
+            reply.headers.insert(CONTENT_LENGTH, reply.body.len().into());
             let half = reply.body.slice(..reply.body.len() / 2);
             (reply, Payload::Half(half))
         }

@@ -84,14 +84,8 @@ impl Action {
         let versioned = self.version.is_some();
         let compares = self.if_seq_no.is_some();
         check(self.index.is_none(), "index is missing");
-        check(
-            matches!(self.op, Op::Update | Op::Delete) && id.is_empty(),
-            "id is missing",
-        );
-        check(
-            self.pipeline.as_deref() == Some(""),
-            "pipeline cannot be an empty string",
-        );
+        check(matches!(self.op, Op::Update | Op::Delete) && id.is_empty(), "id is missing");
+        check(self.pipeline.as_deref() == Some(""), "pipeline cannot be an empty string");
         if self.op == Op::Create {
             check(
                 external,
@@ -101,20 +95,14 @@ impl Action {
                 versioned && !external,
                 "create operations do not support explicit versions. use index instead",
             );
-            check(
-                compares,
-                "create operations do not support compare and set. use index instead",
-            );
+            check(compares, "create operations do not support compare and set. use index instead");
         } else {
             check(
                 versioned && !external,
                 "internal versioning can not be used for optimistic concurrency control. \
                  Please use `if_seq_no` and `if_primary_term` instead",
             );
-            check(
-                external && !versioned,
-                "illegal version value [-3] for version type [EXTERNAL]",
-            );
+            check(external && !versioned, "illegal version value [-3] for version type [EXTERNAL]");
             check(
                 self.op == Op::Index && self.id.is_none() && (versioned || external),
                 "an id must be provided if version type or value are set",
@@ -138,9 +126,7 @@ impl Action {
             );
         }
         if let (None, Some(term)) = (self.if_seq_no, self.if_primary_term) {
-            problems.push(format!(
-                "ifSeqNo is unassigned, but primary term is [{term}]"
-            ));
+            problems.push(format!("ifSeqNo is unassigned, but primary term is [{term}]"));
         }
         if id.len() > 512 && self.op != Op::Delete {
             let length = id.len();

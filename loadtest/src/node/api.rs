@@ -16,15 +16,9 @@ pub(super) fn call(
     role: Role,
     request: &Request,
 ) -> Reply {
-    Call {
-        catalog,
-        states,
-        settings,
-        role,
-        request,
-    }
-    .route()
-    .unwrap_or_else(|failure| failure.reply())
+    Call { catalog, states, settings, role, request }
+        .route()
+        .unwrap_or_else(|failure| failure.reply())
 }
 
 pub(super) fn ok(body: Value) -> Reply {
@@ -105,10 +99,7 @@ impl Call<'_> {
     }
 
     fn on_index(&mut self, method: &str, name: &str, path: &[&str]) -> Result<Reply, Failure> {
-        let flat = self
-            .request
-            .param("flat_settings")
-            .is_some_and(|value| value != "false");
+        let flat = self.request.param("flat_settings").is_some_and(|value| value != "false");
         let describe = |parts: &[&str]| lookups::describe(self.catalog, name, parts, flat).map(ok);
         Ok(match (method, path) {
             ("GET", []) => describe(&["aliases", "mappings", "settings"])?,
@@ -116,9 +107,7 @@ impl Call<'_> {
             ("GET", ["_mapping"]) => describe(&["mappings"])?,
             ("GET", ["_alias"]) => describe(&["aliases"])?,
             ("PUT", []) => {
-                let index = self
-                    .catalog
-                    .create_index(name, &self.body()?, self.settings)?;
+                let index = self.catalog.create_index(name, &self.body()?, self.settings)?;
                 ok(json!({"acknowledged": true, "shards_acknowledged": true, "index": &*index}))
             }
             ("DELETE", []) => self.catalog.delete(name).map(|()| acknowledged())?,
@@ -131,10 +120,8 @@ impl Call<'_> {
             }
             ("POST", ["_rollover"]) => {
                 let [old, new] = self.catalog.roll_over(name, self.settings)?;
-                ok(
-                    json!({"acknowledged": true, "shards_acknowledged": true, "old_index": &*old,
-                    "new_index": &*new, "rolled_over": true, "dry_run": false, "conditions": {}}),
-                )
+                ok(json!({"acknowledged": true, "shards_acknowledged": true, "old_index": &*old,
+                    "new_index": &*new, "rolled_over": true, "dry_run": false, "conditions": {}}))
             }
             ("GET" | "POST", ["_search_shards"]) => ok(lookups::search_shards(
                 self.catalog,
@@ -148,12 +135,9 @@ impl Call<'_> {
             ("GET" | "POST", ["_search"]) => {
                 search::first_page(self.catalog, name, self.request, &self.body()?)?
             }
-            ("GET", ["_doc", id]) => search::get(
-                self.catalog,
-                name,
-                id,
-                self.request.param("routing").as_deref(),
-            )?,
+            ("GET", ["_doc", id]) => {
+                search::get(self.catalog, name, id, self.request.param("routing").as_deref())?
+            }
             ("POST", ["_doc"]) => self.write_one(Op::Create, name, None)?,
             ("PUT" | "POST", ["_doc", id]) => self.write_one(Op::Index, name, Some(id))?,
             ("PUT" | "POST", ["_create", id]) => self.write_one(Op::Create, name, Some(id))?,
@@ -165,28 +149,19 @@ impl Call<'_> {
     /// Templates and pipelines.
     fn stored(&mut self, kind: Kind, method: &str, name: &[&str]) -> Result<Reply, Failure> {
         let missing = |name| {
-            Failure::new(
-                404,
-                "resource_not_found_exception",
-                format!("[{name}] is missing"),
-            )
+            Failure::new(404, "resource_not_found_exception", format!("[{name}] is missing"))
         };
         Ok(match (method, name) {
             ("GET", [] | [_]) => {
-                let found = self
-                    .catalog
-                    .library
-                    .list(kind, name.first().unwrap_or(&"*"));
+                let found = self.catalog.library.list(kind, name.first().unwrap_or(&"*"));
                 let status = if found.is_empty() && (kind == Kind::Pipeline || !name.is_empty()) {
                     404
                 } else {
                     200
                 };
                 let listed = |key: &str| {
-                    let entries: Vec<_> = found
-                        .iter()
-                        .map(|(name, body)| json!({"name": name, key: body}))
-                        .collect();
+                    let entries: Vec<_> =
+                        found.iter().map(|(name, body)| json!({"name": name, key: body})).collect();
                     json!({format!("{key}s"): entries})
                 };
                 let body = match kind {
@@ -223,28 +198,15 @@ impl Call<'_> {
                 "no matching index template found for data stream [{name}]"
             )));
         }
-        self.catalog
-            .add_backing_index(name, self.settings)
-            .map(|_| acknowledged())
+        self.catalog.add_backing_index(name, self.settings).map(|_| acknowledged())
     }
 
     fn change_settings(&mut self, name: &str) -> Result<Reply, Failure> {
         let body = self.body()?;
-        let names: Vec<_> = self
-            .catalog
-            .existing(name)?
-            .iter()
-            .map(|index| index.name.clone())
-            .collect();
-        for index in self
-            .catalog
-            .indices
-            .values_mut()
-            .filter(|index| names.contains(&index.name))
-        {
-            index
-                .definition
-                .add_settings("", body.get("settings").unwrap_or(&body));
+        let names: Vec<_> =
+            self.catalog.existing(name)?.iter().map(|index| index.name.clone()).collect();
+        for index in self.catalog.indices.values_mut().filter(|index| names.contains(&index.name)) {
+            index.definition.add_settings("", body.get("settings").unwrap_or(&body));
         }
         Ok(acknowledged())
     }
@@ -259,11 +221,8 @@ impl Call<'_> {
                 ));
             };
             self.catalog.existing(name)?;
-            for index in self
-                .catalog
-                .indices
-                .values_mut()
-                .filter(|index| matches(name, &index.name))
+            for index in
+                self.catalog.indices.values_mut().filter(|index| matches(name, &index.name))
             {
                 let aliases = &mut index.definition.aliases;
                 match (action.get("add"), change["is_write_index"].as_bool()) {

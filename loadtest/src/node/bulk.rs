@@ -16,9 +16,7 @@ pub(super) type States = BTreeMap<String, IndexState>;
 
 /// A state set on a data stream holds for its backing indices.
 pub(super) fn state_of(states: &States, index: &Index) -> IndexState {
-    let state = states
-        .get(&*index.name)
-        .or_else(|| states.get(index.stream.as_ref()?));
+    let state = states.get(&*index.name).or_else(|| states.get(index.stream.as_ref()?));
     state.copied().unwrap_or_default()
 }
 
@@ -61,10 +59,7 @@ impl Bulk {
             result: None,
             in_failure_store: false,
         };
-        Self {
-            items: actions.into_iter().map(item).collect(),
-            ran_pipeline: false,
-        }
+        Self { items: actions.into_iter().map(item).collect(), ran_pipeline: false }
     }
 
     pub fn fail(&mut self, position: usize, failure: Failure) {
@@ -88,12 +83,7 @@ impl Bulk {
             let action = &mut item.action;
             last.take_if(|(last, _)| {
                 (last.op, &last.index, &last.pipeline, last.require_alias)
-                    != (
-                        action.op,
-                        &action.index,
-                        &action.pipeline,
-                        action.require_alias,
-                    )
+                    != (action.op, &action.index, &action.pipeline, action.require_alias)
             });
             let (_, target) = last.get_or_insert_with(|| {
                 let target = role.may_write(action, settings.flavour).and_then(|()| {
@@ -116,10 +106,7 @@ impl Bulk {
                 let shard =
                     catalog.indices[&target.index].shard_of(action.routing.as_ref().unwrap_or(id));
                 if item.result.is_none() {
-                    shares
-                        .entry((target.slot, shard))
-                        .or_default()
-                        .push(position);
+                    shares.entry((target.slot, shard)).or_default().push(position);
                 }
             }
         }
@@ -138,10 +125,7 @@ impl Bulk {
             return self.fail_share(share, &Failure::no_index(&share.index));
         };
         let time_series = index.setting("index.mode") == Some("time_series");
-        let failure_store = index
-            .stream
-            .clone()
-            .filter(|_| index.definition.failure_store);
+        let failure_store = index.stream.clone().filter(|_| index.definition.failure_store);
         for &position in &share.positions {
             let item = &mut self.items[position];
             let result = if time_series && !item.generated_id && item.action.op != Op::Delete {
@@ -165,15 +149,8 @@ impl Bulk {
     }
 
     pub fn render(&self, took: Duration, flavour: Flavour) -> Vec<u8> {
-        let errors = self
-            .items
-            .iter()
-            .any(|item| matches!(item.result, Some(Err(_))));
-        let ingest = if self.ran_pipeline {
-            r#","ingest_took":0"#
-        } else {
-            ""
-        };
+        let errors = self.items.iter().any(|item| matches!(item.result, Some(Err(_))));
+        let ingest = if self.ran_pipeline { r#","ingest_took":0"# } else { "" };
         let took = took.as_millis();
         let head = match flavour {
             Flavour::Elasticsearch => {
@@ -237,10 +214,8 @@ impl Item {
             return;
         }
         let source = super::failure::quoted(&String::from_utf8_lossy(&self.action.source));
-        let record = format!(
-            r#"{{"document":{{"source":{source}}},"error":{}}}"#,
-            failure.object()
-        );
+        let record =
+            format!(r#"{{"document":{{"source":{source}}},"error":{}}}"#, failure.object());
         let Ok(name) = catalog.failure_index(stream, settings) else {
             return;
         };
@@ -312,10 +287,7 @@ fn check_pipelines(action: &Action, index: &Index, catalog: &Catalog) -> Result<
     if matches!(action.op, Op::Update | Op::Delete) {
         return Ok(false);
     }
-    let first = action
-        .pipeline
-        .as_deref()
-        .or(index.setting("index.default_pipeline"));
+    let first = action.pipeline.as_deref().or(index.setting("index.default_pipeline"));
     let mut any = false;
     for name in first
         .into_iter()
@@ -323,9 +295,7 @@ fn check_pipelines(action: &Action, index: &Index, catalog: &Catalog) -> Result<
         .filter(|name| *name != "_none")
     {
         if catalog.library.get(Kind::Pipeline, name).is_none() {
-            return Err(Failure::argument(format!(
-                "pipeline with id [{name}] does not exist"
-            )));
+            return Err(Failure::argument(format!("pipeline with id [{name}] does not exist")));
         }
         any = true;
     }
@@ -353,13 +323,10 @@ impl Target {
             let reason = format!("[{name}][0] primary shard is not active Timeout: [1m]");
             return Err(Failure::new(503, "unavailable_shards_exception", reason));
         }
-        let slot = touched
-            .iter()
-            .position(|other| other == name)
-            .unwrap_or_else(|| {
-                touched.push(name.clone());
-                touched.len() - 1
-            });
+        let slot = touched.iter().position(|other| other == name).unwrap_or_else(|| {
+            touched.push(name.clone());
+            touched.len() - 1
+        });
         Ok(Self {
             index: name.clone(),
             slot,
@@ -378,22 +345,13 @@ impl Target {
         let (index, id) = (&self.index, action.id.as_deref());
         if self.needs_routing && action.routing.is_none() {
             if id.is_none() && flavour == Flavour::OpenSearch {
-                return Err(Failure::new(
-                    500,
-                    "null_pointer_exception",
-                    "id must not be null",
-                ));
+                return Err(Failure::new(500, "null_pointer_exception", "id must not be null"));
             }
-            let reason = format!(
-                "routing is required for [{index}]/[{}]",
-                id.unwrap_or("null")
-            );
+            let reason = format!("routing is required for [{index}]/[{}]", id.unwrap_or("null"));
             return Ok(Some(Failure::new(400, "routing_missing_exception", reason)));
         }
         Ok(match (id, action.op) {
-            (Some(""), _) => Some(Failure::argument(
-                "if _id is specified it must not be empty",
-            )),
+            (Some(""), _) => Some(Failure::argument("if _id is specified it must not be empty")),
             (Some(_), Op::Index | Op::Create) if self.refuses_ids => Some(Failure::argument(
                 "Document ID is not supported in create/index operation request",
             )),

@@ -28,13 +28,7 @@ pub(super) struct Catalog {
 impl Catalog {
     pub fn new(flavour: Flavour, rng: fastrand::Rng) -> Self {
         let library = Library::preinstalled(flavour);
-        Self {
-            indices: BTreeMap::new(),
-            streams: BTreeMap::new(),
-            library,
-            rng,
-            created: 0,
-        }
+        Self { indices: BTreeMap::new(), streams: BTreeMap::new(), library, rng, created: 0 }
     }
 
     /// Twenty base64url characters, like the servers' own ids.
@@ -43,9 +37,7 @@ impl Catalog {
     }
 
     pub fn aliased(&self, alias: &str) -> impl Iterator<Item = &Index> {
-        self.indices
-            .values()
-            .filter(move |index| index.definition.aliases.contains_key(alias))
+        self.indices.values().filter(move |index| index.definition.aliases.contains_key(alias))
     }
 
     /// The indices behind a list of names and patterns.
@@ -78,10 +70,7 @@ impl Catalog {
         }
         let members: Vec<_> = self.aliased(name).collect();
         let flag = |index: &Index| index.definition.aliases[name]["is_write_index"].as_bool();
-        match members
-            .iter()
-            .find(|index| flag(index).unwrap_or(members.len() == 1))
-        {
+        match members.iter().find(|index| flag(index).unwrap_or(members.len() == 1)) {
             Some(index) => Ok(Some(index.name.clone())),
             None if members.is_empty() => Ok(None),
             None => Err(Failure::argument(format!(
@@ -111,11 +100,9 @@ impl Catalog {
         check_name(name)?;
         if let Some(index) = self.expand(name).first() {
             let reason = format!("index [{name}/{}] already exists", index.uuid);
-            return Err(
-                Failure::new(400, "resource_already_exists_exception", reason)
-                    .with("index", &**name)
-                    .with("index_uuid", &*index.uuid),
-            );
+            return Err(Failure::new(400, "resource_already_exists_exception", reason)
+                .with("index", &**name)
+                .with("index_uuid", &*index.uuid));
         }
         if self.library.makes_stream(name) {
             return Err(Failure::argument(format!(
@@ -143,10 +130,7 @@ impl Catalog {
         let mut definition = self.library.definition_for(stream);
         definition.add_settings("hidden", &json!(true));
         let name = self.insert(&name, definition, Some(stream.to_owned()), settings)?;
-        self.streams
-            .entry(stream.to_owned())
-            .or_default()
-            .push(name.clone());
+        self.streams.entry(stream.to_owned()).or_default().push(name.clone());
         Ok(name)
     }
 
@@ -171,20 +155,13 @@ impl Catalog {
         let new = if self.streams.contains_key(name) {
             self.add_backing_index(name, settings)?
         } else {
-            let numbered = old
-                .rsplit_once('-')
-                .and_then(|(stem, n)| Some((stem, n.parse::<u32>().ok()?)));
+            let numbered =
+                old.rsplit_once('-').and_then(|(stem, n)| Some((stem, n.parse::<u32>().ok()?)));
             let (stem, number) = numbered.ok_or_else(|| {
-                Failure::argument(format!(
-                    "index name [{old}] does not match pattern '^.*-\\d+$'"
-                ))
+                Failure::argument(format!("index name [{old}] does not match pattern '^.*-\\d+$'"))
             })?;
             let body = json!({"aliases": {name: {"is_write_index": true}}});
-            self.create_index(
-                &format!("{stem}-{:06}", u64::from(number) + 1),
-                &body,
-                settings,
-            )?
+            self.create_index(&format!("{stem}-{:06}", u64::from(number) + 1), &body, settings)?
         };
         if let Some(index) = self.indices.get_mut(&old) {
             index.rolled_over = Some(name.to_owned());
@@ -196,11 +173,8 @@ impl Catalog {
     }
 
     pub fn delete(&mut self, expression: &str) -> Result<(), Failure> {
-        let names: Vec<_> = self
-            .existing(expression)?
-            .iter()
-            .map(|index| index.name.clone())
-            .collect();
+        let names: Vec<_> =
+            self.existing(expression)?.iter().map(|index| index.name.clone()).collect();
         self.indices.retain(|name, _| !names.contains(name));
         self.streams.retain(|stream, backing| {
             if backing.last().is_some_and(|last| names.contains(last)) {
@@ -233,10 +207,8 @@ impl Catalog {
                 }),
         };
         let shards = number("index.number_of_shards", settings.default_shards.max(1))?;
-        let routing_shards = number(
-            "index.number_of_routing_shards",
-            routing::routing_shards(shards),
-        )?;
+        let routing_shards =
+            number("index.number_of_routing_shards", routing::routing_shards(shards))?;
         if routing_shards % shards != 0 {
             return Err(Failure::argument(format!(
                 "the number of source shards [{shards}] must be a factor of [{routing_shards}]"
@@ -244,15 +216,8 @@ impl Catalog {
         }
         self.created += 1;
         let uuid = self.new_id() + "_w";
-        let version = if settings.flavour == Flavour::OpenSearch {
-            137_267_827
-        } else {
-            9_033_000
-        };
-        definition
-            .settings
-            .entry("index.number_of_replicas")
-            .or_insert("1".into());
+        let version = if settings.flavour == Flavour::OpenSearch { 137_267_827 } else { 9_033_000 };
+        definition.settings.entry("index.number_of_replicas").or_insert("1".into());
         definition.add_settings(
             "",
             &json!({"number_of_shards": shards, "provided_name": name, "uuid": uuid,
@@ -284,11 +249,7 @@ fn failure_index_name(stream: &str) -> String {
 pub(super) fn date_math(name: &str) -> String {
     let resolved = || {
         let inner = name.strip_prefix('<')?.strip_suffix('>')?;
-        Some(format!(
-            "{}{TODAY}{}",
-            inner.split_once("{now")?.0,
-            inner.rsplit_once('}')?.1
-        ))
+        Some(format!("{}{TODAY}{}", inner.split_once("{now")?.0, inner.rsplit_once('}')?.1))
     };
     resolved().unwrap_or_else(|| name.to_owned())
 }

@@ -17,11 +17,8 @@ pub(super) fn answer(request: &Request, flavour: Flavour) -> Outcome {
     let Ok(body) = request.inflated(MAX_BODY) else {
         return Outcome::Close;
     };
-    let url_index = request
-        .path()
-        .trim_end_matches('/')
-        .trim_end_matches("_bulk")
-        .trim_matches('/');
+    let url_index =
+        request.path().trim_end_matches('/').trim_end_matches("_bulk").trim_matches('/');
     let mut out = Vec::with_capacity(256 + body.len());
     out.extend_from_slice(match flavour {
         Flavour::Elasticsearch => br#"{"errors":false,"took":1,"items":["#,

@@ -74,24 +74,18 @@ impl Failure {
     }
 
     pub fn no_index(name: &str) -> Self {
-        Self::new(
-            404,
-            "index_not_found_exception",
-            format!("no such index [{name}]"),
-        )
-        .with("index", name)
-        .with("resource.id", name)
-        .with("resource.type", "index_or_alias")
-        .with("index_uuid", "_na_")
+        Self::new(404, "index_not_found_exception", format!("no such index [{name}]"))
+            .with("index", name)
+            .with("resource.id", name)
+            .with("resource.type", "index_or_alias")
+            .with("index_uuid", "_na_")
     }
 
     pub fn mapping(flavour: Flavour, reason: impl Into<String>) -> Self {
         match flavour {
-            Flavour::Elasticsearch => Self::new(
-                400,
-                "document_parsing_exception",
-                format!("[1:1] {}", reason.into()),
-            ),
+            Flavour::Elasticsearch => {
+                Self::new(400, "document_parsing_exception", format!("[1:1] {}", reason.into()))
+            }
             Flavour::OpenSearch => Self::new(400, "mapper_parsing_exception", reason),
         }
     }

@@ -111,11 +111,7 @@ pub(super) struct Script {
 impl Script {
     pub fn plan(&mut self, view: &BulkView<'_>) -> Plan {
         let mut plan = Plan::default();
-        if let Some(fault) = self
-            .queued
-            .pop_front()
-            .or_else(|| self.hook.as_mut()?(view))
-        {
+        if let Some(fault) = self.queued.pop_front().or_else(|| self.hook.as_mut()?(view)) {
             plan.add(fault);
         }
         plan

@@ -63,8 +63,7 @@ impl Index {
     }
 
     pub fn shard_of(&self, key: &str) -> u32 {
-        self.formula
-            .shard(key, self.shards.len() as u32, self.routing_shards)
+        self.formula.shard(key, self.shards.len() as u32, self.routing_shards)
     }
 
     pub fn count(&self) -> u64 {
@@ -79,10 +78,7 @@ impl Index {
     /// In order of shard, then id.
     pub fn documents(&self) -> impl Iterator<Item = Document> {
         (0..).zip(&self.shards).flat_map(move |(number, shard)| {
-            shard
-                .entries
-                .iter()
-                .filter_map(move |(id, entry)| self.document(number, id, entry))
+            shard.entries.iter().filter_map(move |(id, entry)| self.document(number, id, entry))
         })
     }
 

@@ -15,10 +15,9 @@ const NODE_ID: &str = "c2ltdWxhdGVkLW5vZGUtMQ";
 
 pub(super) fn root(flavour: Flavour) -> Value {
     let (version, tagline) = match flavour {
-        Flavour::Elasticsearch => (
-            json!({"number": "9.1.0", "build_flavor": "default"}),
-            "You Know, for Search",
-        ),
+        Flavour::Elasticsearch => {
+            (json!({"number": "9.1.0", "build_flavor": "default"}), "You Know, for Search")
+        }
         Flavour::OpenSearch => (
             json!({"number": "3.5.0", "distribution": "opensearch"}),
             "The OpenSearch Project: https://opensearch.org/",
@@ -31,20 +30,15 @@ pub(super) fn root(flavour: Flavour) -> Value {
 /// `_cluster/state/metadata`. Naming indices leaves out templates and pipelines.
 pub(super) fn state(catalog: &Catalog, name: Option<&str>, flavour: Flavour) -> Value {
     let indices = catalog.expand(name.unwrap_or("*"));
-    let described: Map<_, _> = indices
-        .iter()
-        .map(|index| (index.name.to_string(), index_state(index)))
-        .collect();
+    let described: Map<_, _> =
+        indices.iter().map(|index| (index.name.to_string(), index_state(index))).collect();
     let mut metadata = json!({"cluster_uuid": CLUSTER_UUID, "cluster_uuid_committed": true, "templates": {},
         "indices": described, "index-graveyard": {"tombstones": []}});
     // Only Elasticsearch adds the data streams of the named indices.
     let streams: Map<_, _> = indices
         .iter()
         .filter_map(|index| {
-            index
-                .stream
-                .as_ref()
-                .filter(|_| name.is_none() || flavour == Flavour::Elasticsearch)
+            index.stream.as_ref().filter(|_| name.is_none() || flavour == Flavour::Elasticsearch)
         })
         .map(|name| (name.clone(), stream(catalog, name)))
         .collect();
@@ -54,10 +48,9 @@ pub(super) fn state(catalog: &Catalog, name: Option<&str>, flavour: Flavour) -> 
     if name.is_none() {
         let all = |kind| catalog.library.list(kind, "*");
         metadata["templates"] = all(Kind::Legacy).into();
-        for (key, entries) in [
-            ("index_template", all(Kind::Index)),
-            ("component_template", all(Kind::Component)),
-        ] {
+        for (key, entries) in
+            [("index_template", all(Kind::Index)), ("component_template", all(Kind::Component))]
+        {
             if !entries.is_empty() {
                 metadata[key] = json!({key: entries});
             }
@@ -84,9 +77,8 @@ fn index_state(index: &Index) -> Value {
         Some(name) => json!({name: {"met_conditions": {}, "time": EPOCH_MILLIS}}),
         None => json!({}),
     };
-    let terms: Map<_, _> = (0..index.shards.len())
-        .map(|shard| (shard.to_string(), 1.into()))
-        .collect();
+    let terms: Map<_, _> =
+        (0..index.shards.len()).map(|shard| (shard.to_string(), 1.into())).collect();
     // The state lists aliases by name only, so it does not say which index takes their writes.
     json!({"version": 1, "routing_num_shards": index.routing_shards, "state": "open",
         "settings": definition.nested_settings(), "mappings": mappings,
@@ -95,11 +87,7 @@ fn index_state(index: &Index) -> Value {
 }
 
 fn stream(catalog: &Catalog, name: &str) -> Value {
-    let backing = catalog
-        .streams
-        .get(name)
-        .map(Vec::as_slice)
-        .unwrap_or_default();
+    let backing = catalog.streams.get(name).map(Vec::as_slice).unwrap_or_default();
     let indices = backing.iter().filter_map(|name| catalog.indices.get(name));
     let indices: Vec<_> = indices
         .map(|index| json!({"index_name": &*index.name, "index_uuid": index.uuid}))
@@ -116,28 +104,18 @@ pub(super) fn streams(
     let describe = |name: &String| {
         let mut stream = stream(catalog, name);
         stream["status"] = "GREEN".into();
-        stream["template"] = catalog
-            .library
-            .template_for(name)
-            .map(|(template, _)| template)
-            .into();
+        stream["template"] =
+            catalog.library.template_for(name).map(|(template, _)| template).into();
         if flavour == Flavour::Elasticsearch {
             let definition = catalog.library.definition_for(name);
             stream["failure_store"] = json!({"enabled": definition.failure_store});
-            stream["index_mode"] = definition
-                .settings
-                .get("index.mode")
-                .cloned()
-                .unwrap_or("standard".into());
+            stream["index_mode"] =
+                definition.settings.get("index.mode").cloned().unwrap_or("standard".into());
         }
         stream
     };
-    let found: Vec<_> = catalog
-        .streams
-        .keys()
-        .filter(|name| matches(pattern, name))
-        .map(describe)
-        .collect();
+    let found: Vec<_> =
+        catalog.streams.keys().filter(|name| matches(pattern, name)).map(describe).collect();
     if found.is_empty() && !pattern.contains('*') {
         return Err(Failure::no_index(pattern));
     }
@@ -172,15 +150,10 @@ pub(super) fn resolve(
             indices.push(entry);
         }
     }
-    let aliases: Vec<_> = aliases
-        .iter()
-        .map(|(name, indices)| json!({"name": name, "indices": indices}))
-        .collect();
-    let streams = catalog
-        .streams
-        .iter()
-        .filter(|(name, _)| matches(pattern, name))
-        .map(|(name, backing)| {
+    let aliases: Vec<_> =
+        aliases.iter().map(|(name, indices)| json!({"name": name, "indices": indices})).collect();
+    let streams =
+        catalog.streams.iter().filter(|(name, _)| matches(pattern, name)).map(|(name, backing)| {
             let backing: Vec<&str> = backing.iter().map(|name| &**name).collect();
             json!({"name": name, "backing_indices": backing, "timestamp_field": "@timestamp"})
         });
@@ -196,18 +169,12 @@ pub(super) fn describe(
 ) -> Result<Value, Failure> {
     let entry = |index: &&Index| {
         let definition = &index.definition;
-        let settings = if flat {
-            definition.settings.clone().into()
-        } else {
-            definition.nested_settings()
-        };
+        let settings =
+            if flat { definition.settings.clone().into() } else { definition.nested_settings() };
         let all = json!({"aliases": definition.aliases, "mappings": definition.mappings, "settings": settings});
         (
             index.name.to_string(),
-            parts
-                .iter()
-                .map(|&part| (part, all[part].clone()))
-                .collect::<Value>(),
+            parts.iter().map(|&part| (part, all[part].clone())).collect::<Value>(),
         )
     };
     Ok(catalog.existing(name)?.iter().map(entry).collect())

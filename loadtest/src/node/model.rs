@@ -119,11 +119,7 @@ impl Model {
 
     /// Each event happens at its own time, so a late call costs the node no capacity.
     pub fn handle_timeout(&mut self, now: Instant) {
-        while let Some(entry) = self
-            .events
-            .first_entry()
-            .filter(|entry| entry.key().0 <= now)
-        {
+        while let Some(entry) = self.events.first_entry().filter(|entry| entry.key().0 <= now) {
             let ((at, _), event) = entry.remove_entry();
             match event {
                 Event::Begin(id) => self.begin(at, id),
@@ -188,31 +184,19 @@ impl Model {
     /// Any call but a bulk, at once and as the administrator. Neither logged nor counted.
     pub fn call(&mut self, method: Method, target: &str, body: &str) -> Reply {
         let request = Request::new(method, target, body.to_owned());
-        let reply = api::call(
-            &mut self.catalog,
-            &self.states,
-            &self.settings,
-            Role::Admin,
-            &request,
-        );
+        let reply =
+            api::call(&mut self.catalog, &self.states, &self.settings, Role::Admin, &request);
         Shape::of(&request, self.settings.flavour).apply(reply)
     }
 
     /// The documents behind an index, alias, data stream or pattern.
     pub fn documents(&self, name: &str) -> Vec<Document> {
-        self.catalog
-            .expand(name)
-            .into_iter()
-            .flat_map(|index| index.documents())
-            .collect()
+        self.catalog.expand(name).into_iter().flat_map(|index| index.documents()).collect()
     }
 
     /// Finds a document that was written without custom routing.
     pub fn document(&self, name: &str, id: &str) -> Option<Document> {
-        self.catalog
-            .expand(name)
-            .into_iter()
-            .find_map(|index| index.get(id, None))
+        self.catalog.expand(name).into_iter().find_map(|index| index.get(id, None))
     }
 
     pub fn count(&self, name: &str) -> u64 {
@@ -234,11 +218,7 @@ impl Model {
     }
 
     pub fn stats(&self) -> Stats {
-        Stats {
-            in_flight: self.jobs.len(),
-            held: self.held.len(),
-            ..self.stats
-        }
+        Stats { in_flight: self.jobs.len(), held: self.held.len(), ..self.stats }
     }
 
     /// Returns the outcome, unless it is a bulk that goes on to be written.
@@ -257,10 +237,7 @@ impl Model {
             Err(reply) => return refuse(*reply),
         };
         if !request.is_bulk() {
-            let request = Request {
-                body,
-                ..request.clone()
-            };
+            let request = Request { body, ..request.clone() };
             return refuse(api::call(
                 &mut self.catalog,
                 &self.states,
@@ -287,39 +264,18 @@ impl Model {
         role: Role,
         shape: &Shape,
     ) -> Result<Job, Failure> {
-        let Settings {
-            flavour,
-            pressure_limit,
-            ..
-        } = self.settings;
+        let Settings { flavour, pressure_limit, .. } = self.settings;
         let actions = parse::bulk(request, body, flavour)?;
         self.stats.bulks += 1;
         self.stats.actions += actions.len() as u64;
         let bytes = body.len();
         if self.pressure_bytes + bytes > pressure_limit {
             self.stats.pressure_rejections += 1;
-            return Err(Failure::pressure(
-                flavour,
-                self.pressure_bytes,
-                bytes,
-                pressure_limit,
-            ));
+            return Err(Failure::pressure(flavour, self.pressure_bytes, bytes, pressure_limit));
         }
-        let plan = self.script.plan(&BulkView {
-            request,
-            actions: &actions,
-        });
+        let plan = self.script.plan(&BulkView { request, actions: &actions });
         let (bulk, shape) = (Bulk::new(actions), shape.clone());
-        Ok(Job {
-            bulk,
-            plan,
-            shape,
-            role,
-            arrived: now,
-            bytes,
-            shares_left: 0,
-            answered: false,
-        })
+        Ok(Job { bulk, plan, shape, role, arrived: now, bytes, shares_left: 0, answered: false })
     }
 
     fn schedule(&mut self, now: Instant, id: RequestId, mut job: Job) {
@@ -345,10 +301,7 @@ impl Model {
             return;
         };
         for fault in job.plan.items.iter().filter(|fault| !fault.written) {
-            job.bulk.fail(
-                fault.position,
-                Failure::new(fault.status, &fault.kind, &*fault.reason),
-            );
+            job.bulk.fail(fault.position, Failure::new(fault.status, &fault.kind, &*fault.reason));
         }
         let mut shares = job
             .bulk
@@ -390,16 +343,9 @@ impl Model {
         if index.is_some_and(|index| state_of(&self.states, index) == IndexState::Stalled) {
             self.stalled.push((request, share));
         } else if let Some(job) = self.jobs.get(&request) {
-            let bytes = share
-                .positions
-                .iter()
-                .map(|&at| job.bulk.items[at].action.source.len())
-                .sum();
-            self.pool.push(Task::Share {
-                request,
-                share,
-                bytes,
-            });
+            let bytes =
+                share.positions.iter().map(|&at| job.bulk.items[at].action.source.len()).sum();
+            self.pool.push(Task::Share { request, share, bytes });
         }
     }
 
@@ -443,10 +389,7 @@ impl Model {
     }
 
     fn answer(&mut self, at: Instant, id: RequestId, outcome: Outcome) {
-        self.set(
-            at + self.settings.latency,
-            Event::Answer(id, Box::new(outcome)),
-        );
+        self.set(at + self.settings.latency, Event::Answer(id, Box::new(outcome)));
     }
 
     fn set(&mut self, at: Instant, event: Event) {
@@ -461,21 +404,12 @@ impl Job {
             return outcome;
         }
         for fault in self.plan.items.iter().filter(|fault| fault.written) {
-            self.bulk.fail(
-                fault.position,
-                Failure::new(fault.status, &fault.kind, &*fault.reason),
-            );
+            self.bulk.fail(fault.position, Failure::new(fault.status, &fault.kind, &*fault.reason));
         }
         if self.plan.miscount {
             self.bulk.items.pop();
         }
-        let reply = self
-            .shape
-            .apply(Reply::new(200, self.bulk.render(took, settings.flavour)));
-        if self.plan.cut_off {
-            Outcome::CutOff(reply)
-        } else {
-            Outcome::Reply(reply)
-        }
+        let reply = self.shape.apply(Reply::new(200, self.bulk.render(took, settings.flavour)));
+        if self.plan.cut_off { Outcome::CutOff(reply) } else { Outcome::Reply(reply) }
     }
 }

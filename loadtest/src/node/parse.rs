@@ -21,24 +21,16 @@ pub(crate) fn bulk(
     flavour: Flavour,
 ) -> Result<Vec<Action>, Failure> {
     if body.is_empty() {
-        return Err(Failure::new(
-            400,
-            "parse_exception",
-            "request body is required",
-        ));
+        return Err(Failure::new(400, "parse_exception", "request body is required"));
     }
     if !body.ends_with(b"\n") {
-        return Err(Failure::argument(
-            "The bulk request must be terminated by a newline [\\n]",
-        ));
+        return Err(Failure::argument("The bulk request must be terminated by a newline [\\n]"));
     }
     let mut defaults = Action {
         index: request.default_index().map(Arc::from),
         routing: request.param("routing"),
         pipeline: request.param("pipeline"),
-        require_alias: request
-            .param("require_alias")
-            .is_some_and(|value| value != "false"),
+        require_alias: request.param("require_alias").is_some_and(|value| value != "false"),
         ..Action::default()
     };
     defaults.routing.take_if(|routing| routing.is_empty());
@@ -88,10 +80,7 @@ pub(super) fn validate(actions: &[Action]) -> Result<(), Failure> {
     if problems.is_empty() {
         return Ok(());
     }
-    let listed: String = (1..)
-        .zip(problems)
-        .map(|(n, text)| format!("{n}: {text};"))
-        .collect();
+    let listed: String = (1..).zip(problems).map(|(n, text)| format!("{n}: {text};")).collect();
     Err(Failure::new(
         400,
         "action_request_validation_exception",
@@ -106,19 +95,12 @@ fn read_update(action: &mut Action) -> Result<(), Failure> {
         ));
     }
     let malformed = |text: String| {
-        Failure::new(
-            400,
-            "x_content_parse_exception",
-            format!("[1:2] [UpdateRequest] {text}"),
-        )
+        Failure::new(400, "x_content_parse_exception", format!("[1:2] [UpdateRequest] {text}"))
     };
     let source = action.source.strip_prefix(BOM).unwrap_or(&action.source);
     let fields: Map<String, Value> = serde_json::from_slice(source)
         .map_err(|error| malformed(format!("failed to parse: {error}")))?;
-    let mut update = Update {
-        detect_noop: true,
-        ..Update::default()
-    };
+    let mut update = Update { detect_noop: true, ..Update::default() };
     for (name, value) in fields {
         match (name.as_str(), value) {
             ("doc", Value::Object(doc)) => update.doc = Some(doc),
@@ -149,11 +131,7 @@ struct Line<'a> {
 
 impl<'a> Line<'a> {
     fn new(line: &'a [u8], number: usize, flavour: Flavour) -> Self {
-        Self {
-            rest: line.strip_prefix(BOM).unwrap_or(line),
-            number,
-            flavour,
-        }
+        Self { rest: line.strip_prefix(BOM).unwrap_or(line), number, flavour }
     }
 
     /// `None` for a line with nothing on it but blanks and comments.
@@ -174,10 +152,7 @@ impl<'a> Line<'a> {
         if !self.eat(b'{') {
             return Err(self.unexpected("START_OBJECT or END_OBJECT"));
         }
-        let mut action = Action {
-            op,
-            ..defaults.clone()
-        };
+        let mut action = Action { op, ..defaults.clone() };
         let mut seen = Vec::new();
         while !self.eat(b'}') {
             if !seen.is_empty() && !self.eat(b',') {
@@ -192,11 +167,7 @@ impl<'a> Line<'a> {
         }
         // OpenSearch stops reading here, whatever follows.
         if self.flavour == Flavour::Elasticsearch && !(self.eat(b'}') && self.peek().is_none()) {
-            return Err(Failure::new(
-                400,
-                "parse_exception",
-                "could not parse bulk request body",
-            ));
+            return Err(Failure::new(400, "parse_exception", "could not parse bulk request body"));
         }
         Ok(Some(action))
     }
@@ -207,10 +178,7 @@ impl<'a> Line<'a> {
             Some(b'{') if key == "_source" || (elastic && key == "dynamic_templates") => {
                 let mut values =
                     serde_json::Deserializer::from_slice(self.rest).into_iter::<IgnoredAny>();
-                values
-                    .next()
-                    .transpose()
-                    .map_err(|error| syntax(error.to_string()))?;
+                values.next().transpose().map_err(|error| syntax(error.to_string()))?;
                 self.rest = &self.rest[values.byte_offset()..];
                 return Ok(());
             }
@@ -248,9 +216,7 @@ impl<'a> Line<'a> {
                     "external" | "external_gt" => VersionType::External,
                     "external_gte" => VersionType::ExternalGte,
                     _ => {
-                        return Err(Failure::argument(format!(
-                            "No version type match [{value}]"
-                        )));
+                        return Err(Failure::argument(format!("No version type match [{value}]")));
                     }
                 }
             }
@@ -296,9 +262,7 @@ impl<'a> Line<'a> {
         if self.eat(b':') {
             Ok(key)
         } else {
-            Err(syntax(
-                "was expecting a colon to separate field name and value",
-            ))
+            Err(syntax("was expecting a colon to separate field name and value"))
         }
     }
 
@@ -315,13 +279,9 @@ impl<'a> Line<'a> {
         let (token, rest) = self.rest.split_at(end + 1);
         self.rest = rest;
         if plain {
-            str::from_utf8(&token[1..end])
-                .map(Cow::Borrowed)
-                .map_err(|_| syntax("Invalid UTF-8"))
+            str::from_utf8(&token[1..end]).map(Cow::Borrowed).map_err(|_| syntax("Invalid UTF-8"))
         } else {
-            serde_json::from_slice(token)
-                .map(Cow::Owned)
-                .map_err(|error| syntax(error.to_string()))
+            serde_json::from_slice(token).map(Cow::Owned).map_err(|error| syntax(error.to_string()))
         }
     }
 
@@ -331,9 +291,7 @@ impl<'a> Line<'a> {
             return self.string().map(Some);
         }
         let in_token = |byte: &&u8| byte.is_ascii_alphanumeric() || b"+-.".contains(byte);
-        let (token, rest) = self
-            .rest
-            .split_at(self.rest.iter().take_while(in_token).count());
+        let (token, rest) = self.rest.split_at(self.rest.iter().take_while(in_token).count());
         self.rest = rest;
         let text = String::from_utf8_lossy(token);
         if serde_json::from_slice::<IgnoredAny>(token).is_err() {

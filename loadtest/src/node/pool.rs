@@ -8,11 +8,7 @@ use super::{RequestId, Settings};
 
 pub(super) enum Task {
     Foreign,
-    Share {
-        request: RequestId,
-        share: Share,
-        bytes: usize,
-    },
+    Share { request: RequestId, share: Share, bytes: usize },
 }
 
 #[derive(Default)]
@@ -25,16 +21,12 @@ pub(super) struct Pool {
 impl Pool {
     /// Entries that have no thread to go to.
     pub fn waiting(&self, settings: &Settings) -> usize {
-        self.queue
-            .len()
-            .saturating_sub(settings.write_threads.saturating_sub(self.busy))
+        self.queue.len().saturating_sub(settings.write_threads.saturating_sub(self.busy))
     }
 
     pub fn has_room(&self, settings: &Settings) -> bool {
         self.queue.len()
-            < settings
-                .queue_size
-                .saturating_add(settings.write_threads.saturating_sub(self.busy))
+            < settings.queue_size.saturating_add(settings.write_threads.saturating_sub(self.busy))
     }
 
     pub fn push(&mut self, task: Task) {

@@ -14,39 +14,25 @@ impl Formula {
         if shards == 1 {
             return 0;
         }
-        let slots = if self == Self::Scaled {
-            routing_shards
-        } else {
-            shards
-        };
+        let slots = if self == Self::Scaled { routing_shards } else { shards };
         hash(key).rem_euclid(slots as i32) as u32 / (slots / shards)
     }
 }
 
 /// The default `routing_num_shards`: doubled up to 1,024, and at least once.
 pub fn routing_shards(shards: u32) -> u32 {
-    shards
-        << 10u32
-            .saturating_sub(shards.next_power_of_two().ilog2())
-            .max(1)
+    shards << 10u32.saturating_sub(shards.next_power_of_two().ilog2()).max(1)
 }
 
 /// Murmur3 x86 32-bit with seed 0 over UTF-16LE, so a block is two code units.
 fn hash(key: &str) -> i32 {
-    let scramble = |k: u32| {
-        k.wrapping_mul(0xcc9e_2d51)
-            .rotate_left(15)
-            .wrapping_mul(0x1b87_3593)
-    };
+    let scramble = |k: u32| k.wrapping_mul(0xcc9e_2d51).rotate_left(15).wrapping_mul(0x1b87_3593);
     let (mut state, mut bytes) = (0u32, 0u32);
     let mut units = key.encode_utf16().map(u32::from);
     while let Some(low) = units.next() {
         if let Some(high) = units.next() {
             state ^= scramble(low | high << 16);
-            state = state
-                .rotate_left(13)
-                .wrapping_mul(5)
-                .wrapping_add(0xe654_6b64);
+            state = state.rotate_left(13).wrapping_mul(5).wrapping_add(0xe654_6b64);
             bytes += 4;
         } else {
             state ^= scramble(low);

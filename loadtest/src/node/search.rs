@@ -40,23 +40,14 @@ pub(super) fn get(
     id: &str,
     routing: Option<&str>,
 ) -> Result<Reply, Failure> {
-    let Some(document) = catalog
-        .existing(name)?
-        .iter()
-        .find_map(|index| index.get(id, routing))
+    let Some(document) = catalog.existing(name)?.iter().find_map(|index| index.get(id, routing))
     else {
         return Ok(Reply::new(
             404,
-            format!(
-                r#"{{"_index":{},"_id":{},"found":false}}"#,
-                quoted(name),
-                quoted(id)
-            ),
+            format!(r#"{{"_index":{},"_id":{},"found":false}}"#, quoted(name), quoted(id)),
         ));
     };
-    let Document {
-        version, seq_no, ..
-    } = document;
+    let Document { version, seq_no, .. } = document;
     Ok(Reply::new(
         200,
         hit(
@@ -78,23 +69,13 @@ pub(super) fn first_page(
         .and_then(|size| size.parse().ok())
         .or(body["size"].as_u64())
         .unwrap_or(10);
-    let cursor = Cursor {
-        name: name.to_owned(),
-        size: size as usize,
-        after: None,
-    };
+    let cursor = Cursor { name: name.to_owned(), size: size as usize, after: None };
     page(catalog, cursor, request.param("scroll").is_some())
 }
 
 pub(super) fn next_page(catalog: &Catalog, body: &Value) -> Result<Reply, Failure> {
-    let cursor = body["scroll_id"]
-        .as_str()
-        .and_then(|id| serde_json::from_str(id).ok());
-    page(
-        catalog,
-        cursor.ok_or_else(|| Failure::argument("Cannot parse scroll id"))?,
-        true,
-    )
+    let cursor = body["scroll_id"].as_str().and_then(|id| serde_json::from_str(id).ok());
+    page(catalog, cursor.ok_or_else(|| Failure::argument("Cannot parse scroll id"))?, true)
 }
 
 fn page(catalog: &Catalog, mut cursor: Cursor, scrolling: bool) -> Result<Reply, Failure> {
@@ -112,8 +93,7 @@ fn page(catalog: &Catalog, mut cursor: Cursor, scrolling: bool) -> Result<Reply,
             let rest = shard.entries.range::<str, _>((from, Bound::Unbounded));
             let room = cursor.size - documents.len();
             documents.extend(
-                rest.filter_map(|(id, entry)| index.document(number, id, entry))
-                    .take(room),
+                rest.filter_map(|(id, entry)| index.document(number, id, entry)).take(room),
             );
         }
     }
@@ -125,10 +105,7 @@ fn page(catalog: &Catalog, mut cursor: Cursor, scrolling: bool) -> Result<Reply,
     } else {
         String::new()
     };
-    let hits: Vec<_> = documents
-        .iter()
-        .map(|document| hit(document, r#""_score":1.0"#))
-        .collect();
+    let hits: Vec<_> = documents.iter().map(|document| hit(document, r#""_score":1.0"#)).collect();
     let total: u64 = indices.iter().map(|index| index.count()).sum();
     let body = format!(
         r#"{{{scroll_id}"took":0,"timed_out":false,"_shards":{},"hits":{{"total":{{"value":{total},"relation":"eq"}},"max_score":1.0,"hits":[{}]}}}}"#,
@@ -151,9 +128,9 @@ fn hit(document: &Document, members: &str) -> String {
 /// Ignoring a query would give a wrong answer that looks right.
 fn refuse_queries(body: &Value) -> Result<(), Failure> {
     match body.get("query") {
-        Some(query) if query.get("match_all").is_none() => Err(Failure::argument(
-            "the simulated node only runs [match_all]",
-        )),
+        Some(query) if query.get("match_all").is_none() => {
+            Err(Failure::argument("the simulated node only runs [match_all]"))
+        }
         _ => Ok(()),
     }
 }

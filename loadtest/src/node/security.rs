@@ -32,12 +32,8 @@ enum Privilege {
 }
 
 impl Role {
-    pub const SHIPPERS: [Self; 4] = [
-        Self::LogstashIlm,
-        Self::Logstash,
-        Self::LogstashApiKey,
-        Self::Filebeat,
-    ];
+    pub const SHIPPERS: [Self; 4] =
+        [Self::LogstashIlm, Self::Logstash, Self::LogstashApiKey, Self::Filebeat];
 
     pub fn user(self) -> &'static str {
         match self {
@@ -52,15 +48,8 @@ impl Role {
 
     /// The `Authorization` value that selects this role. Every password is `simulated`.
     pub fn authorization(self) -> String {
-        let scheme = if self == Self::LogstashApiKey {
-            "ApiKey"
-        } else {
-            "Basic"
-        };
-        format!(
-            "{scheme} {}",
-            STANDARD.encode(format!("{}:simulated", self.user()))
-        )
+        let scheme = if self == Self::LogstashApiKey { "ApiKey" } else { "Basic" };
+        format!("{scheme} {}", STANDARD.encode(format!("{}:simulated", self.user())))
     }
 
     fn has(self, privilege: Privilege) -> bool {
@@ -111,9 +100,7 @@ pub(super) fn admit(request: &Request, settings: &Settings) -> Result<Role, Box<
         return Ok(Role::Admin);
     }
     let given = request.header("authorization");
-    let mut roles = Role::SHIPPERS
-        .into_iter()
-        .chain([Role::Admin, Role::FilebeatModules]);
+    let mut roles = Role::SHIPPERS.into_iter().chain([Role::Admin, Role::FilebeatModules]);
     let Some(role) = roles.find(|role| given == Some(&role.authorization())) else {
         return Err(Box::new(unauthenticated(request, settings.flavour)));
     };
@@ -133,14 +120,10 @@ fn needed(request: &Request) -> (Privilege, &'static str) {
         [] | ["_cluster" | "_license", ..] => (Privilege::Anyone, "cluster:monitor/main"),
         [.., "_bulk"] => (Privilege::Anyone, "indices:data/write/bulk"),
         [_, "_doc" | "_create", ..] if !reads => (Privilege::Anyone, "indices:data/write/index"),
-        ["_ingest", ..] if reads => (
-            Privilege::ReadPipelines,
-            "cluster:admin/ingest/pipeline/get",
-        ),
-        ["_index_template", "_simulate_index", _] => (
-            Privilege::Templates,
-            "indices:admin/index_template/simulate_index",
-        ),
+        ["_ingest", ..] if reads => (Privilege::ReadPipelines, "cluster:admin/ingest/pipeline/get"),
+        ["_index_template", "_simulate_index", _] => {
+            (Privilege::Templates, "indices:admin/index_template/simulate_index")
+        }
         ["_index_template" | "_component_template" | "_template", ..] => (
             Privilege::Templates,
             if reads {
@@ -167,10 +150,9 @@ fn unauthenticated(request: &Request, flavour: Flavour) -> Reply {
     let (mut reply, challenge) = match flavour {
         Flavour::OpenSearch => {
             let mut reply = Reply::new(401, "Unauthorized");
-            reply.headers.insert(
-                "content-type",
-                HeaderValue::from_static("text/plain; charset=UTF-8"),
-            );
+            reply
+                .headers
+                .insert("content-type", HeaderValue::from_static("text/plain; charset=UTF-8"));
             (reply, r#"Basic realm="OpenSearch Security""#)
         }
         Flavour::Elasticsearch => {
@@ -184,15 +166,10 @@ fn unauthenticated(request: &Request, flavour: Flavour) -> Reply {
                 "security_exception",
                 format!("{problem} for REST request [{}]", request.target),
             )
-            .with(
-                "header",
-                serde_json::json!({"WWW-Authenticate": [challenge, "ApiKey"]}),
-            );
+            .with("header", serde_json::json!({"WWW-Authenticate": [challenge, "ApiKey"]}));
             (failure.reply(), challenge)
         }
     };
-    reply
-        .headers
-        .insert("www-authenticate", HeaderValue::from_static(challenge));
+    reply.headers.insert("www-authenticate", HeaderValue::from_static(challenge));
     reply
 }

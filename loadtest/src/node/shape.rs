@@ -29,36 +29,19 @@ const BULK_PARAMETERS: &[&str] = &[
     "error_trace",
     "format",
 ];
-const ELASTIC_BULK_PARAMETERS: &[&str] = &[
-    "require_data_stream",
-    "list_executed_pipelines",
-    "include_source_on_error",
-];
+const ELASTIC_BULK_PARAMETERS: &[&str] =
+    &["require_data_stream", "list_executed_pipelines", "include_source_on_error"];
 
 /// The refusal that a bulk earns by its content type or parameters.
 pub(super) fn check_bulk_head(request: &Request, flavour: Flavour) -> Option<Reply> {
     let elastic = flavour == Flavour::Elasticsearch;
     let content_type = request.header("content-type").unwrap_or_default();
-    let subtype = content_type
-        .split(';')
-        .next()
-        .unwrap_or_default()
-        .trim()
-        .strip_prefix("application/");
-    let vendor = if elastic {
-        "vnd.elasticsearch+"
-    } else {
-        "vnd.opensearch+"
-    };
-    if !matches!(
-        subtype.map(|name| name.trim_start_matches(vendor)),
-        Some("json" | "x-ndjson")
-    ) {
+    let subtype =
+        content_type.split(';').next().unwrap_or_default().trim().strip_prefix("application/");
+    let vendor = if elastic { "vnd.elasticsearch+" } else { "vnd.opensearch+" };
+    if !matches!(subtype.map(|name| name.trim_start_matches(vendor)), Some("json" | "x-ndjson")) {
         let error = format!("Content-Type header [{content_type}] is not supported");
-        return Some(Reply::new(
-            406,
-            json!({"error": error, "status": 406}).to_string(),
-        ));
+        return Some(Reply::new(406, json!({"error": error, "status": 406}).to_string()));
     }
     let known = |name: &str| {
         BULK_PARAMETERS.contains(&name) || (elastic && ELASTIC_BULK_PARAMETERS.contains(&name))
@@ -86,12 +69,8 @@ impl Shape {
     pub fn of(request: &Request, flavour: Flavour) -> Self {
         Self {
             flavour,
-            filter_path: request
-                .param("filter_path")
-                .filter(|paths| !paths.is_empty()),
-            pretty: request
-                .param("pretty")
-                .is_some_and(|value| value != "false"),
+            filter_path: request.param("filter_path").filter(|paths| !paths.is_empty()),
+            pretty: request.param("pretty").is_some_and(|value| value != "false"),
             opaque_id: request.headers.get("x-opaque-id").cloned(),
         }
     }
@@ -175,10 +154,7 @@ fn filter(json: &str, paths: &[&[&str]], mode: Mode) -> Option<String> {
             let entries: Vec<&RawValue> = serde_json::from_str(json).ok()?;
             (
                 '[',
-                entries
-                    .iter()
-                    .filter_map(|entry| filter(entry.get(), paths, mode))
-                    .collect(),
+                entries.iter().filter_map(|entry| filter(entry.get(), paths, mode)).collect(),
                 ']',
             )
         }
@@ -187,11 +163,7 @@ fn filter(json: &str, paths: &[&[&str]], mode: Mode) -> Option<String> {
             let member = |(name, value): &(String, &RawValue)| {
                 let mut rest = Vec::new();
                 paths.iter().for_each(|path| step(path, name, &mut rest));
-                Some(format!(
-                    "{}:{}",
-                    quoted(name),
-                    filter(value.get(), &rest, mode)?
-                ))
+                Some(format!("{}:{}", quoted(name), filter(value.get(), &rest, mode)?))
             };
             ('{', members.iter().filter_map(member).collect(), '}')
         }
@@ -270,14 +242,8 @@ mod tests {
         let json = r#"{"took":1,"errors":true,"items":[{"index":{"status":201}},{"create":{"status":409,"error":{"type":"x"}}}]}"#;
         for (paths, expected) in [
             ("errors,took", r#"{"took":1,"errors":true}"#),
-            (
-                "items.*.error",
-                r#"{"items":[{"create":{"error":{"type":"x"}}}]}"#,
-            ),
-            (
-                "**.type",
-                r#"{"items":[{"create":{"error":{"type":"x"}}}]}"#,
-            ),
+            ("items.*.error", r#"{"items":[{"create":{"error":{"type":"x"}}}]}"#),
+            ("**.type", r#"{"items":[{"create":{"error":{"type":"x"}}}]}"#),
             ("-items,-t*", r#"{"errors":true}"#),
             ("nothing", "{}"),
         ] {
@@ -288,9 +254,6 @@ mod tests {
     #[test]
     fn pretty_leaves_strings_alone() {
         let out = pretty(br#"{"a":"x\",{","b":[]}"#);
-        assert_eq!(
-            String::from_utf8_lossy(&out),
-            "{\n  \"a\" : \"x\\\",{\",\n  \"b\" : [ ]\n}\n"
-        );
+        assert_eq!(String::from_utf8_lossy(&out), "{\n  \"a\" : \"x\\\",{\",\n  \"b\" : [ ]\n}\n");
     }
 }

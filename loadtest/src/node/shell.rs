@@ -50,14 +50,7 @@ impl Node {
 
     /// A node that acknowledges every bulk at once and stores nothing. Other calls work as usual.
     pub fn discarding(address: SocketAddr, flavour: Flavour) -> Result<Self, Error> {
-        Self::launch(
-            address,
-            Settings {
-                flavour,
-                ..Settings::default()
-            },
-            Some(flavour),
-        )
+        Self::launch(address, Settings { flavour, ..Settings::default() }, Some(flavour))
     }
 
     fn launch(
@@ -65,21 +58,10 @@ impl Node {
         settings: Settings,
         discarding: Option<Flavour>,
     ) -> Result<Self, Error> {
-        let state = State {
-            model: Model::new(settings, 0),
-            waiting: HashMap::new(),
-            ended: false,
-        };
-        let shared = Arc::new(Shared {
-            state: Mutex::new(state),
-            timer_moved: Condvar::new(),
-            discarding,
-        });
-        let mut node = Self {
-            shared: shared.clone(),
-            address,
-            server: None,
-        };
+        let state = State { model: Model::new(settings, 0), waiting: HashMap::new(), ended: false };
+        let shared =
+            Arc::new(Shared { state: Mutex::new(state), timer_moved: Condvar::new(), discarding });
+        let mut node = Self { shared: shared.clone(), address, server: None };
         node.resume()?;
         // A thread of its own, because tokio's timers tick in milliseconds and a write takes less.
         std::thread::spawn(move || shared.keep_time());
@@ -104,9 +86,7 @@ impl Node {
     /// Listens again on the same port.
     pub fn resume(&mut self) -> Result<(), Error> {
         let shared = self.shared.clone();
-        let server = Server::start(self.address, move |request| {
-            shared.clone().exchange(request)
-        })?;
+        let server = Server::start(self.address, move |request| shared.clone().exchange(request))?;
         self.address = server.address;
         self.server = Some(server);
         Ok(())
@@ -184,12 +164,7 @@ impl Node {
     /// The logged requests that are bulks.
     pub fn bulks(&self) -> Vec<Request> {
         self.with(|model, _| {
-            model
-                .requests()
-                .iter()
-                .filter(|request| request.is_bulk())
-                .cloned()
-                .collect()
+            model.requests().iter().filter(|request| request.is_bulk()).cloned().collect()
         })
     }
 
@@ -223,10 +198,7 @@ impl Shared {
         let before = state.model.poll_timeout();
         let result = action(&mut state, Instant::now());
         state.send_replies();
-        if state
-            .model
-            .poll_timeout()
-            .is_some_and(|next| before.is_none_or(|before| next < before))
+        if state.model.poll_timeout().is_some_and(|next| before.is_none_or(|before| next < before))
         {
             self.timer_moved.notify_one();
         }

@@ -22,10 +22,7 @@ impl Definition {
     /// Lays `body` over what is there.
     pub fn add(&mut self, body: &Value) {
         self.add_settings("", &body["settings"]);
-        for (into, name) in [
-            (&mut self.mappings, "mappings"),
-            (&mut self.aliases, "aliases"),
-        ] {
+        for (into, name) in [(&mut self.mappings, "mappings"), (&mut self.aliases, "aliases")] {
             if let Some(from) = body[name].as_object() {
                 merge(into, from);
             }
@@ -53,9 +50,7 @@ impl Definition {
     pub fn nested_settings(&self) -> Value {
         let mut nested = Map::new();
         for (name, value) in &self.settings {
-            let branch = name
-                .rsplit('.')
-                .fold(value.clone(), |inner, key| json!({ key: inner }));
+            let branch = name.rsplit('.').fold(value.clone(), |inner, key| json!({ key: inner }));
             if let Value::Object(branch) = branch {
                 merge(&mut nested, &branch);
             }
@@ -109,19 +104,14 @@ impl Library {
 
     /// Stores `body` in the normal form in which the servers give it back.
     pub fn put(&mut self, kind: Kind, name: &str, mut body: Value) {
-        let path = if kind == Kind::Legacy {
-            "/settings"
-        } else {
-            "/template/settings"
-        };
+        let path = if kind == Kind::Legacy { "/settings" } else { "/template/settings" };
         if let Some(settings) = body.pointer_mut(path) {
             let mut definition = Definition::default();
             definition.add_settings("", settings);
             *settings = definition.nested_settings();
         }
-        if let Some(patterns) = body
-            .get_mut("index_patterns")
-            .filter(|patterns| patterns.is_string())
+        if let Some(patterns) =
+            body.get_mut("index_patterns").filter(|patterns| patterns.is_string())
         {
             *patterns = json!([patterns.take()]);
         }
@@ -138,21 +128,13 @@ impl Library {
 
     /// The entries that a comma-separated list of patterns names.
     pub fn list(&self, kind: Kind, patterns: &str) -> Map<String, Value> {
-        let wanted = self
-            .0
-            .iter()
-            .filter(|((of, name), _)| *of == kind && matches(patterns, name));
-        wanted
-            .map(|((_, name), body)| (name.clone(), body.clone()))
-            .collect()
+        let wanted = self.0.iter().filter(|((of, name), _)| *of == kind && matches(patterns, name));
+        wanted.map(|((_, name), body)| (name.clone(), body.clone())).collect()
     }
 
     fn covering(&self, kind: Kind, index: &str) -> impl Iterator<Item = (&str, &Value)> {
         self.0.iter().filter_map(move |((of, name), body)| {
-            let mut patterns = body["index_patterns"]
-                .as_array()?
-                .iter()
-                .filter_map(Value::as_str);
+            let mut patterns = body["index_patterns"].as_array()?.iter().filter_map(Value::as_str);
             (*of == kind && patterns.any(|pattern| matches(pattern, index)))
                 .then_some((&**name, body))
         })
@@ -160,13 +142,11 @@ impl Library {
 
     /// The index template that wins for `index`.
     pub fn template_for(&self, index: &str) -> Option<(&str, &Value)> {
-        self.covering(Kind::Index, index)
-            .max_by_key(|(_, body)| body["priority"].as_i64())
+        self.covering(Kind::Index, index).max_by_key(|(_, body)| body["priority"].as_i64())
     }
 
     pub fn makes_stream(&self, name: &str) -> bool {
-        self.template_for(name)
-            .is_some_and(|(_, body)| body["data_stream"].is_object())
+        self.template_for(name).is_some_and(|(_, body)| body["data_stream"].is_object())
     }
 
     /// Legacy templates count only where no index template matches.
@@ -174,9 +154,8 @@ impl Library {
         let mut definition = Definition::default();
         if let Some((_, template)) = self.template_for(index) {
             let names = template["composed_of"].as_array().into_iter().flatten();
-            for part in names
-                .filter_map(|name| self.get(Kind::Component, name.as_str()?))
-                .chain([template])
+            for part in
+                names.filter_map(|name| self.get(Kind::Component, name.as_str()?)).chain([template])
             {
                 definition.add(&part["template"]);
             }
@@ -190,7 +169,5 @@ impl Library {
 }
 
 pub(super) fn matches(patterns: &str, name: &str) -> bool {
-    patterns
-        .split(',')
-        .any(|pattern| pattern == "_all" || WildMatch::new(pattern).matches(name))
+    patterns.split(',').any(|pattern| pattern == "_all" || WildMatch::new(pattern).matches(name))
 }

@@ -87,16 +87,9 @@ fn write(shard: &mut Shard, action: &Action, flavour: Flavour) -> Result<Written
             format!("[{id}]: version conflict, {text}"),
         )
     })?;
-    let detects_noop = action
-        .update
-        .as_ref()
-        .is_some_and(|update| update.detect_noop);
+    let detects_noop = action.update.as_ref().is_some_and(|update| update.detect_noop);
     if let Some(entry) = entry.filter(|entry| detects_noop && entry.source == source) {
-        return Ok(Written {
-            result: "noop",
-            version: entry.version,
-            seq_no: entry.seq_no,
-        });
+        return Ok(Written { result: "noop", version: entry.version, seq_no: entry.seq_no });
     }
     let result = match (stored.is_some(), source.is_some()) {
         (false, true) => "created",
@@ -107,30 +100,17 @@ fn write(shard: &mut Shard, action: &Action, flavour: Flavour) -> Result<Written
     shard.live = shard.live + u64::from(source.is_some()) - u64::from(stored.is_some());
     let seq_no = shard.next_seq_no;
     shard.next_seq_no += 1;
-    shard.entries.insert(
-        id.to_owned(),
-        Entry {
-            source,
-            version,
-            seq_no,
-            routing: action.routing.clone(),
-        },
-    );
-    Ok(Written {
-        result,
-        version,
-        seq_no,
-    })
+    shard
+        .entries
+        .insert(id.to_owned(), Entry { source, version, seq_no, routing: action.routing.clone() });
+    Ok(Written { result, version, seq_no })
 }
 
 /// The version that the write gets, or why it conflicts.
 fn next_version(action: &Action, entry: Option<&Entry>) -> Result<i64, String> {
     let live = entry.filter(|entry| entry.source.is_some());
     if let (Op::Create, Some(live)) = (action.op, live) {
-        return Err(format!(
-            "document already exists (current version [{}])",
-            live.version
-        ));
+        return Err(format!("document already exists (current version [{}])", live.version));
     }
     if let (Some(seq_no), Some(term)) = (action.if_seq_no, action.if_primary_term) {
         let required = format!("required seqNo [{seq_no}], primary term [{term}]");
@@ -153,9 +133,9 @@ fn next_version(action: &Action, entry: Option<&Entry>) -> Result<i64, String> {
                 "current version [{current}] is higher or equal to the one provided [{given}]"
             ))
         }
-        (Some(given), Some(current)) if current > given => Err(format!(
-            "current version [{current}] is higher than the one provided [{given}]"
-        )),
+        (Some(given), Some(current)) if current > given => {
+            Err(format!("current version [{current}] is higher than the one provided [{given}]"))
+        }
         (Some(given), _) => Ok(given),
     }
 }
@@ -163,10 +143,7 @@ fn next_version(action: &Action, entry: Option<&Entry>) -> Result<i64, String> {
 fn check_source(source: &[u8], flavour: Flavour) -> Result<(), Failure> {
     let source = source.strip_prefix(BOM).unwrap_or(source).trim_ascii();
     if source.is_empty() {
-        return Err(Failure::mapping(
-            flavour,
-            "failed to parse, document is empty",
-        ));
+        return Err(Failure::mapping(flavour, "failed to parse, document is empty"));
     }
     let unparsable = |reason: String| {
         Failure::mapping(flavour, "failed to parse").caused_by(Failure::new(
@@ -178,9 +155,7 @@ fn check_source(source: &[u8], flavour: Flavour) -> Result<(), Failure> {
     let text = str::from_utf8(source).map_err(|_| unparsable("Invalid UTF-8 start byte".into()))?;
     serde_json::from_str::<IgnoredAny>(text).map_err(|error| unparsable(error.to_string()))?;
     if !text.starts_with('{') {
-        return Err(unparsable(
-            "Malformed content, must start with an object".into(),
-        ));
+        return Err(unparsable("Malformed content, must start with an object".into()));
     }
     if MARK.find(source).is_some() {
         let reason = format!("failed to parse field [{MAPPING_ERROR_MARK}] of type [long]");
@@ -198,17 +173,9 @@ fn updated(id: &str, update: &Update, stored: Option<&Bytes>) -> Result<Bytes, F
             serde_json::from_slice(source).map_err(|error| Failure::argument(error.to_string()))?
         }
         None => {
-            let upsert = if update.doc_as_upsert {
-                &update.doc
-            } else {
-                &update.upsert
-            };
+            let upsert = if update.doc_as_upsert { &update.doc } else { &update.upsert };
             let missing = || {
-                Failure::new(
-                    404,
-                    "document_missing_exception",
-                    format!("[{id}]: document missing"),
-                )
+                Failure::new(404, "document_missing_exception", format!("[{id}]: document missing"))
             };
             upsert.clone().ok_or_else(missing)?
         }
@@ -236,10 +203,7 @@ fn run(script: &str, source: &mut Map<String, Value>) -> Result<(), Failure> {
     if script.trim_end_matches(';').replace(' ', "") != COUNTER_SCRIPT.replace(' ', "") {
         return Err(failed("compile error"));
     }
-    let n = source
-        .get("n")
-        .and_then(Value::as_i64)
-        .ok_or_else(|| failed("runtime error"))?;
+    let n = source.get("n").and_then(Value::as_i64).ok_or_else(|| failed("runtime error"))?;
     source.insert("n".into(), n.wrapping_add(1).into());
     Ok(())
 }

@@ -43,14 +43,12 @@ impl Cluster {
 
     pub async fn create_index(self, name: &str, shards: u32) {
         let settings = json!({"settings": {"number_of_shards": shards, "number_of_replicas": 0}});
-        self.call(Request::new("PUT", format!("/{name}")).json(&settings))
-            .await;
+        self.call(Request::new("PUT", format!("/{name}")).json(&settings)).await;
     }
 
     /// Every document in the indices that `pattern` matches, as search hits.
     pub async fn hits(self, pattern: &str, mut search: Value) -> Vec<Value> {
-        self.call(Request::new("POST", format!("/{pattern}/_refresh")))
-            .await;
+        self.call(Request::new("POST", format!("/{pattern}/_refresh"))).await;
         search["size"] = json!(10_000);
         search["version"] = json!(true);
         search["track_total_hits"] = json!(true);
@@ -91,11 +89,7 @@ impl Node {
             .expect("REAL_BASE_PORT is not a port: use tests/real/run");
         let port = base + port as u16;
         let url = node_script("start", port, settings).unwrap();
-        Self {
-            cluster: Cluster::at(url.trim()),
-            port,
-            settings,
-        }
+        Self { cluster: Cluster::at(url.trim()), port, settings }
     }
 
     /// SIGKILL. The data stays for [`Self::restart`].

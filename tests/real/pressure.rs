@@ -37,10 +37,7 @@ async fn write_through_rejections(cluster: Cluster, counter: &str) {
 
     let writers: JoinSet<_> = (0..WRITERS).map(|n| write(proxy.addr, n)).collect();
     let acknowledged: BTreeMap<_, _> = writers.join_all().await.into_iter().flatten().collect();
-    assert_eq!(
-        acknowledged.len(),
-        WRITERS * REQUESTS_PER_WRITER * DOCUMENTS_PER_REQUEST
-    );
+    assert_eq!(acknowledged.len(), WRITERS * REQUESTS_PER_WRITER * DOCUMENTS_PER_REQUEST);
 
     assert!(
         rejected(cluster, counter).await > rejected_before,
@@ -92,7 +89,5 @@ async fn rejected(cluster: Cluster, counter: &str) -> u64 {
     let stats = Request::get("/_nodes/stats/thread_pool,indexing_pressure");
     let stats = cluster.call(stats).await;
     let nodes = stats["nodes"].as_object().unwrap().values();
-    nodes
-        .map(|node| node.pointer(counter).and_then(Value::as_u64).unwrap())
-        .sum()
+    nodes.map(|node| node.pointer(counter).and_then(Value::as_u64).unwrap()).sum()
 }

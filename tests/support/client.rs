@@ -35,11 +35,7 @@ impl Connection {
         let stream = TcpStream::connect(peer).await.map_err(Failure::Connect)?;
         stream.set_nodelay(true).map_err(Failure::Connect)?;
         let (reader, writer) = stream.into_split();
-        Ok(Self {
-            peer,
-            reader: Reader(BufReader::new(reader)),
-            writer,
-        })
+        Ok(Self { peer, reader: Reader(BufReader::new(reader)), writer })
     }
 
     pub async fn send(&mut self, request: &Request) -> Result<Reply, Failure> {
@@ -72,9 +68,7 @@ struct Reader(BufReader<OwnedReadHalf>);
 
 impl Reader {
     async fn reply(&mut self, method: &str) -> Result<Reply, Failure> {
-        tokio::time::timeout(PATIENCE, self.final_reply(method))
-            .await
-            .unwrap_or(Err(Failure::Hung))
+        tokio::time::timeout(PATIENCE, self.final_reply(method)).await.unwrap_or(Err(Failure::Hung))
     }
 
     async fn final_reply(&mut self, method: &str) -> Result<Reply, Failure> {
@@ -142,9 +136,7 @@ impl Reader {
     async fn line(&mut self) -> io::Result<String> {
         let mut line = Vec::new();
         self.0.read_until(b'\n', &mut line).await?;
-        let line = line
-            .strip_suffix(b"\r\n")
-            .ok_or(io::ErrorKind::UnexpectedEof)?;
+        let line = line.strip_suffix(b"\r\n").ok_or(io::ErrorKind::UnexpectedEof)?;
         Ok(String::from_utf8_lossy(line).into_owned())
     }
 }

@@ -35,9 +35,7 @@ impl Request {
 
     /// A POST of `application/x-ndjson`.
     pub fn bulk(target: impl Into<String>, body: impl Into<Vec<u8>>) -> Self {
-        Self::new("POST", target)
-            .header("Content-Type", "application/x-ndjson")
-            .body(body)
+        Self::new("POST", target).header("Content-Type", "application/x-ndjson").body(body)
     }
 
     /// Sets a header, replacing any of the same name. `Host`, `Content-Length` and
@@ -49,8 +47,7 @@ impl Request {
     }
 
     pub fn without_header(mut self, name: &str) -> Self {
-        self.headers
-            .retain(|(held, _)| !held.eq_ignore_ascii_case(name));
+        self.headers.retain(|(held, _)| !held.eq_ignore_ascii_case(name));
         self
     }
 
@@ -60,8 +57,7 @@ impl Request {
     }
 
     pub fn json(self, body: &Value) -> Self {
-        self.header("Content-Type", "application/json")
-            .body(body.to_string())
+        self.header("Content-Type", "application/json").body(body.to_string())
     }
 
     pub fn chunked(mut self, chunk_size: usize) -> Self {
@@ -145,9 +141,8 @@ impl Reply {
     #[track_caller]
     pub fn item_statuses(&self) -> Vec<u64> {
         let status = |item: &Value| item.as_object()?.values().next()?["status"].as_u64();
-        let statuses = self.json()["items"]
-            .as_array()
-            .and_then(|items| items.iter().map(status).collect());
+        let statuses =
+            self.json()["items"].as_array().and_then(|items| items.iter().map(status).collect());
         match statuses {
             Some(statuses) => statuses,
             None => panic!("not a bulk reply: {self:?}"),
@@ -167,11 +162,7 @@ fn excerpt(body: &[u8]) -> String {
     const SHOWN: usize = 1500;
     let shown = body[..body.len().min(SHOWN)].escape_ascii().to_string();
     let shown = shown.replace("\\\"", "\"");
-    if body.len() > SHOWN {
-        format!("{shown}... ({} bytes)", body.len())
-    } else {
-        shown
-    }
+    if body.len() > SHOWN { format!("{shown}... ({} bytes)", body.len()) } else { shown }
 }
 
 impl fmt::Debug for Request {

@@ -49,9 +49,7 @@ impl Serve {
     /// The error holds the exit status and the log of a proxy that refused to start.
     pub async fn try_start(self) -> Result<Proxy, (ExitStatus, String)> {
         // Off the runtime, which may be serving the upstream that the proxy calls at start-up.
-        tokio::task::spawn_blocking(|| self.spawn())
-            .await
-            .expect("starting the proxy")
+        tokio::task::spawn_blocking(|| self.spawn()).await.expect("starting the proxy")
     }
 
     fn spawn(mut self) -> Result<Proxy, (ExitStatus, String)> {
@@ -76,13 +74,7 @@ impl Serve {
         });
 
         match ready.recv_timeout(PATIENCE) {
-            Ok((addr, admin)) => Ok(Proxy {
-                addr,
-                admin,
-                child,
-                log,
-                drain,
-            }),
+            Ok((addr, admin)) => Ok(Proxy { addr, admin, child, log, drain }),
             Err(cause) => {
                 if cause == mpsc::RecvTimeoutError::Timeout {
                     let _ = child.kill();
@@ -95,8 +87,7 @@ impl Serve {
 }
 
 fn address(line: &str, key: &str) -> Option<SocketAddr> {
-    line.split_whitespace()
-        .find_map(|word| word.strip_prefix(key)?.parse().ok())
+    line.split_whitespace().find_map(|word| word.strip_prefix(key)?.parse().ok())
 }
 
 /// A running proxy. It is killed on drop, and prints its log if the test is failing.

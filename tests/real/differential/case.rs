@@ -37,9 +37,7 @@ pub fn read_table(path: &Path, prefix: &str) -> Vec<Case> {
     let table = std::fs::read_to_string(path).unwrap();
     let blocks = table.split("\ncase ").skip(1).enumerate();
     // Numbers of one width, so that no name is a prefix of another.
-    let cases: Vec<_> = blocks
-        .map(|(n, block)| parse(block, format!("{prefix}-{n:03}")))
-        .collect();
+    let cases: Vec<_> = blocks.map(|(n, block)| parse(block, format!("{prefix}-{n:03}"))).collect();
     assert!(!cases.is_empty(), "no case in {}", path.display());
     cases
 }
@@ -102,9 +100,7 @@ fn parse(block: &str, index: String) -> Case {
         index,
         setup,
         request: request.body(body),
-        last_source: String::from_utf8(last_source)
-            .ok()
-            .filter(|line| !line.is_empty()),
+        last_source: String::from_utf8(last_source).ok().filter(|line| !line.is_empty()),
         expected: expected.unwrap_or_else(|| panic!("case {name} has no expect line")),
         refused_by_proxy,
         apart,

@@ -35,9 +35,7 @@ pub async fn set_up(cluster: Cluster, case: &Case) {
         },
         "aliases": {format!("{index}-alias"): {}},
     });
-    cluster
-        .call(Request::new("PUT", format!("/{index}")).json(&definition))
-        .await;
+    cluster.call(Request::new("PUT", format!("/{index}")).json(&definition)).await;
     for request in &case.setup {
         cluster.call(request.clone()).await;
     }
@@ -67,13 +65,7 @@ async fn document(cluster: Cluster, hit: &Value) -> Document {
     }
     let reply = Request::get(&target).send(cluster.addr).await;
     assert_eq!(reply.status, 200, "{target}: {reply:?}");
-    Document {
-        index,
-        id,
-        routing,
-        version: hit["_version"].as_u64().unwrap(),
-        source: reply.body,
-    }
+    Document { index, id, routing, version: hit["_version"].as_u64().unwrap(), source: reply.body }
 }
 
 async fn tear_down(cluster: Cluster, case: &Case) {

@@ -24,10 +24,7 @@ impl Gate {
     /// Its tasks end with the test's runtime.
     pub async fn open(upstream: SocketAddr) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let gate = Self {
-            addr: listener.local_addr().unwrap(),
-            shared: Arc::default(),
-        };
+        let gate = Self { addr: listener.local_addr().unwrap(), shared: Arc::default() };
         let shared = Arc::clone(&gate.shared);
         tokio::spawn(async move {
             while let Ok((proxy, _)) = listener.accept().await {

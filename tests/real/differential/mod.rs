@@ -59,10 +59,8 @@ async fn replies() {
 
 #[tokio::test]
 async fn strict_node() {
-    let settings = &[
-        "http.max_content_length=100kb",
-        "rest.action.multi.allow_explicit_index=false",
-    ];
+    let settings =
+        &["http.max_content_length=100kb", "rest.action.multi.allow_explicit_index=false"];
     let node = Node::start(Port::Strict, settings);
     compare(node.cluster, "strict-node", Merging::Neighbours).await;
 }
@@ -82,29 +80,21 @@ async fn compare(cluster: Cluster, table: &str, merging: Merging) {
     if !recorded {
         println!("{release} may answer otherwise than recorded: only comparing with the proxy");
     }
-    let mut routes = [
-        Route::open(cluster, &["--max-in-flight", "1"]).await,
-        Route::open(cluster, &[]).await,
-    ];
+    let mut routes =
+        [Route::open(cluster, &["--max-in-flight", "1"]).await, Route::open(cluster, &[]).await];
 
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/real/cases/{table}.txt"));
     let cases = case::read_table(&path, &unique_name(table));
     let mut faults = Vec::new();
     for case in &cases {
         let mut report = |fault: String| {
-            faults.push(format!(
-                "{}\n  sent: {:?}\n{fault}",
-                case.name, case.request
-            ));
+            faults.push(format!("{}\n  sent: {:?}\n{fault}", case.name, case.request));
         };
         fixture::set_up(cluster, case).await;
         let reply = case.request.try_send(cluster.addr).await;
         let direct = Outcome::new(reply, &fixture::collect(cluster, case).await);
         if recorded && !direct.meets(&case.expected) {
-            report(format!(
-                "  expected: {:?}\n  direct: {direct}",
-                case.expected
-            ));
+            report(format!("  expected: {:?}\n  direct: {direct}", case.expected));
         }
         for route in &mut routes {
             for fault in route.check(cluster, case, &direct).await {
@@ -139,12 +129,7 @@ impl Route {
     async fn open(cluster: Cluster, flags: &'static [&'static str]) -> Self {
         let gate = Gate::open(cluster.addr).await;
         let proxy = Serve::upstream(&gate.url()).args(flags).start().await;
-        Self {
-            proxy,
-            gate,
-            flags,
-            shared_cases: 0,
-        }
+        Self { proxy, gate, flags, shared_cases: 0 }
     }
 
     /// Runs the case through the proxy and describes whatever went wrong.
@@ -166,9 +151,8 @@ impl Route {
             None => proxied.repeats(direct),
         };
         let difference = (!agrees).then(|| format!("direct: {direct}\n  proxied: {proxied}"));
-        let harm = neighbours
-            .iter()
-            .find_map(|(neighbour, reply)| neighbour.check(reply, &stored).err());
+        let harm =
+            neighbours.iter().find_map(|(neighbour, reply)| neighbour.check(reply, &stored).err());
         difference.into_iter().chain(harm).collect()
     }
 

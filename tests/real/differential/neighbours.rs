@@ -10,12 +10,7 @@ pub const FIELD: &str = "neighbour";
 
 /// These shape one client's reply or describe its body, and must not split a lane.
 const OWN_PARAMETERS: [&str; 3] = ["filter_path", "pretty", "human"];
-const OWN_HEADERS: [&str; 4] = [
-    "Accept-Encoding",
-    "Content-Encoding",
-    "Content-Length",
-    "Expect",
-];
+const OWN_HEADERS: [&str; 4] = ["Accept-Encoding", "Content-Encoding", "Content-Length", "Expect"];
 
 pub struct Neighbour {
     pub request: Request,
@@ -43,11 +38,7 @@ impl Neighbour {
             .header("User-Agent", &format!("beside-{}", case.index))
             .header("X-Opaque-Id", &tag)
             .body(body.replace("$N", &tag));
-        Self {
-            request,
-            tag,
-            actions: body.lines().count() / 2,
-        }
+        Self { request, tag, actions: body.lines().count() / 2 }
     }
 
     /// Every action was created, once, and the reply's items are this neighbour's own.

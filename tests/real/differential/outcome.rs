@@ -12,13 +12,8 @@ use super::fixture::Stored;
 use crate::support::{Failure, Reply};
 
 /// How a reply travels, not what it says.
-const FRAMING_HEADERS: [&str; 5] = [
-    "connection",
-    "content-encoding",
-    "content-length",
-    "date",
-    "transfer-encoding",
-];
+const FRAMING_HEADERS: [&str; 5] =
+    ["connection", "content-encoding", "content-length", "date", "transfer-encoding"];
 const VARYING_NUMBERS: [&str; 3] = ["took", "ingest_took", "_seq_no"];
 const UNSTORED_ID: &str = "<id of nothing>";
 
@@ -67,12 +62,7 @@ impl Outcome {
             })
             .collect();
         documents.sort();
-        Self {
-            answer,
-            headers,
-            body,
-            documents,
-        }
+        Self { answer, headers, body, documents }
     }
 
     pub fn meets(&self, expected: &Expectation) -> bool {
@@ -180,8 +170,6 @@ impl fmt::Display for Outcome {
             Ok(reply) => write!(f, "{} {:?} {:.3000}", reply.status, self.headers, self.body)?,
             Err(failure) => write!(f, "{failure}")?,
         }
-        self.documents
-            .iter()
-            .try_for_each(|document| write!(f, "\n    stored {document:.300}"))
+        self.documents.iter().try_for_each(|document| write!(f, "\n    stored {document:.300}"))
     }
 }

@@ -134,8 +134,7 @@ fn connector(ca: Option<&Path>) -> Result<TlsConnector, Error> {
     };
     let mut roots = rustls::RootCertStore::empty();
     roots.add_parsable_certificates(certificates);
-    #[allow(deprecated, reason = "ring lacks post-quantum key exchange; test data needs none")]
-    let provider = Arc::new(rustls::crypto::ring::default_provider());
+    let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
     let config = rustls::ClientConfig::builder_with_provider(provider)
         .with_safe_default_protocol_versions()
         .map_err(|error| Error::Setting(error.to_string()))?

@@ -1,0 +1,106 @@
+//! What is known about a request's actions. They are offsets into its body, never copies.
+
+use std::ops::Range;
+
+use serde::Deserialize;
+
+#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq)]
+#[serde(rename_all = "lowercase")]
+pub enum Op {
+    Index,
+    Create,
+    Update,
+    Delete,
+}
+
+impl Op {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Index => "index",
+            Self::Create => "create",
+            Self::Update => "update",
+            Self::Delete => "delete",
+        }
+    }
+}
+
+/// What an action does to a document that may already be there.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Effect {
+    /// A plain index or delete: what came before no longer matters.
+    Replaces,
+    /// A partial `doc`: a second run changes nothing more.
+    Merges,
+    /// A script, a `create`, or an `upsert` beside a `doc`: a second run has another result.
+    Depends,
+    /// Carries a version or a compare-and-set, so the cluster decides which write wins.
+    Versioned,
+}
+
+impl Effect {
+    pub fn is_repeatable(self) -> bool {
+        matches!(self, Self::Replaces | Self::Merges)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Identity {
+    /// The client gave an id. This is its hash, which is good for ordering but proves nothing.
+    Named(u64),
+    /// No id. One would go `at` bytes into the action line.
+    Unnamed { at: u32, gap: Gap },
+}
+
+/// What stands where an id would go.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Gap {
+    /// `"_id":null`, as Logstash sends. A second `_id` would be a duplicate key.
+    Null,
+    EmptyObject,
+    BeforeOtherKeys,
+}
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub struct Action {
+    pub(super) start: u32,
+    pub(super) end: u32,
+    pub(super) target: u32,
+    pub op: Op,
+    pub effect: Effect,
+    pub identity: Identity,
+}
+
+impl Action {
+    /// The action line and its source line, with their newlines.
+    pub fn span(&self) -> Range<usize> {
+        self.start as usize..self.end as usize
+    }
+
+    /// A position in [`Actions::targets`].
+    pub fn target(&self) -> usize {
+        self.target as usize
+    }
+}
+
+/// An index, alias or data stream as the client named it, and the pipeline it asked for.
+#[derive(Clone, Debug, Eq, Hash, PartialEq)]
+pub struct Target {
+    pub name: Box<str>,
+    pub pipeline: Option<Box<str>>,
+}
+
+#[derive(Debug, Default)]
+pub struct Actions {
+    pub list: Vec<Action>,
+    pub targets: Vec<Target>,
+    /// Some action has no id.
+    pub has_unnamed: bool,
+    /// Some action has the client's own id.
+    pub has_named: bool,
+    /// Some update asks for its document back, so the reply may be of any size.
+    pub returns_source: bool,
+    /// Holds update bodies or keys that only some servers know, so parsing may still fail.
+    pub may_fail_parsing: bool,
+    /// Some action line names a pipeline.
+    pub names_pipeline: bool,
+}

@@ -1,0 +1,25 @@
+//! The `_bulk` wire format: read actions, write batches, split and shape replies. Pure.
+#![deny(clippy::disallowed_methods)]
+
+mod action;
+mod call;
+mod filter;
+mod inflate;
+mod metadata;
+mod pretty;
+mod read;
+mod render;
+mod reply;
+mod route;
+mod write;
+
+pub use action::{Action, Actions, Effect, Gap, Identity, Op, Target};
+pub use call::{Call, Endpoint};
+pub use filter::Filter;
+pub use inflate::{Encoding, InflateError, Inflated, Inflater};
+pub use metadata::Document;
+pub use read::{Unreadable, count_lines, read_actions};
+pub use render::{Shape, Summary, error_body, error_object, write_created, write_failed};
+pub use reply::{ErrorDetail, Item, Items, Reply, split_flawless};
+pub use route::{Digest, Harmless, Route, is_signed, remove_hop_by_hop};
+pub use write::{BatchWriter, ID_LEN, Id};

@@ -1,0 +1,70 @@
+//! Indents JSON as the servers do for `pretty`, leaving every token's bytes alone.
+
+/// `json` must be valid.
+pub(super) fn prettify(json: &[u8]) -> Vec<u8> {
+    let mut out = Vec::with_capacity(json.len() * 2);
+    let mut depth = 0_usize;
+    let mut is_empty_container = false;
+    let mut rest = json.trim_ascii_start();
+    while let Some(&byte) = rest.first() {
+        let length = if byte == b'"' { string_length(rest) } else { 1 };
+        let (token, after) = rest.split_at(length);
+        rest = after.trim_ascii_start();
+        match byte {
+            b'{' | b'[' => {
+                out.push(byte);
+                depth += 1;
+                is_empty_container = matches!(rest.first(), Some(b'}' | b']'));
+                if !is_empty_container {
+                    new_line(&mut out, depth);
+                }
+            }
+            b'}' | b']' => {
+                depth = depth.saturating_sub(1);
+                if std::mem::take(&mut is_empty_container) {
+                    out.push(b' ');
+                } else {
+                    new_line(&mut out, depth);
+                }
+                out.push(byte);
+            }
+            b',' => {
+                out.push(byte);
+                new_line(&mut out, depth);
+            }
+            b':' => out.extend_from_slice(b" : "),
+            _ => out.extend_from_slice(token),
+        }
+    }
+    out.push(b'\n');
+    out
+}
+
+fn new_line(out: &mut Vec<u8>, depth: usize) {
+    out.push(b'\n');
+    out.resize(out.len() + depth * 2, b' ');
+}
+
+/// The length, with both quotes, of the string that `json` starts with.
+pub(super) fn string_length(json: &[u8]) -> usize {
+    let mut at = 1;
+    while let Some(byte) = json.get(at) {
+        match byte {
+            b'"' => return at + 1,
+            b'\\' => at += 2,
+            _ => at += 1,
+        }
+    }
+    json.len()
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn layout_is_the_servers() {
+        let pretty = super::prettify(br#"{"a":[1.0,{}],"b{":"\",[","c":[ ]}"#);
+        let expected =
+            "{\n  \"a\" : [\n    1.0,\n    { }\n  ],\n  \"b{\" : \"\\\",[\",\n  \"c\" : [ ]\n}\n";
+        assert_eq!(String::from_utf8(pretty).unwrap(), expected);
+    }
+}

@@ -1,0 +1,121 @@
+//! Writes one client's reply, and the items and errors that the proxy has to word itself.
+
+use std::borrow::Cow;
+
+use serde_json::Value;
+
+use super::action::Op;
+use super::filter::Filter;
+use super::pretty::prettify;
+
+/// The fields of a bulk reply beside its items.
+#[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
+pub struct Summary {
+    pub took: i64,
+    pub ingest_took: Option<i64>,
+    pub errors: bool,
+}
+
+impl Summary {
+    pub const TAIL: &[u8] = b"]}";
+
+    /// Writes a reply up to its first item. Fluent Bit looks for `"errors":false,"items":[`
+    /// byte for byte, so every client gets this order.
+    pub fn write_head(&self, out: &mut Vec<u8>) {
+        self.write_fields(out);
+        out.extend_from_slice(b",\"items\":[");
+    }
+
+    fn write_fields(&self, out: &mut Vec<u8>) {
+        let mut digits = itoa::Buffer::new();
+        out.extend_from_slice(b"{\"took\":");
+        out.extend_from_slice(digits.format(self.took).as_bytes());
+        if let Some(ingest_took) = self.ingest_took {
+            out.extend_from_slice(b",\"ingest_took\":");
+            out.extend_from_slice(digits.format(ingest_took).as_bytes());
+        }
+        out.extend_from_slice(if self.errors { b",\"errors\":true" } else { b",\"errors\":false" });
+    }
+
+    /// A whole reply around `items`, which are joined by commas already.
+    fn around(&self, items: &[u8]) -> Vec<u8> {
+        let mut out = Vec::with_capacity(items.len() + 96);
+        self.write_head(&mut out);
+        out.extend_from_slice(items);
+        out.extend_from_slice(Self::TAIL);
+        out
+    }
+}
+
+/// How one client wants its reply.
+#[derive(Debug, Default)]
+pub struct Shape {
+    pub filter: Option<Filter>,
+    pub pretty: bool,
+}
+
+impl Shape {
+    pub fn is_plain(&self) -> bool {
+        self.filter.is_none() && !self.pretty
+    }
+
+    pub fn render(&self, summary: &Summary, items: &[u8]) -> Vec<u8> {
+        let json = match &self.filter {
+            None => summary.around(items),
+            Some(filter) => {
+                let mut fields = Vec::with_capacity(96);
+                summary.write_fields(&mut fields);
+                fields.push(b'}');
+                filter.apply(&fields, items)
+            }
+        };
+        if self.pretty { prettify(&json) } else { json }
+    }
+
+    /// The servers indent a whole-request error on demand, but never filter it.
+    pub fn render_error<'a>(&self, body: &'a [u8]) -> Cow<'a, [u8]> {
+        let is_json = || serde_json::from_slice::<serde::de::IgnoredAny>(body).is_ok();
+        if self.pretty && is_json() { prettify(body).into() } else { body.into() }
+    }
+}
+
+/// An error in the servers' shape. `caused_by` is JSON.
+pub fn error_object(kind: &str, reason: &str, caused_by: Option<&str>) -> String {
+    let (kind, reason) = (Value::from(kind), Value::from(reason));
+    match caused_by {
+        Some(cause) => format!(r#"{{"type":{kind},"reason":{reason},"caused_by":{cause}}}"#),
+        None => format!(r#"{{"type":{kind},"reason":{reason}}}"#),
+    }
+}
+
+/// The body of a whole-request failure around an error object.
+pub fn error_body(status: u16, error: &str) -> String {
+    let fields = error.trim_start().strip_prefix('{').unwrap_or(error);
+    if error.contains("\"root_cause\":") {
+        return format!(r#"{{"error":{error},"status":{status}}}"#);
+    }
+    format!(r#"{{"error":{{"root_cause":[{error}],{fields},"status":{status}}}"#)
+}
+
+pub fn write_failed(
+    out: &mut Vec<u8>,
+    op: Op,
+    (index, id): (&str, Option<&str>),
+    status: u16,
+    error: &str,
+) {
+    let (op, index, id) = (op.name(), Value::from(index), Value::from(id));
+    let item =
+        format!(r#"{{"{op}":{{"_index":{index},"_id":{id},"status":{status},"error":{error}}}}}"#);
+    out.extend_from_slice(item.as_bytes());
+}
+
+/// A success for a `create` whose repeat met its own first attempt. The cluster did not say
+/// which sequence number or how many copies that attempt got, so neither does this.
+pub fn write_created(out: &mut Vec<u8>, op: Op, index: &str, id: &str) {
+    let (op, index, id) = (op.name(), Value::from(index), Value::from(id));
+    let item = format!(
+        r#"{{"{op}":{{"_index":{index},"_id":{id},"_version":1,"result":"created","status":201}}}}"#
+    );
+    out.extend_from_slice(item.as_bytes());
+}

@@ -1,0 +1,181 @@
+//! Reads the cluster's reply to a batch. Items stay the bytes that the cluster wrote.
+
+use std::borrow::Cow;
+use std::ops::Range;
+use std::sync::LazyLock;
+
+use bytes::Bytes;
+use http::{HeaderMap, StatusCode};
+use memchr::memmem::Finder;
+use serde::Deserialize;
+use serde_json::value::RawValue;
+
+use super::render::Summary;
+
+#[derive(Clone, Debug)]
+pub struct Reply {
+    pub status: StatusCode,
+    pub headers: HeaderMap,
+    pub body: Bytes,
+}
+
+impl Reply {
+    /// The `error` of a whole-request failure, if the cluster rather than a gateway wrote one.
+    pub fn error(&self) -> Option<&RawValue> {
+        #[derive(Deserialize)]
+        struct Failure<'a> {
+            #[serde(borrow)]
+            error: &'a RawValue,
+        }
+        let failure: Failure = serde_json::from_slice(&self.body).ok()?;
+        ErrorDetail::read(failure.error).map(|_| failure.error)
+    }
+}
+
+#[derive(Debug, Default, Deserialize)]
+pub struct ErrorDetail<'a> {
+    #[serde(borrow, rename = "type")]
+    pub kind: Cow<'a, str>,
+    pub reason: Option<String>,
+    pub caused_by: Option<Box<ErrorDetail<'a>>>,
+}
+
+impl<'a> ErrorDetail<'a> {
+    pub fn read(error: &'a RawValue) -> Option<Self> {
+        serde_json::from_str(error.get()).ok()
+    }
+
+    fn chain(&self) -> impl Iterator<Item = &Self> {
+        std::iter::successors(Some(self), |error| error.caused_by.as_deref())
+    }
+
+    /// Whether this error or one of its causes has one of these types.
+    pub fn is(&self, kinds: &[&str]) -> bool {
+        self.chain().any(|error| kinds.contains(&&*error.kind))
+    }
+
+    /// What follows `phrase` in the first reason that has it.
+    pub fn after(&self, phrase: &str) -> Option<&str> {
+        self.chain().find_map(|error| Some(error.reason.as_deref()?.split_once(phrase)?.1))
+    }
+
+    pub fn says(&self, phrase: &str) -> bool {
+        self.after(phrase).is_some()
+    }
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Item<'a> {
+    /// The whole entry of `items`, op included.
+    #[serde(skip)]
+    pub raw: &'a str,
+    #[serde(borrow, rename = "_index")]
+    pub index: Option<&'a RawValue>,
+    #[serde(rename = "_id")]
+    pub id: Option<&'a RawValue>,
+    pub result: Option<&'a str>,
+    pub status: u16,
+    pub error: Option<&'a RawValue>,
+}
+
+impl<'a> Item<'a> {
+    pub fn read(raw: &'a str) -> Option<Self> {
+        #[derive(Deserialize)]
+        enum Keyed<'a> {
+            #[serde(rename = "index", alias = "create", alias = "update", alias = "delete")]
+            Any(#[serde(borrow)] Item<'a>),
+        }
+        let Keyed::Any(item) = serde_json::from_str(raw).ok()?;
+        Some(Self { raw, ..item })
+    }
+
+    /// The first of a run of items.
+    pub fn read_first(run: &'a [u8]) -> Option<Self> {
+        let first = serde_json::Deserializer::from_slice(run).into_iter::<&RawValue>().next()?;
+        Self::read(first.ok()?.get())
+    }
+
+    pub fn index_name(&self) -> Option<String> {
+        serde_json::from_str(self.index?.get()).ok()
+    }
+
+    pub fn has_id(&self, id: &[u8]) -> bool {
+        self.id.is_some_and(|raw| raw.get().trim_matches('"').as_bytes() == id)
+    }
+}
+
+/// A reply read item by item, which is needed only when something in it failed.
+#[derive(Debug)]
+pub struct Items<'a> {
+    pub summary: Summary,
+    pub list: Vec<Item<'a>>,
+}
+
+#[derive(Deserialize)]
+struct Envelope<'a> {
+    #[serde(default)]
+    took: i64,
+    ingest_took: Option<i64>,
+    errors: bool,
+    #[serde(borrow)]
+    items: Vec<&'a RawValue>,
+}
+
+impl Envelope<'_> {
+    fn summary(&self) -> Summary {
+        Summary { took: self.took, ingest_took: self.ingest_took, errors: self.errors }
+    }
+}
+
+impl<'a> Items<'a> {
+    /// `None` unless the reply is whole and has exactly `expected` items.
+    pub fn read(body: &'a [u8], expected: usize) -> Option<Self> {
+        let envelope: Envelope = serde_json::from_slice(body).ok()?;
+        let list =
+            envelope.items.iter().map(|raw| Item::read(raw.get())).collect::<Option<Vec<_>>>()?;
+        (list.len() == expected).then(|| Self { summary: envelope.summary(), list })
+    }
+}
+
+/// Cuts a compact reply without errors into runs of `counts` items, without parsing the items.
+///
+/// `None` means only that this shortcut does not apply: [`Items::read`] has the last word.
+pub fn split_flawless(
+    body: &[u8],
+    counts: impl ExactSizeIterator<Item = usize>,
+) -> Option<(Summary, Vec<Range<usize>>)> {
+    const LIST_START: &[u8] = b"\"items\":[";
+    const LONGEST_HEAD: usize = 128;
+    static SEAM: LazyLock<Finder> = LazyLock::new(|| Finder::new(b"}},{\""));
+
+    let head = &body[..body.len().min(LONGEST_HEAD)];
+    let first = memchr::memmem::find(head, LIST_START)? + LIST_START.len();
+    let without_items = [&body[..first], b"]}"].concat();
+    let summary = serde_json::from_slice::<Envelope>(&without_items).ok()?.summary();
+    let list = body.strip_suffix(b"]}").filter(|list| list.ends_with(b"}}"))?;
+    if summary.errors || !starts_item(&list[first..]) {
+        return None;
+    }
+    // A quote before a letter always opens a string, so no id or index name can fake a seam.
+    // A returned `_source` can, but then the count is off.
+    let mut ends = SEAM
+        .find_iter(list)
+        .map(|seam| seam + "}}".len())
+        .filter(|end| starts_item(&list[end + 1..]))
+        .chain([list.len()]);
+    let mut start = first;
+    let mut runs = Vec::with_capacity(counts.len());
+    for count in counts {
+        let end = ends.nth(count.checked_sub(1)?)?;
+        runs.push(start..end);
+        start = end + 1;
+    }
+    ends.next().is_none().then_some((summary, runs))
+}
+
+fn starts_item(bytes: &[u8]) -> bool {
+    bytes.starts_with(b"{\"index\":{")
+        || bytes.starts_with(b"{\"create\":{")
+        || bytes.starts_with(b"{\"update\":{")
+        || bytes.starts_with(b"{\"delete\":{")
+}

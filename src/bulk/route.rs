@@ -1,0 +1,231 @@
+//! Everything about a request, apart from its body, that the cluster might act on.
+
+use http::header::{
+    ACCEPT, ACCEPT_ENCODING, AUTHORIZATION, CONTENT_LENGTH, CONTENT_TYPE, EXPECT, HOST,
+};
+use http::request::Parts;
+use http::{HeaderMap, HeaderName, HeaderValue, Method};
+
+use super::call::{Call, Endpoint};
+
+/// Half of a BLAKE3 hash: for keys where a collision would lose or leak data.
+#[derive(Clone, Copy, Debug, Default, Eq, Hash, Ord, PartialEq, PartialOrd)]
+pub struct Digest([u64; 2]);
+
+impl Digest {
+    pub fn of<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> Self {
+        let mut hasher = blake3::Hasher::new();
+        for part in parts {
+            hasher.update(&(part.len() as u64).to_le_bytes()).update(part);
+        }
+        let hash = hasher.finalize();
+        let (words, _) = hash.as_bytes().as_chunks();
+        Self([u64::from_le_bytes(words[0]), u64::from_le_bytes(words[1])])
+    }
+
+    pub fn to_bytes(self) -> [u8; 16] {
+        (u128::from(self.0[0]) << 64 | u128::from(self.0[1])).to_be_bytes()
+    }
+}
+
+/// Requests may share a batch only if their routes have the same `key`.
+#[derive(Debug)]
+pub struct Route {
+    pub method: Method,
+    pub endpoint: Endpoint,
+    /// Sent with every batch. Any of them may be a credential.
+    pub headers: HeaderMap,
+    pub key: Digest,
+    /// Covers the headers that may be credentials, and nothing else.
+    pub credentials: Digest,
+}
+
+impl Route {
+    /// `None` if the body or the reply is in a format other than JSON.
+    pub fn new(endpoint: Endpoint, received: &HeaderMap, harmless: &Harmless) -> Option<Self> {
+        let mut pairs: Vec<_> = received
+            .iter()
+            .filter(|(name, _)| !harmless.contains(name) && ![CONTENT_TYPE, ACCEPT].contains(name))
+            .collect();
+        pairs.sort_by_key(|(name, _)| name.as_str());
+        let mut headers = HeaderMap::new();
+        for (name, value) in pairs {
+            headers.append(name, secret_copy(value)?);
+        }
+        let credentials = Digest::of(header_bytes(&headers));
+
+        let content_type = match media_type(only(received, &CONTENT_TYPE)??)? {
+            MediaType::Plain => HeaderValue::from_static("application/x-ndjson"),
+            MediaType::Vendor(value) => value,
+        };
+        headers.insert(CONTENT_TYPE, content_type);
+        if let Some(accept) = only(received, &ACCEPT)?.filter(|accept| *accept != "*/*")
+            && let MediaType::Vendor(value) = media_type(accept)?
+        {
+            headers.insert(ACCEPT, value);
+        }
+        let key = Digest::of(header_bytes(&headers).chain([endpoint.path_and_query.as_bytes()]));
+        Some(Self { method: Method::POST, endpoint, headers, key, credentials })
+    }
+
+    /// The route of a request that is forwarded as it came. It shares nothing, so it has no key.
+    pub fn verbatim(head: &Parts) -> Self {
+        let mut headers = head.headers.clone();
+        remove_hop_by_hop(&mut headers);
+        if !is_signed(&headers) {
+            // Without `Accept-Encoding` the proxy can read a rejection.
+            for name in [HOST, CONTENT_LENGTH, EXPECT, ACCEPT_ENCODING] {
+                headers.remove(name);
+            }
+        }
+        let endpoint = Endpoint {
+            path_and_query: head.uri.path_and_query().map_or("/", |both| both.as_str()).into(),
+            waits_for_refresh: Call::waits_for_refresh(&head.uri),
+            ..Endpoint::default()
+        };
+        let (key, credentials) = Default::default();
+        Self { method: head.method.clone(), endpoint, headers, key, credentials }
+    }
+
+    /// The headers that make a look-up the client's own call.
+    pub fn credential_headers(&self) -> HeaderMap {
+        let mut headers = self.headers.clone();
+        headers.remove(CONTENT_TYPE);
+        headers.remove(ACCEPT);
+        headers
+    }
+}
+
+fn header_bytes(headers: &HeaderMap) -> impl Iterator<Item = &[u8]> {
+    headers.iter().flat_map(|(name, value)| [name.as_str().as_bytes(), value.as_bytes()])
+}
+
+/// A received value is a slice of the connection's read buffer, and would keep all of it alive.
+fn secret_copy(value: &HeaderValue) -> Option<HeaderValue> {
+    let mut copy = HeaderValue::from_bytes(value.as_bytes()).ok()?;
+    copy.set_sensitive(true);
+    Some(copy)
+}
+
+/// The outer `None` means that the header is repeated.
+fn only<'a>(headers: &'a HeaderMap, name: &HeaderName) -> Option<Option<&'a HeaderValue>> {
+    let mut values = headers.get_all(name).iter();
+    let first = values.next();
+    values.next().is_none().then_some(first)
+}
+
+enum MediaType {
+    Plain,
+    /// Asks for one version's behaviour, so the cluster has to see it as it came.
+    Vendor(HeaderValue),
+}
+
+fn media_type(value: &HeaderValue) -> Option<MediaType> {
+    let text = value.to_str().ok()?.to_ascii_lowercase().replace(' ', "");
+    let (essence, parameters) = text.split_once(';').unwrap_or((&text, ""));
+    let subtype = essence.strip_prefix("application/")?;
+    let (vendor, format) = subtype.rsplit_once('+').unwrap_or(("", subtype));
+    match (vendor, format, parameters) {
+        ("", "json" | "x-ndjson", "" | "charset=utf-8") => Some(MediaType::Plain),
+        (_, "json" | "x-ndjson", _) => secret_copy(value).map(MediaType::Vendor),
+        _ => None,
+    }
+}
+
+/// A SigV4 signature covers the body and the host, so such a request must stay as it is.
+pub fn is_signed(headers: &HeaderMap) -> bool {
+    headers.get(AUTHORIZATION).is_some_and(|value| value.as_bytes().starts_with(b"AWS4-"))
+}
+
+const HOP_BY_HOP: [&str; 6] =
+    ["connection", "keep-alive", "proxy-connection", "te", "transfer-encoding", "upgrade"];
+
+pub fn remove_hop_by_hop(headers: &mut HeaderMap) {
+    if headers.keys().any(|name| HOP_BY_HOP.contains(&name.as_str())) {
+        for name in HOP_BY_HOP {
+            headers.remove(name);
+        }
+    }
+}
+
+/// The request headers that cannot change what the cluster does with a write.
+#[derive(Debug, Default)]
+pub struct Harmless {
+    pub configured: Vec<HeaderName>,
+}
+
+impl Harmless {
+    pub fn contains(&self, name: &HeaderName) -> bool {
+        let is_built_in = matches!(
+            name.as_str(),
+            "accept-charset"
+                | "accept-encoding"
+                | "accept-language"
+                | "b3"
+                | "baggage"
+                | "content-encoding"
+                | "content-length"
+                | "date"
+                | "elastic-apm-traceparent"
+                | "expect"
+                | "host"
+                | "sentry-trace"
+                | "traceparent"
+                | "tracestate"
+                | "uber-trace-id"
+                | "user-agent"
+                | "x-amzn-trace-id"
+                | "x-b3-flags"
+                | "x-b3-parentspanid"
+                | "x-b3-sampled"
+                | "x-b3-spanid"
+                | "x-b3-traceid"
+                | "x-bulkweir-client"
+                | "x-cloud-trace-context"
+                | "x-elastic-client-meta"
+                | "x-elastic-event-count"
+                | "x-elastic-uncompressed-request-length"
+                | "x-opaque-id"
+                | "x-request-id"
+        );
+        is_built_in || HOP_BY_HOP.contains(&name.as_str()) || self.configured.contains(name)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn key(headers: &[(&'static str, &'static str)]) -> Option<Digest> {
+        let headers = headers
+            .iter()
+            .map(|(name, value)| (HeaderName::from_static(name), HeaderValue::from_static(value)))
+            .collect();
+        Route::new(Endpoint::default(), &headers, &Harmless::default()).map(|route| route.key)
+    }
+
+    const JSON: (&str, &str) = ("content-type", "application/json");
+
+    #[test]
+    fn harmless_differences_share_a_route() {
+        let logstash = key(&[JSON, ("x-a", "1"), ("x-b", "2"), ("user-agent", "Logstash/9")]);
+        let ndjson = ("content-type", "application/x-ndjson; charset=UTF-8");
+        assert!(logstash.is_some());
+        assert_eq!(logstash, key(&[("x-b", "2"), ("accept", "*/*"), ndjson, ("x-a", "1")]));
+    }
+
+    #[test]
+    fn unknown_headers_and_vendor_types_split_routes() {
+        assert_ne!(key(&[JSON, ("x-tenant", "a")]), key(&[JSON, ("x-tenant", "b")]));
+        let vendor = ("content-type", "application/vnd.elasticsearch+x-ndjson; compatible-with=8");
+        assert!(key(&[vendor]).is_some_and(|vendor| Some(vendor) != key(&[JSON])));
+    }
+
+    #[test]
+    fn other_formats_have_no_route() {
+        assert_eq!(key(&[]), None);
+        assert_eq!(key(&[("content-type", "application/smile")]), None);
+        assert_eq!(key(&[JSON, ("accept", "application/yaml")]), None);
+        assert_eq!(key(&[JSON, JSON]), None);
+    }
+}

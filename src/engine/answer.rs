@@ -1,0 +1,121 @@
+//! What a client is told, and what has to be remembered once it has been.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http::HeaderMap;
+
+use super::payload::Payload;
+use super::progress::{Ending, Failure, Progress};
+use crate::bulk::{Reply, Summary};
+
+pub(super) enum Outcome {
+    AllStored {
+        summary: Summary,
+        items: Bytes,
+        headers: Arc<HeaderMap>,
+    },
+    /// The items are in the request's progress. Any still open end with their last setback.
+    Itemised,
+    Relayed(Arc<Reply>),
+    Refused(Failure),
+    Unknown(Failure),
+}
+
+pub struct Answer {
+    pub payload: Arc<Payload>,
+    pub(super) progress: Option<Box<Progress>>,
+    pub(super) outcome: Outcome,
+}
+
+/// An answer, ready to be put into HTTP.
+pub enum Response {
+    /// One item for each action, joined by commas.
+    Items { summary: Summary, items: Bytes, headers: Arc<HeaderMap> },
+    /// The cluster's own reply to the whole request.
+    Relayed(Arc<Reply>),
+    /// Sending the whole request again is harmless.
+    Refused(Failure),
+    /// An opaque request may have been written.
+    Unknown(Failure),
+}
+
+impl Answer {
+    pub fn response(&self) -> Response {
+        match (&self.outcome, &self.progress) {
+            (Outcome::AllStored { summary, items, headers }, _) => Response::Items {
+                summary: *summary,
+                items: items.clone(),
+                headers: headers.clone(),
+            },
+            (Outcome::Itemised, Some(progress)) => {
+                let endings = progress.standings.iter().filter_map(|it| it.ending.as_ref());
+                let items = endings.map(|(_, item)| &**item).collect::<Vec<_>>().join(&b',');
+                let headers = progress.headers.clone();
+                Response::Items { summary: progress.summary, items: items.into(), headers }
+            }
+            (Outcome::Itemised, None) => Response::Unknown(Failure::unknown(None)),
+            (Outcome::Relayed(reply), _) => Response::Relayed(reply.clone()),
+            (Outcome::Refused(failure), _) => Response::Refused(failure.clone()),
+            (Outcome::Unknown(failure), _) => Response::Unknown(failure.clone()),
+        }
+    }
+
+    /// If so, a delivered answer leaves nothing to remember, and the engine need not hear of it.
+    pub fn is_all_stored(&self) -> bool {
+        matches!(self.outcome, Outcome::AllStored { .. })
+    }
+
+    /// Whether the action may be in the cluster without its client having been told so.
+    pub(super) fn is_unacknowledged(&self, position: usize, was_delivered: bool) -> bool {
+        let standing = self.progress.as_ref().map(|progress| &progress.standings[position]);
+        let is_acknowledged = was_delivered
+            && match self.outcome {
+                Outcome::AllStored { .. } => true,
+                Outcome::Itemised => standing.is_some_and(|standing| standing.is_stored()),
+                _ => false,
+            };
+        let may_be_stored = self.is_all_stored()
+            || standing.is_some_and(|standing| standing.may_be_stored())
+            || self.payload.borrowed_id(position).is_some();
+        may_be_stored && !is_acknowledged
+    }
+
+    /// How the request's actions ended, as runs.
+    pub(super) fn endings(&self, mut count: impl FnMut(Ending, usize)) {
+        let actions = self.payload.actions.list.len();
+        match (&self.outcome, &self.progress) {
+            (Outcome::AllStored { .. }, _) => count(Ending::Stored, actions),
+            (Outcome::Relayed(_), _) => count(Ending::Refused, actions),
+            (_, None) => count(Ending::NotWritten, actions),
+            (_, Some(progress)) => {
+                for standing in &progress.standings {
+                    let open =
+                        if standing.maybe_written { Ending::Unknown } else { Ending::NotWritten };
+                    count(standing.ending.as_ref().map_or(open, |(ending, _)| *ending), 1);
+                }
+            }
+        }
+    }
+}
+
+/// The answer for a request whose hold has run out.
+pub(super) fn give_up(payload: &Payload, progress: Option<&mut Progress>, why: &str) -> Outcome {
+    let own = Failure::own(429, "bulkweir_overloaded_exception", why, None);
+    let Some(progress) = progress else { return Outcome::Refused(own) };
+    let is_harmless_to_resend = |(position, action): (usize, &crate::bulk::Action)| {
+        let standing = &progress.standings[position];
+        let has_own_id = matches!(action.identity, crate::bulk::Identity::Named(_));
+        !standing.may_be_stored()
+            || (payload.has_id(position) && !standing.without_id)
+            || (has_own_id && action.effect.is_repeatable())
+    };
+    let refuses_whole = !progress.standings.iter().any(|standing| standing.may_be_stored())
+        || (payload.client.profile.drops_item_errors
+            && payload.actions.list.iter().enumerate().all(is_harmless_to_resend));
+    if refuses_whole {
+        return Outcome::Refused(progress.setbacks.values().next().cloned().unwrap_or(own));
+    }
+    progress.give_up(payload, &own);
+    Outcome::Itemised
+}

@@ -1,0 +1,163 @@
+//! Fills a batch with whole requests from one lane, and gives their actions ids.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Instant;
+
+use foldhash::HashMap;
+
+use super::batch::{Batch, Excerpt, Passenger};
+use super::payload::{Minted, Payload};
+use super::queue::LaneKey;
+use super::verdict::{PARSED_WHOLE_BYTES, Pressure};
+use super::{BatchId, Engine, Place, Request, RequestId};
+use crate::targets::{Aim, ShardMap};
+
+/// A steered batch takes one more shard for each of these, so that no shard gets a huge part.
+const BYTES_PER_SHARD: usize = 1024 * 1024;
+
+/// What the requests that have boarded allow of the rest.
+struct Room {
+    requests: usize,
+    bytes: usize,
+    max_requests: usize,
+    max_bytes: usize,
+    /// With a queue shorter than the shard count, the same shards of every batch are rejected.
+    /// Their actions get through only in a batch that has nothing for the other shards.
+    is_for_rejected: bool,
+}
+
+impl Room {
+    /// The first request always fits.
+    fn admit<W>(&mut self, request: &Request<W>) -> bool {
+        let progress = request.progress.as_deref();
+        let was_rejected = progress.is_some_and(|it| it.pressure == Some(Pressure::QueueFull));
+        let max_requests = self.max_requests.min(progress.map_or(usize::MAX, |it| it.max_company));
+        let max_bytes = match request.payload.actions.may_fail_parsing {
+            true => self.max_bytes.min(PARSED_WHOLE_BYTES * 3 / 4),
+            false => self.max_bytes,
+        };
+        let (requests, bytes) = (self.requests + 1, self.bytes + request.bytes());
+        if self.requests == 0 {
+            self.is_for_rejected = was_rejected;
+        } else if requests > max_requests
+            || bytes > max_bytes
+            || (self.is_for_rejected && !was_rejected)
+        {
+            return false;
+        }
+        *self = Self { requests, bytes, max_requests, max_bytes, ..*self };
+        true
+    }
+}
+
+impl<W> Engine<W> {
+    /// Returns the requests in the order of their actions, and their size.
+    pub(super) fn board(&mut self, now: Instant, lane: LaneKey) -> (Vec<RequestId>, usize) {
+        let max_bytes = self.limiter.batch_bytes(now);
+        let mut room = Room {
+            requests: 0,
+            bytes: 0,
+            max_requests: usize::MAX,
+            max_bytes,
+            is_for_rejected: false,
+        };
+        let mut boarded = Vec::new();
+        // A request that waits only for requests on board may follow them in the same batch.
+        let mut followers = VecDeque::new();
+        let mut awaited_on_board: HashMap<RequestId, usize> = HashMap::default();
+        while let Some(id) = self.next_in_line(lane, &mut followers) {
+            if !room.admit(&self.requests[id]) {
+                break;
+            }
+            self.step_out(id);
+            self.requests[id].place = Place::InFlight;
+            boarded.push(id);
+            for follower in self.order.followers(id) {
+                let on_board = awaited_on_board.entry(follower).or_default();
+                *on_board += 1;
+                let request = &self.requests[follower];
+                if *on_board == self.order.awaited(follower)
+                    && request.place == Place::Blocked
+                    && request.lane == lane
+                {
+                    followers.push_back(follower);
+                }
+            }
+        }
+        if let Some(first) = boarded.first() {
+            self.queue.note_served(self.requests[*first].turn);
+        }
+        (boarded, room.bytes)
+    }
+
+    fn next_in_line(
+        &mut self,
+        lane: LaneKey,
+        followers: &mut VecDeque<RequestId>,
+    ) -> Option<RequestId> {
+        match (self.queue.lane(lane).first(), followers.front()) {
+            (Some(first), Some(follower))
+                if self.requests[first].turn < self.requests[*follower].turn =>
+            {
+                Some(first)
+            }
+            (first, _) => followers.pop_front().or(first),
+        }
+    }
+
+    pub(super) fn depart(&mut self, now: Instant, id: BatchId, boarded: &[RequestId]) -> Batch {
+        self.mint_ids(now, boarded);
+        let mut passengers = Vec::with_capacity(boarded.len());
+        let excerpts = boarded.iter().map(|&id| {
+            let request = &mut self.requests[id];
+            let picks = request.progress.as_ref().map(|progress| progress.next.clone());
+            self.tally.retried_actions += picks.as_ref().map_or(0, |picks| picks.len() as u64);
+            passengers.push(Passenger { request: id, progress: request.progress.take() });
+            Excerpt { payload: request.payload.clone(), picks }
+        });
+        let batch = Batch { id, excerpts: excerpts.collect(), passengers };
+        self.tally.batches += 1;
+        self.tally.sent_actions += batch.actions() as u64;
+        self.tally.merged_requests += if boarded.len() > 1 { boarded.len() as u64 } else { 0 };
+        batch
+    }
+
+    fn mint_ids(&mut self, now: Instant, boarded: &[RequestId]) {
+        let needs_ids = |payload: &&Payload| {
+            !payload.protections.is_empty()
+                && !payload.must_go_alone()
+                && payload.minted.get().is_none()
+        };
+        let payloads = || boarded.iter().map(|id| &*self.requests[*id].payload).filter(needs_ids);
+
+        let mut steered: Vec<(&ShardMap, usize)> = Vec::new();
+        let mut places: HashMap<&ShardMap, usize> = HashMap::default();
+        for payload in payloads() {
+            for map in payload.protections.iter().filter_map(|it| it.shards.as_deref()) {
+                let place = *places.entry(map).or_insert(steered.len());
+                steered.extend((place == steered.len()).then_some((map, 0)));
+                steered[place].1 += payload.body.len() / payload.protections.len();
+            }
+        }
+        let aims: Vec<Arc<Aim>> = (steered.iter())
+            .map(|(map, bytes)| {
+                self.steering
+                    .aim(map, *bytes, bytes.div_ceil(BYTES_PER_SHARD), &mut self.rng)
+                    .into()
+            })
+            .collect();
+
+        let since_unix = self.epoch.since_unix + now.duration_since(self.epoch.instant);
+        let mut offset = 0;
+        for payload in payloads() {
+            let aim = |map: &ShardMap| aims[places[map]].clone();
+            let protections = payload.protections.iter().filter(|_| !aims.is_empty());
+            let aims = protections.map(|it| it.shards.as_deref().map(aim)).collect();
+            let block =
+                self.minter.reserve(since_unix.as_millis() as u64, payload.actions.list.len());
+            _ = payload.minted.set(Minted { block, aims, offset });
+            offset += payload.actions.list.len();
+        }
+    }
+}

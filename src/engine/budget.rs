@@ -1,0 +1,205 @@
+//! The memory budget: who may take more bytes, and who has to wait.
+//!
+//! A request reserves memory as its body arrives, so a client that announces a body and sends
+//! nothing holds nothing. Readers that each hold a part could then starve one another. So they
+//! share a limited pool, except for one, the lead, which goes before all others until it is done.
+
+use std::collections::BTreeSet;
+
+use foldhash::HashMap;
+use slotmap::SlotMap;
+
+use crate::bulk::Digest;
+
+/// The readers other than the lead hold at most this part of the budget.
+const POOL_DIVISOR: usize = 4;
+/// This part is kept for clients that hold little.
+const RESERVE_DIVISOR: usize = 16;
+/// A client holds little while it has at most this part.
+const LIGHT_DIVISOR: usize = 64;
+
+slotmap::new_key_type! {
+    pub struct HolderId;
+}
+
+/// A wish to hold `bytes` in all.
+#[derive(Clone, Copy, Debug)]
+pub struct Ask {
+    pub bytes: usize,
+    /// The holder will ask for nothing more.
+    pub is_last: bool,
+}
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Grant {
+    Given,
+    /// The lead cannot finish until this holder lets go.
+    Evicted,
+}
+
+type Place = (u64, HolderId);
+
+struct Holder<W> {
+    account: Digest,
+    bytes: usize,
+    is_pooled: bool,
+    waiting: Option<(Ask, Place, W)>,
+}
+
+/// `W` is whatever the driver needs to wake a waiter. Follow each change with
+/// [`Self::poll_grant`] until that has nothing.
+pub struct Budget<W> {
+    total: usize,
+    used: usize,
+    pooled: usize,
+    holders: SlotMap<HolderId, Holder<W>>,
+    accounts: HashMap<Digest, usize>,
+    lead: Option<HolderId>,
+    /// Whoever holds least goes first. Places count from `granted`, so waiting earns priority.
+    line: BTreeSet<Place>,
+    granted: u64,
+    /// An evicted holder that has not let go yet.
+    evicted: Option<HolderId>,
+}
+
+impl<W> Budget<W> {
+    pub fn new(total: usize) -> Self {
+        Self {
+            total,
+            used: 0,
+            pooled: 0,
+            holders: SlotMap::with_key(),
+            accounts: HashMap::default(),
+            lead: None,
+            line: BTreeSet::new(),
+            granted: 0,
+            evicted: None,
+        }
+    }
+
+    /// A request that needs more would wait for ever.
+    pub fn max_request(&self) -> usize {
+        self.total - self.total / RESERVE_DIVISOR
+    }
+
+    pub fn used(&self) -> usize {
+        self.used
+    }
+
+    pub fn waiters(&self) -> usize {
+        self.line.len() + usize::from(self.lead_ask().is_some())
+    }
+
+    pub fn open(&mut self, account: Digest) -> HolderId {
+        self.holders.insert(Holder { account, bytes: 0, is_pooled: false, waiting: None })
+    }
+
+    /// Counts memory that is in use already, such as a reply, even beyond the total.
+    pub fn charge(&mut self, id: HolderId, bytes: usize) {
+        self.set(id, Ask { bytes, is_last: true });
+    }
+
+    /// Grants the ask at once if it can.
+    pub fn try_ask(&mut self, id: HolderId, ask: Ask) -> bool {
+        let holder = &self.holders[id];
+        let more = ask.bytes.saturating_sub(holder.bytes);
+        let is_light = self.held_by(holder.account) + more <= self.total / LIGHT_DIVISOR;
+        let is_first = self.lead == Some(id) || self.waiters() == 0;
+        let fits = more == 0
+            || (is_light && self.fits(id, ask, self.total / RESERVE_DIVISOR))
+            || (is_first && self.fits(id, ask, 0));
+        if fits {
+            self.set(id, ask);
+        }
+        fits
+    }
+
+    pub fn wait(&mut self, id: HolderId, ask: Ask, waiter: W) {
+        let holds = self.held_by(self.holders[id].account) + ask.bytes;
+        let place = (self.granted + holds as u64, id);
+        self.holders[id].waiting = Some((ask, place, waiter));
+        if self.lead != Some(id) {
+            self.line.insert(place);
+        }
+    }
+
+    pub fn close(&mut self, id: HolderId) {
+        self.stop_waiting(id);
+        self.set(id, Ask { bytes: 0, is_last: true });
+        self.holders.remove(id);
+        self.evicted = self.evicted.filter(|evicted| *evicted != id);
+    }
+
+    pub fn poll_grant(&mut self) -> Option<(W, Grant)> {
+        let first = self.line.first().map(|(_, id)| *id);
+        if let (None, Some(first)) = (self.lead, first) {
+            self.promote(first);
+        }
+        let id = self.lead.filter(|_| self.lead_ask().is_some()).or(first)?;
+        let ask = self.holders[id].waiting.as_ref()?.0;
+        if self.fits(id, ask, 0) {
+            let waiter = self.stop_waiting(id)?;
+            self.set(id, ask);
+            return Some((waiter, Grant::Given));
+        }
+        // Only a request that needs most of the budget gets here, and only beside a full pool.
+        let is_stuck = self.lead == Some(id) && ask.bytes + self.pooled > self.max_request();
+        if !is_stuck || self.evicted.is_some() {
+            return None;
+        }
+        let victim =
+            self.line.iter().rev().map(|(_, id)| *id).find(|id| self.holders[*id].bytes > 0)?;
+        self.evicted = Some(victim);
+        Some((self.stop_waiting(victim)?, Grant::Evicted))
+    }
+
+    fn lead_ask(&self) -> Option<Ask> {
+        Some(self.holders[self.lead?].waiting.as_ref()?.0)
+    }
+
+    fn held_by(&self, account: Digest) -> usize {
+        self.accounts.get(&account).copied().unwrap_or(0)
+    }
+
+    fn fits(&self, id: HolderId, ask: Ask, reserve: usize) -> bool {
+        let more = ask.bytes.saturating_sub(self.holders[id].bytes);
+        let needs_pool = !ask.is_last && self.lead != Some(id);
+        self.used + more <= self.max_request() + reserve
+            && !(needs_pool && self.pooled + more > self.total / POOL_DIVISOR + reserve)
+    }
+
+    fn promote(&mut self, id: HolderId) {
+        let holder = &mut self.holders[id];
+        if let Some((_, place, _)) = &holder.waiting {
+            self.line.remove(place);
+        }
+        if std::mem::take(&mut holder.is_pooled) {
+            self.pooled -= holder.bytes;
+        }
+        self.lead = Some(id);
+    }
+
+    fn stop_waiting(&mut self, id: HolderId) -> Option<W> {
+        let (_, place, waiter) = self.holders[id].waiting.take()?;
+        self.line.remove(&place);
+        Some(waiter)
+    }
+
+    fn set(&mut self, id: HolderId, ask: Ask) {
+        if ask.is_last {
+            self.lead = self.lead.filter(|lead| *lead != id);
+        }
+        let holder = &mut self.holders[id];
+        let before = std::mem::replace(&mut holder.bytes, ask.bytes);
+        self.pooled -= if holder.is_pooled { before } else { 0 };
+        holder.is_pooled = !ask.is_last && self.lead != Some(id);
+        self.pooled += if holder.is_pooled { ask.bytes } else { 0 };
+        self.used = self.used - before + ask.bytes;
+        self.granted += ask.bytes.saturating_sub(before) as u64;
+        let held = self.accounts.entry(holder.account).or_default();
+        *held = *held - before + ask.bytes;
+        if *held == 0 {
+            self.accounts.remove(&holder.account);
+        }
+    }
+}

@@ -1,0 +1,131 @@
+//! Records one attempt in a request's progress, and sets the terms of the next.
+
+use super::Ruling;
+use crate::engine::RequestId;
+use crate::engine::answer::Outcome;
+use crate::engine::batch::{Excerpt, Passenger};
+use crate::engine::payload::Payload;
+use crate::engine::progress::{Ending, Failure, Progress};
+use crate::engine::verdict::{Doubt, Pressure, Verdict};
+
+/// How often a request that is alone may meet an unexplained server error.
+const MAX_SERVER_ERRORS: u32 = 3;
+/// From this many failures in a row, what is in the batch is as likely a cause as the cluster.
+const HALVE_FROM_FAILURES: u32 = 3;
+
+pub(super) struct Attempt<'a> {
+    request: RequestId,
+    excerpt: &'a Excerpt,
+    pub progress: Box<Progress>,
+    /// The requests in the batch, this one included.
+    company: usize,
+    /// The verdicts that call for another attempt, each once.
+    reasons: Vec<Verdict>,
+}
+
+impl<'a> Attempt<'a> {
+    pub fn new(passenger: Passenger, excerpt: &'a Excerpt, company: usize) -> Self {
+        let mut progress = passenger.progress.unwrap_or_else(|| Progress::new(&excerpt.payload));
+        progress.setbacks.clear();
+        Self { request: passenger.request, excerpt, progress, company, reasons: Vec::new() }
+    }
+
+    pub fn payload(&self) -> &'a Payload {
+        &self.excerpt.payload
+    }
+
+    /// Whether a smaller or later attempt could end otherwise.
+    pub fn is_worth_retrying(&self, verdict: Verdict) -> bool {
+        match verdict {
+            Verdict::Stored | Verdict::Refused => false,
+            Verdict::Suspect => self.company > 1,
+            Verdict::TooLarge => self.company > 1 || self.excerpt.len() > 1,
+            Verdict::Unknown(Doubt::ServerError) => {
+                self.company > 1 || self.progress.server_errors + 1 < MAX_SERVER_ERRORS
+            }
+            Verdict::NotWritten(_) | Verdict::Unknown(_) | Verdict::IdRefused => true,
+        }
+    }
+
+    pub fn note_reason(&mut self, verdict: Verdict) {
+        if !self.reasons.contains(&verdict) {
+            self.reasons.push(verdict);
+        }
+    }
+
+    /// Leaves an action open for another attempt.
+    pub fn retry(&mut self, position: usize, verdict: Verdict, failure: impl FnOnce() -> Failure) {
+        self.note_reason(verdict);
+        self.progress.standings[position].without_id |= verdict == Verdict::IdRefused;
+        if matches!(verdict, Verdict::NotWritten(_) | Verdict::Unknown(_)) {
+            let target = self.payload().actions.list[position].target();
+            self.progress.setbacks.entry(target).or_insert_with(failure);
+        }
+    }
+
+    /// Ends an action with an item in the proxy's words.
+    pub fn fail(&mut self, position: usize, verdict: Verdict, failure: &Failure) {
+        let payload = self.payload();
+        if verdict == Verdict::TooLarge {
+            // Logstash retries a 413 or 429 for ever, and sends a 400 to its dead-letter queue.
+            let size = payload.actions.list[position].span().len();
+            let reason = format!("the cluster refuses this action of {size} bytes for its size");
+            let own = Failure::own(400, "bulkweir_too_large_exception", &reason, Some(failure));
+            return self.progress.fail(payload, position, Ending::Refused, &own);
+        }
+        self.progress.fail(payload, position, Ending::Refused, failure);
+    }
+
+    pub fn answer(self, outcome: Outcome) -> Ruling {
+        Ruling { request: self.request, progress: Some(self.progress), outcome: Some(outcome) }
+    }
+
+    /// `failed_whole` tells that the batch got no items.
+    pub fn conclude(mut self, failed_whole: bool) -> Ruling {
+        let pressure = |verdict: &Verdict| match verdict {
+            Verdict::NotWritten(pressure) => Some(*pressure),
+            Verdict::Unknown(_) => Some(Pressure::Unavailable),
+            _ => None,
+        };
+        self.progress.pressure = self.reasons.iter().filter_map(pressure).max();
+        self.progress.failures =
+            if self.progress.pressure.is_some() { self.progress.failures + 1 } else { 0 };
+        for verdict in std::mem::take(&mut self.reasons) {
+            self.narrow(verdict, failed_whole);
+        }
+        let payload = self.payload();
+        if payload.is_opaque() || self.progress.plan_next(payload) {
+            return Ruling { request: self.request, progress: Some(self.progress), outcome: None };
+        }
+        self.answer(Outcome::Itemised)
+    }
+
+    fn narrow(&mut self, verdict: Verdict, failed_whole: bool) {
+        let keeps_failing = failed_whole && self.progress.failures >= HALVE_FROM_FAILURES;
+        match verdict {
+            Verdict::TooLarge => self.shrink(),
+            Verdict::Suspect if failed_whole => self.halve_company(),
+            Verdict::Suspect => self.progress.max_company = 1,
+            Verdict::Unknown(Doubt::ServerError) if self.company == 1 => {
+                self.progress.server_errors += 1;
+            }
+            Verdict::Unknown(Doubt::ServerError) => self.halve_company(),
+            Verdict::Unknown(_) if keeps_failing => self.halve_company(),
+            Verdict::NotWritten(Pressure::Memory) if keeps_failing => self.shrink(),
+            _ => {}
+        }
+    }
+
+    fn halve_company(&mut self) {
+        self.progress.max_company = (self.company / 2).max(1);
+    }
+
+    /// A request is cut only once it has been refused alone.
+    fn shrink(&mut self) {
+        self.halve_company();
+        if self.company == 1 {
+            self.progress.max_bytes =
+                Some(self.excerpt.encoded_bytes().min(self.progress.next_bytes) / 2);
+        }
+    }
+}

@@ -1,0 +1,152 @@
+//! Which actions of a batch may be sent again without running twice or out of order.
+
+use foldhash::{HashMap, HashSet};
+
+use crate::bulk::{Action, Document, Effect, Identity, Item};
+use crate::engine::batch::Excerpt;
+use crate::engine::payload::{Payload, hash};
+use crate::engine::progress::Pick;
+use crate::engine::verdict::Verdict;
+
+/// One action as it was sent.
+pub(super) struct Sent<'a> {
+    /// A position in the batch's requests.
+    pub part: usize,
+    pub payload: &'a Payload,
+    pub pick: Pick,
+    pub verdict: Verdict,
+    pub item: Option<&'a Item<'a>>,
+    pub fate: Fate,
+}
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(super) enum Fate {
+    End,
+    Retry,
+    /// Not written, and a later action has replaced the document.
+    Superseded,
+}
+
+impl<'a> Sent<'a> {
+    pub fn all(excerpts: &'a [Excerpt], verdict: Verdict) -> Vec<Self> {
+        let of_excerpt = |(part, excerpt): (usize, &'a Excerpt)| {
+            let payload = &*excerpt.payload;
+            (excerpt.picks()).map(move |pick| Self {
+                part,
+                payload,
+                pick,
+                verdict,
+                item: None,
+                fate: Fate::End,
+            })
+        };
+        excerpts.iter().enumerate().flat_map(of_excerpt).collect()
+    }
+
+    pub fn action(&self) -> &'a Action {
+        &self.payload.actions.list[self.pick.position]
+    }
+
+    /// The document as the client named it, and as the cluster did. Either can hide that two
+    /// actions meet: the first behind an alias, the second where an action failed early.
+    fn keys(&self) -> impl Iterator<Item = u64> + Clone + use<> {
+        let named = match self.action().identity {
+            Identity::Named(id) => Some(hash((&self.payload.target_of(self.action()).name, id))),
+            Identity::Unnamed { .. } => None,
+        };
+        named.into_iter().chain(self.concrete().map(hash))
+    }
+
+    fn concrete(&self) -> Option<(&'a str, &'a str)> {
+        Some((self.item?.index?.get(), self.item?.id?.get()))
+    }
+
+    fn document(&self) -> Option<Document<'a>> {
+        Document::of(&self.payload.body[self.action().span()])
+    }
+
+    fn replaced_its_document(&self) -> bool {
+        self.verdict == Verdict::Stored
+            && self.action().effect == Effect::Replaces
+            && self.item.is_some_and(|item| item.result != Some("noop"))
+    }
+
+    fn is_superseded_by(&self, later: &Self) -> bool {
+        self.action().effect != Effect::Versioned
+            && self.concrete().is_some_and(|concrete| Some(concrete) == later.concrete())
+            && self.document().is_some_and(|document| Some(document) == later.document())
+    }
+}
+
+/// Takes back the retries that would not be safe, and adds those that order calls for.
+pub(super) fn make_safe(sent: &mut [Sent]) {
+    if sent.iter().any(|it| it.fate == Fate::Retry && matches!(it.verdict, Verdict::Unknown(_))) {
+        forbid_unsafe_repeats(sent);
+    }
+    // Without items every action has the same verdict, so none can have overtaken another.
+    if sent.iter().any(|it| it.fate == Fate::Retry && it.item.is_some()) {
+        forbid_overtaken(sent);
+        retry_dependants(sent);
+    }
+}
+
+/// An action with the client's id is repeated only if it is the batch's one action on its
+/// document. An alias can hide a second, so every action with that id has to qualify.
+fn forbid_unsafe_repeats(sent: &mut [Sent]) {
+    let mut documents = HashSet::default();
+    let mut unsafe_ids = HashSet::default();
+    for it in &*sent {
+        if let Identity::Named(id) = it.action().identity {
+            let is_first = documents.insert((&it.payload.target_of(it.action()).name, id));
+            if !is_first || !it.action().effect.is_repeatable() {
+                unsafe_ids.insert(id);
+            }
+        }
+    }
+    for it in sent.iter_mut().filter(|it| matches!(it.verdict, Verdict::Unknown(_))) {
+        let is_safe = match it.action().identity {
+            Identity::Named(id) => !unsafe_ids.contains(&id),
+            Identity::Unnamed { .. } => it.pick.with_id,
+        };
+        if !is_safe {
+            it.fate = Fate::End;
+        }
+    }
+}
+
+/// An action is never retried once a later one on its document has, or may have, taken effect.
+fn forbid_overtaken(sent: &mut [Sent]) {
+    // For each such document, a later action that replaced it, if there is one.
+    let mut overtaken: HashMap<u64, Option<usize>> = HashMap::default();
+    for at in (0..sent.len()).rev() {
+        let it = &sent[at];
+        if it.fate == Fate::Retry {
+            let mut later = it.keys().filter_map(|key| overtaken.get(&key).copied()).peekable();
+            if later.peek().is_some() {
+                let is_superseded = later.flatten().any(|later| it.is_superseded_by(&sent[later]));
+                sent[at].fate = if is_superseded { Fate::Superseded } else { Fate::End };
+            }
+        }
+        let it = &sent[at];
+        if it.fate != Fate::Retry && matches!(it.verdict, Verdict::Stored | Verdict::Unknown(_)) {
+            for key in it.keys() {
+                let replacer = overtaken.entry(key).or_default();
+                *replacer = it.replaced_its_document().then_some(at).or(*replacer);
+            }
+        }
+    }
+}
+
+/// An update can fail only because the create before it was rejected. It wrote nothing, so it
+/// goes again behind that create.
+fn retry_dependants(sent: &mut [Sent]) {
+    let mut retried = HashSet::default();
+    for it in sent {
+        if it.verdict == Verdict::Refused && it.keys().any(|key| retried.contains(&key)) {
+            it.fate = Fate::Retry;
+        }
+        if it.fate == Fate::Retry {
+            retried.extend(it.keys());
+        }
+    }
+}

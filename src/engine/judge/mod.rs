@@ -1,0 +1,170 @@
+//! Turns what came back for a batch into a ruling on each of its requests. It needs nothing from
+//! the engine's state, so a driver runs it outside the lock.
+
+mod attempt;
+mod fates;
+mod itemised;
+mod whole;
+
+use std::sync::Arc;
+
+use http::header::{CONTENT_ENCODING, CONTENT_LENGTH, DATE, SET_COOKIE, WARNING};
+use http::{HeaderMap, StatusCode};
+
+use super::answer::Outcome;
+use super::batch::{Batch, Excerpt, Passenger};
+use super::limiter::Signal;
+use super::payload::Payload;
+use super::progress::Progress;
+use super::verdict::Doubt;
+use super::{BatchId, RequestId};
+use crate::bulk::{Item, Items, Reply, Summary, remove_hop_by_hop, split_flawless};
+
+/// What is known about a batch's trip. The text is for people.
+#[derive(Debug)]
+pub enum Delivery {
+    NeverSent(String),
+    MaybeSent(Doubt, String),
+    Replied(Reply),
+}
+
+pub struct Report {
+    pub(super) batch: BatchId,
+    pub(super) rulings: Vec<Ruling>,
+    pub(super) signal: Signal,
+    /// The part of the batch's actions that needs no other attempt, from 0 to 1.
+    pub(super) served: f64,
+    /// The cluster may still be working on this batch.
+    pub(super) may_be_running: bool,
+    pub lessons: Vec<Lesson>,
+}
+
+pub(super) struct Ruling {
+    pub request: RequestId,
+    pub progress: Option<Box<Progress>>,
+    /// `None` if the request needs another attempt.
+    pub outcome: Option<Outcome>,
+}
+
+/// Something that a reply showed about a target of an id-less action.
+pub struct Lesson {
+    pub payload: Arc<Payload>,
+    /// A position in the payload's targets.
+    pub target: usize,
+    pub finding: Finding,
+}
+
+#[derive(Debug, Eq, PartialEq)]
+pub enum Finding {
+    /// The concrete index that a document went to.
+    WroteTo(String),
+    /// The target refused the proxy's id, or stored the document under another.
+    RejectsIds,
+}
+
+impl Batch {
+    pub fn judge(self, delivery: Delivery) -> Report {
+        let reply = match delivery {
+            Delivery::Replied(reply) if reply.status == StatusCode::OK => reply,
+            failed => return whole::judge(self, failed),
+        };
+        if self.excerpts[0].payload.is_opaque() {
+            return whole::judge(self, Delivery::Replied(reply));
+        }
+        if let Some((summary, runs)) = self.split(&reply) {
+            return self.all_stored(&reply, summary, runs);
+        }
+        match Items::read(&reply.body, self.actions()) {
+            Some(items) => itemised::judge(self, &reply, &items),
+            None => {
+                let cause = "the cluster's reply was cut off or had the wrong number of items";
+                whole::judge(self, Delivery::MaybeSent(Doubt::ReplyLost, cause.into()))
+            }
+        }
+    }
+
+    fn split(&self, reply: &Reply) -> Option<(Summary, Vec<std::ops::Range<usize>>)> {
+        let is_first_attempt = |(passenger, excerpt): (&Passenger, &Excerpt)| {
+            passenger.progress.is_none() && excerpt.payload.borrowed.is_empty()
+        };
+        if !self.passengers.iter().zip(&*self.excerpts).all(is_first_attempt) {
+            return None;
+        }
+        split_flawless(&reply.body, self.excerpts.iter().map(Excerpt::len))
+    }
+
+    /// The fast path: no work for each action beyond finding where its item ends.
+    fn all_stored(
+        self,
+        reply: &Reply,
+        summary: Summary,
+        runs: Vec<std::ops::Range<usize>>,
+    ) -> Report {
+        let (summary, headers) = self.shareable(summary, &reply.headers);
+        let mut report = Report::new(&self, Signal::Served);
+        if let Some(item) = Item::read_first(&reply.body[runs[0].clone()]) {
+            report.learn_from_first(&self.excerpts[0], &item);
+        }
+        report.rulings.extend(self.passengers.into_iter().zip(runs).map(|(passenger, run)| {
+            let items = reply.body.slice(run);
+            let outcome = Outcome::AllStored { summary, items, headers: headers.clone() };
+            Ruling { request: passenger.request, progress: None, outcome: Some(outcome) }
+        }));
+        report
+    }
+
+    /// The parts of a reply beside its items, less whatever may be about one client only.
+    fn shareable(&self, mut summary: Summary, headers: &HeaderMap) -> (Summary, Arc<HeaderMap>) {
+        let mut headers = headers.clone();
+        remove_hop_by_hop(&mut headers);
+        for name in [CONTENT_LENGTH, CONTENT_ENCODING, DATE] {
+            headers.remove(name);
+        }
+        if let [first, others @ ..] = &*self.excerpts
+            && !others.is_empty()
+        {
+            headers.remove(SET_COOKIE);
+            let targets = &first.payload.actions.targets;
+            if others.iter().any(|other| other.payload.actions.targets != *targets) {
+                headers.remove(WARNING);
+                summary.ingest_took =
+                    summary.ingest_took.filter(|_| first.payload.names_pipeline());
+            }
+        }
+        (summary, Arc::new(headers))
+    }
+}
+
+impl Report {
+    fn new(batch: &Batch, signal: Signal) -> Self {
+        Self {
+            batch: batch.id,
+            rulings: Vec::with_capacity(batch.requests()),
+            signal,
+            served: 1.0,
+            may_be_running: false,
+            lessons: Vec::new(),
+        }
+    }
+
+    /// One item a batch is enough to notice a rollover, or a pipeline that replaces ids.
+    fn learn_from_first(&mut self, excerpt: &Excerpt, item: &Item) {
+        let payload = &excerpt.payload;
+        let Some(pick) = excerpt.picks().next().filter(|_| !payload.protections.is_empty()) else {
+            return;
+        };
+        let id = payload.id(pick.position).filter(|_| pick.with_id);
+        let finding = match item.index_name() {
+            _ if item.error.is_some() || item.result != Some("created") => return,
+            _ if id.is_some_and(|id| !item.has_id(&id)) => Finding::RejectsIds,
+            Some(index) => Finding::WroteTo(index),
+            None => return,
+        };
+        let target = payload.actions.list[pick.position].target();
+        self.lessons.push(Lesson { payload: payload.clone(), target, finding });
+    }
+
+    pub fn signal(&self) -> Signal {
+        self.signal
+    }
+}

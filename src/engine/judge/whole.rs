@@ -1,0 +1,157 @@
+//! Rulings for a batch that got no items back.
+
+use std::sync::Arc;
+
+use http::StatusCode;
+
+use super::attempt::Attempt;
+use super::fates::{Fate, Sent, make_safe};
+use super::{Delivery, Report};
+use crate::bulk::Reply;
+use crate::engine::answer::Outcome;
+use crate::engine::batch::Batch;
+use crate::engine::limiter::Signal;
+use crate::engine::progress::Failure;
+use crate::engine::verdict::{Doubt, Pressure, Verdict, judge_whole};
+
+/// An error that is copied into every item must not multiply the reply's size.
+const MAX_ERROR_BYTES: usize = 4096;
+
+struct Trip {
+    verdict: Verdict,
+    failure: Failure,
+    reply: Option<Arc<Reply>>,
+}
+
+impl Trip {
+    fn new(batch: &Batch, delivery: Delivery, sent_bytes: usize) -> Self {
+        let unreachable = |verdict, cause: String| {
+            let failure = Failure::own(503, "bulkweir_unreachable_exception", &cause, None);
+            Self { verdict, failure, reply: None }
+        };
+        match delivery {
+            Delivery::NeverSent(cause) => {
+                unreachable(Verdict::NotWritten(Pressure::Unavailable), cause)
+            }
+            Delivery::MaybeSent(doubt, cause) => unreachable(Verdict::Unknown(doubt), cause),
+            Delivery::Replied(mut reply) => {
+                let verdict = match reply.status {
+                    StatusCode::OK => Verdict::Stored,
+                    _ => judge_whole(&reply, sent_bytes),
+                };
+                let failure = failure_of(&reply);
+                if batch.requests() > 1 {
+                    reply.headers =
+                        (*batch.shareable(Default::default(), &reply.headers).1).clone();
+                }
+                Self { verdict, failure, reply: Some(Arc::new(reply)) }
+            }
+        }
+    }
+}
+
+fn failure_of(reply: &Reply) -> Failure {
+    // An item below 400 would pass for a success.
+    let status = if reply.status.as_u16() < 400 { 502 } else { reply.status.as_u16() };
+    let error = (reply.status != StatusCode::OK).then(|| reply.error()).flatten();
+    match error.filter(|error| error.get().len() <= MAX_ERROR_BYTES) {
+        Some(error) => Failure { status, error: error.get().into() },
+        None => {
+            let reason = format!("the cluster, or a gateway before it, answered {}", reply.status);
+            Failure::own(status, "bulkweir_upstream_exception", &reason, None)
+        }
+    }
+}
+
+pub(super) fn judge(batch: Batch, delivery: Delivery) -> Report {
+    let (sent_bytes, was_as_received) = (batch.encoded_bytes(), batch.is_as_received());
+    let trip = Trip::new(&batch, delivery, sent_bytes);
+    let mut report = Report::new(&batch, Signal::of(trip.verdict, sent_bytes));
+    report.served = if trip.verdict == Verdict::Stored { 1.0 } else { 0.0 };
+    report.may_be_running = trip.verdict == Verdict::Unknown(Doubt::StillRunning);
+
+    let company = batch.requests();
+    let mut attempts: Vec<_> = (batch.passengers.into_iter().zip(&*batch.excerpts))
+        .map(|(passenger, excerpt)| Attempt::new(passenger, excerpt, company))
+        .collect();
+    let mut sent = Sent::all(&batch.excerpts, trip.verdict);
+    for it in &mut sent {
+        if attempts[it.part].is_worth_retrying(trip.verdict) {
+            it.fate = Fate::Retry;
+        }
+    }
+    make_safe(&mut sent);
+
+    let mut sent = sent.into_iter().peekable();
+    for (part, mut attempt) in attempts.drain(..).enumerate() {
+        let own: Vec<_> = std::iter::from_fn(|| sent.next_if(|it| it.part == part)).collect();
+        let outcome = if attempt.payload().is_opaque() {
+            rule_opaque(&mut attempt, &trip)
+        } else if is_own_error(&attempt, &trip, company) {
+            relay_own_error(&mut attempt, &trip, was_as_received)
+        } else {
+            rule_each(&mut attempt, &trip, &own);
+            None
+        };
+        report.rulings.push(match outcome {
+            Some(outcome) => attempt.answer(outcome),
+            None => attempt.conclude(true),
+        });
+    }
+    report
+}
+
+/// An opaque request cannot be cut or repeated, so it is retried only if nothing was written.
+fn rule_opaque(attempt: &mut Attempt, trip: &Trip) -> Option<Outcome> {
+    match (trip.verdict, &trip.reply) {
+        (Verdict::NotWritten(_), _) => {
+            attempt.note_reason(trip.verdict);
+            attempt.progress.setbacks.insert(0, trip.failure.clone());
+            None
+        }
+        (Verdict::Unknown(Doubt::StillRunning), _) | (_, None) => {
+            Some(Outcome::Unknown(Failure::unknown(Some(&trip.failure))))
+        }
+        (_, Some(reply)) => Some(Outcome::Relayed(reply.clone())),
+    }
+}
+
+/// Whether the reply is what this request would have got direct, as far as can be told.
+fn is_own_error(attempt: &Attempt, trip: &Trip, company: usize) -> bool {
+    let is_bad_request =
+        || trip.reply.as_ref().is_some_and(|it| it.status == StatusCode::BAD_REQUEST);
+    let concerns_it = match trip.verdict {
+        Verdict::Refused => true,
+        Verdict::Suspect => company == 1,
+        Verdict::Unknown(Doubt::ServerError) => company == 1 && is_bad_request(),
+        _ => false,
+    };
+    concerns_it && attempt.progress.is_untouched()
+}
+
+/// Line numbers in an error count from the start of what was sent, and an id can change the
+/// error, so the last word goes to the client's own bytes where sending them is safe.
+fn relay_own_error(attempt: &mut Attempt, trip: &Trip, was_as_received: bool) -> Option<Outcome> {
+    if trip.verdict == Verdict::Suspect && !was_as_received && attempt.payload().borrowed.is_empty()
+    {
+        let progress = &mut attempt.progress;
+        progress.standings.iter_mut().for_each(|standing| standing.without_id = true);
+        if progress.max_bytes.is_none() {
+            progress.max_company = 1;
+            return None;
+        }
+    }
+    trip.reply.clone().map(Outcome::Relayed)
+}
+
+fn rule_each(attempt: &mut Attempt, trip: &Trip, sent: &[Sent]) {
+    for it in sent {
+        let position = it.pick.position;
+        attempt.progress.standings[position].maybe_written |=
+            matches!(it.verdict, Verdict::Unknown(_));
+        match it.fate {
+            Fate::Retry => attempt.retry(position, it.verdict, || trip.failure.clone()),
+            Fate::End | Fate::Superseded => attempt.fail(position, it.verdict, &trip.failure),
+        }
+    }
+}

@@ -1,0 +1,214 @@
+//! A request's way through the engine: arrival, the result of each attempt, and its end.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::answer::{Answer, Outcome};
+use super::judge::{Report, Ruling};
+use super::limiter::Signal;
+use super::payload::{Payload, assigned_key};
+use super::queue::LaneKey;
+use super::verdict::Pressure;
+use super::{Engine, Place, Request, RequestId};
+
+const FIRST_BACKOFF: Duration = Duration::from_millis(10);
+const MAX_BACKOFF: Duration = Duration::from_secs(1);
+/// How long an attempt that may still be running is given to land. A repeat that came sooner
+/// could be answered 409 before the first attempt was on disk.
+const LANDING_TIME: Duration = Duration::from_secs(2);
+
+impl<W> Engine<W> {
+    /// `arrived` is when the client began to send, which is when its timeout began to run.
+    pub fn handle_request(
+        &mut self,
+        now: Instant,
+        arrived: Instant,
+        mut payload: Payload,
+        waiter: W,
+    ) -> RequestId {
+        if !payload.must_go_alone() {
+            payload.borrowed = self.resends.borrow(&payload);
+        }
+        self.tally.requests.received += 1;
+        self.tally.actions.received += payload.actions.list.len() as u64;
+        self.tally.borrowed_ids += payload.borrowed.len() as u64;
+
+        let turn = self.queue.take_turn(&payload);
+        let goes_alone = payload.must_go_alone() || self.offenders.contains(now, &payload);
+        let lane = if goes_alone { LaneKey::alone(turn) } else { LaneKey::shared(&payload) };
+        self.queue.enrol(lane);
+        let documents = payload.documents();
+        let id = self.requests.insert(Request {
+            waiter: Some(waiter),
+            payload: Arc::new(payload),
+            lane,
+            turn,
+            arrived,
+            place: Place::Blocked,
+            progress: None,
+            may_land_until: None,
+        });
+        self.order.join(id, documents);
+        self.line_up(id);
+        self.keep_sweeping(now);
+        id
+    }
+
+    /// The client has left. Returns false if its answer had been given out already.
+    pub fn handle_departure(&mut self, now: Instant, id: RequestId) -> bool {
+        let Some(request) = self.requests.get_mut(id) else { return false };
+        if request.waiter.take().is_none() {
+            return false;
+        }
+        let payload = &request.payload;
+        let is_in_flight = request.place == Place::InFlight;
+        let may_be_stored = |position: &usize| {
+            is_in_flight
+                || request
+                    .progress
+                    .as_ref()
+                    .is_some_and(|it| it.standings[*position].may_be_stored())
+                || payload.borrowed_id(*position).is_some()
+        };
+        let positions = (0..payload.actions.list.len()).filter(may_be_stored);
+        self.tally.evicted_ids += self.resends.remember(now, payload, positions) as u64;
+        self.tally.close(payload.actions.list.len(), None);
+        if is_in_flight {
+            self.guard_assigned_ids(id);
+        } else {
+            self.retire(now, id);
+        }
+        true
+    }
+
+    /// Must follow every answer, unless it was delivered and [`Answer::is_all_stored`].
+    pub fn handle_delivery(&mut self, now: Instant, answer: &Answer, was_delivered: bool) {
+        let positions = (0..answer.payload.actions.list.len())
+            .filter(|position| answer.is_unacknowledged(*position, was_delivered));
+        self.tally.evicted_ids += self.resends.remember(now, &answer.payload, positions) as u64;
+        self.keep_sweeping(now);
+    }
+
+    pub fn handle_report(&mut self, now: Instant, report: Report) {
+        self.land(now, &report);
+        if report.signal.is_rejection() || report.signal == Signal::Unreachable {
+            self.last_trouble = Some(now);
+        }
+        self.tally.rejected_batches += u64::from(report.signal.is_rejection());
+        // One draw for the batch, so that its requests come back together and merge again.
+        let jitter = 0.5 + self.rng.f64() / 2.0;
+        for ruling in report.rulings {
+            let id = ruling.request;
+            if report.may_be_running {
+                self.requests[id].may_land_until = Some(now + LANDING_TIME);
+            }
+            self.apply(now, ruling, jitter);
+        }
+    }
+
+    fn apply(
+        &mut self,
+        now: Instant,
+        Ruling { request: id, progress, outcome }: Ruling,
+        jitter: f64,
+    ) {
+        let request = &mut self.requests[id];
+        request.progress = progress;
+        request.place = Place::Blocked;
+        if request.waiter.is_none() {
+            return self.retire(now, id);
+        }
+        if let Some(outcome) = outcome {
+            if matches!(outcome, Outcome::Relayed(_)) && !request.payload.must_go_alone() {
+                self.offenders.strike(now, &request.payload);
+            }
+            return self.answer(now, id, outcome);
+        }
+        let setback = request.progress.as_ref().and_then(|it| Some((it.pressure?, it.failures)));
+        match setback {
+            None => self.line_up(id),
+            Some(_) if self.is_out_of_time(now, id) => self.give_up(now, id),
+            Some((pressure, failures)) => {
+                let until = now + backoff(pressure, failures).mul_f64(jitter);
+                self.pause(id, until.max(self.requests[id].may_land_until.unwrap_or(now)));
+            }
+        }
+    }
+
+    /// Puts a request into its lane's queue, unless it has to wait for a document.
+    pub(super) fn line_up(&mut self, id: RequestId) {
+        let request = &mut self.requests[id];
+        if self.order.awaited(id) > 0 {
+            request.place = Place::Blocked;
+            return;
+        }
+        request.place = Place::Queued;
+        self.queue.push(request.lane, request.turn, id, request.bytes());
+        // A wait for a refresh can last for ever, and is no sign of load.
+        if request.payload.route.endpoint.waits_for_refresh {
+            self.bypassing.push_back(request.lane);
+        }
+    }
+
+    pub(super) fn pause(&mut self, id: RequestId, until: Instant) {
+        self.requests[id].place = Place::Paused { until };
+        self.paused.insert((until, id));
+    }
+
+    /// Takes a request out of the queue or the timer that it is in.
+    pub(super) fn step_out(&mut self, id: RequestId) {
+        let request = &mut self.requests[id];
+        match request.place {
+            Place::Queued => self.queue.remove(request.lane, request.turn, request.bytes()),
+            Place::Paused { until } => _ = self.paused.remove(&(until, id)),
+            Place::Blocked | Place::InFlight => {}
+        }
+        request.place = Place::Blocked;
+    }
+
+    pub(super) fn answer(&mut self, now: Instant, id: RequestId, outcome: Outcome) {
+        self.step_out(id);
+        let request = &mut self.requests[id];
+        let answer =
+            Answer { payload: request.payload.clone(), progress: request.progress.take(), outcome };
+        self.tally.close(answer.payload.actions.list.len(), Some(&answer));
+        self.answers.extend(request.waiter.take().map(|waiter| (waiter, answer)));
+        self.retire(now, id);
+    }
+
+    /// Drops a request that has no client any more, once nothing of it can still land.
+    pub(super) fn retire(&mut self, now: Instant, id: RequestId) {
+        self.step_out(id);
+        if let Some(until) = self.requests[id].may_land_until.filter(|until| now < *until) {
+            self.guard_assigned_ids(id);
+            return self.pause(id, until);
+        }
+        if let Some(request) = self.requests.remove(id) {
+            self.queue.discharge(request.lane, request.payload.client.key);
+        }
+        for freed in self.order.leave(id) {
+            let request = &self.requests[freed];
+            // One whose own report is still to be applied is in flight, and is lined up then.
+            if request.place == Place::Blocked && request.waiter.is_some() {
+                self.line_up(freed);
+            }
+        }
+    }
+
+    /// Makes whoever borrows this request's ids wait until its own attempt is over.
+    fn guard_assigned_ids(&mut self, id: RequestId) {
+        let payload = &self.requests[id].payload;
+        let ids = (0..payload.actions.list.len()).filter_map(|position| payload.id(position));
+        self.order.join(id, ids.map(|id| assigned_key(&id)).collect());
+    }
+}
+
+fn backoff(pressure: Pressure, failures: u32) -> Duration {
+    let first = match pressure {
+        Pressure::QueueFull | Pressure::Memory => FIRST_BACKOFF,
+        Pressure::Unavailable => FIRST_BACKOFF * 2,
+        // A full disk does not go away in a hurry.
+        Pressure::IndexBlocked => MAX_BACKOFF / 4,
+    };
+    first.saturating_mul(2_u32.saturating_pow(failures.saturating_sub(1))).min(MAX_BACKOFF)
+}

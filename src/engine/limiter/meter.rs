@@ -1,0 +1,103 @@
+//! Measures goodput under one setting of the limiter.
+//!
+//! Counting replies over a short window is crude when a few large batches make up the window. So
+//! this uses Little's law: goodput is the mean bytes in flight over their mean latency.
+
+use std::time::{Duration, Instant};
+
+const MIN_WINDOW: Duration = Duration::from_millis(100);
+const MIN_ROUND_TRIPS: f64 = 2.0;
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Reading {
+    /// Bytes per second.
+    pub goodput: f64,
+    /// Work had to wait for the limiter at some point.
+    pub was_limited: bool,
+}
+
+struct Window {
+    start: Instant,
+    byte_seconds_in_flight: f64,
+    byte_seconds_replied: f64,
+    replied_bytes: f64,
+    served_bytes: f64,
+    was_limited: bool,
+}
+
+pub(super) struct Meter {
+    /// Batches sent before this ran under another setting.
+    since: Instant,
+    window: Option<Window>,
+    bytes_in_flight: usize,
+    last_change: Instant,
+}
+
+impl Meter {
+    pub fn new(now: Instant) -> Self {
+        Self { since: now, window: None, bytes_in_flight: 0, last_change: now }
+    }
+
+    pub fn restart(&mut self, now: Instant) {
+        (self.since, self.window) = (now, None);
+    }
+
+    pub fn set_bytes_in_flight(&mut self, now: Instant, bytes: usize) {
+        if let Some(window) = &mut self.window {
+            let seconds = now.duration_since(self.last_change).as_secs_f64();
+            window.byte_seconds_in_flight += self.bytes_in_flight as f64 * seconds;
+        }
+        (self.bytes_in_flight, self.last_change) = (bytes, now);
+    }
+
+    pub fn note_limited(&mut self) {
+        if let Some(window) = &mut self.window {
+            window.was_limited = true;
+        }
+    }
+
+    /// Call it after [`Self::set_bytes_in_flight`]. `served` is the part that needs no retry.
+    pub fn record(
+        &mut self,
+        now: Instant,
+        sent_at: Instant,
+        bytes: usize,
+        served: f64,
+    ) -> Option<Reading> {
+        if sent_at < self.since {
+            return None;
+        }
+        let Some(window) = &mut self.window else {
+            self.window = Some(Window::new(now));
+            return None;
+        };
+        window.replied_bytes += bytes as f64;
+        window.served_bytes += bytes as f64 * served;
+        window.byte_seconds_replied += bytes as f64 * now.duration_since(sent_at).as_secs_f64();
+        let latency = window.byte_seconds_replied / window.replied_bytes;
+        let length = now.duration_since(window.start);
+        if length < MIN_WINDOW
+            || !(latency > 0.0 && length.as_secs_f64() >= MIN_ROUND_TRIPS * latency)
+        {
+            return None;
+        }
+        let in_flight = window.byte_seconds_in_flight / length.as_secs_f64();
+        let goodput = in_flight / latency * window.served_bytes / window.replied_bytes;
+        let reading = Reading { goodput, was_limited: window.was_limited };
+        *window = Window::new(now);
+        Some(reading)
+    }
+}
+
+impl Window {
+    fn new(start: Instant) -> Self {
+        Self {
+            start,
+            byte_seconds_in_flight: 0.0,
+            byte_seconds_replied: 0.0,
+            replied_bytes: 0.0,
+            served_bytes: 0.0,
+            was_limited: false,
+        }
+    }
+}

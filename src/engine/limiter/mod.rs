@@ -1,0 +1,200 @@
+//! Decides how many batches may be in flight and how large they may be, from replies alone.
+
+mod meter;
+mod search;
+
+use std::ops::RangeInclusive;
+use std::time::{Duration, Instant};
+
+use self::meter::Meter;
+use self::search::Search;
+use super::verdict::{Doubt, Pressure, Verdict};
+
+const FIRST_SLOTS: usize = 2;
+const MIN_BYTES: usize = 16 * 1024;
+/// How long a 413 bounds the size of batches.
+const SIZE_LIMIT_MEMORY: Duration = Duration::from_secs(10 * 60);
+/// After a cut, bytes in flight grow by this factor each second.
+const BYTES_REGROWTH: f64 = 1.1;
+
+/// What a reply says about the cluster's load.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Signal {
+    Served,
+    QueueFull,
+    MemoryPressure,
+    TooLarge {
+        bytes: usize,
+    },
+    Unreachable,
+    /// The reply is about one request or one index.
+    Nothing,
+}
+
+impl Signal {
+    pub(super) fn of(verdict: Verdict, bytes: usize) -> Self {
+        match verdict {
+            Verdict::Stored => Self::Served,
+            Verdict::TooLarge => Self::TooLarge { bytes },
+            Verdict::NotWritten(Pressure::QueueFull) => Self::QueueFull,
+            Verdict::NotWritten(Pressure::Memory) => Self::MemoryPressure,
+            Verdict::NotWritten(Pressure::Unavailable)
+            | Verdict::Unknown(Doubt::ReplyLost | Doubt::StillRunning | Doubt::Failover) => {
+                Self::Unreachable
+            }
+            _ => Self::Nothing,
+        }
+    }
+
+    pub fn is_rejection(self) -> bool {
+        matches!(self, Self::QueueFull | Self::MemoryPressure)
+    }
+}
+
+/// Why the limiter last moved.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Move {
+    Start,
+    GoodputRose,
+    GoodputFlat,
+    QueueFull,
+    MemoryPressure,
+    TooLarge,
+}
+
+/// What the limiter needs to know about a batch once it is back.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Ticket {
+    pub sent_at: Instant,
+    bytes: usize,
+    /// With this batch.
+    slots_taken: usize,
+    bytes_in_flight: usize,
+}
+
+pub(super) struct Limiter {
+    slots: Search,
+    slots_taken: usize,
+    bytes_in_flight: usize,
+    max_batch_bytes: usize,
+    /// The bytes in flight that were left by the last cut, and when it was.
+    bytes_cut: Option<(usize, Instant)>,
+    /// Half of the last body that was too large, and when that stops counting.
+    size_limit: Option<(usize, Instant)>,
+    last_cut: Option<Instant>,
+    latency: Duration,
+    meter: Meter,
+    pub last_move: Move,
+}
+
+impl Limiter {
+    pub fn new(now: Instant, slots: RangeInclusive<usize>, max_batch_bytes: usize) -> Self {
+        Self {
+            slots: Search::new(FIRST_SLOTS, slots),
+            slots_taken: 0,
+            bytes_in_flight: 0,
+            max_batch_bytes,
+            bytes_cut: None,
+            size_limit: None,
+            last_cut: None,
+            latency: Duration::ZERO,
+            meter: Meter::new(now),
+            last_move: Move::Start,
+        }
+    }
+
+    pub fn slots(&self) -> usize {
+        self.slots.value()
+    }
+
+    /// The usual time that a batch is out.
+    pub fn latency(&self) -> Duration {
+        self.latency
+    }
+
+    pub fn batch_bytes(&self, now: Instant) -> usize {
+        let size_limit = self.size_limit.filter(|(_, until)| now < *until).map(|(bytes, _)| bytes);
+        let share = self.max_bytes_in_flight(now) / self.slots();
+        self.max_batch_bytes.min(share.min(size_limit.unwrap_or(usize::MAX)).max(MIN_BYTES))
+    }
+
+    fn max_bytes_in_flight(&self, now: Instant) -> usize {
+        self.bytes_cut.map_or(usize::MAX, |(bytes, at)| {
+            (bytes as f64 * BYTES_REGROWTH.powf(now.duration_since(at).as_secs_f64())) as usize
+        })
+    }
+
+    pub fn has_free_slot(&self) -> bool {
+        self.slots_taken < self.slots()
+    }
+
+    pub fn has_room_for(&self, now: Instant, bytes: usize) -> bool {
+        self.slots_taken == 0 || self.bytes_in_flight + bytes <= self.max_bytes_in_flight(now)
+    }
+
+    pub fn note_limited(&mut self) {
+        self.meter.note_limited();
+    }
+
+    pub fn take_slot(&mut self, now: Instant, bytes: usize) -> Ticket {
+        self.slots_taken += 1;
+        self.bytes_in_flight += bytes;
+        self.meter.set_bytes_in_flight(now, self.bytes_in_flight);
+        Ticket {
+            sent_at: now,
+            bytes,
+            slots_taken: self.slots_taken,
+            bytes_in_flight: self.bytes_in_flight,
+        }
+    }
+
+    /// A ticket for a batch that goes beside the limit. Its rejection still counts.
+    pub fn bypass(&self, now: Instant, bytes: usize) -> Ticket {
+        let bytes_in_flight = self.bytes_in_flight + bytes;
+        Ticket { sent_at: now, bytes, slots_taken: self.slots_taken + 1, bytes_in_flight }
+    }
+
+    pub fn free_slot(&mut self, now: Instant, ticket: &Ticket) {
+        self.slots_taken -= 1;
+        self.bytes_in_flight -= ticket.bytes;
+        self.meter.set_bytes_in_flight(now, self.bytes_in_flight);
+        let latency = now.duration_since(ticket.sent_at);
+        self.latency =
+            if self.latency.is_zero() { latency } else { (self.latency * 7 + latency) / 8 };
+    }
+
+    /// For a batch that held its slot to the end. `served` is the part that needs no retry.
+    pub fn measure(&mut self, now: Instant, ticket: &Ticket, served: f64) {
+        let Some(reading) = self.meter.record(now, ticket.sent_at, ticket.bytes, served) else {
+            return;
+        };
+        let before = self.slots();
+        self.last_move = self.slots.take(now, reading).unwrap_or(self.last_move);
+        if self.slots() != before {
+            self.meter.restart(now);
+        }
+    }
+
+    pub fn react(&mut self, now: Instant, ticket: &Ticket, signal: Signal) {
+        // One cut for each episode: what was sent before the last cut says nothing new.
+        let is_news = self.last_cut.is_none_or(|cut| ticket.sent_at >= cut);
+        self.last_move = match signal {
+            Signal::QueueFull if is_news => {
+                self.slots.cut(now, ticket.slots_taken.max(self.slots_taken + 1));
+                Move::QueueFull
+            }
+            Signal::MemoryPressure if is_news => {
+                self.bytes_cut = Some(((ticket.bytes_in_flight * 6 / 10).max(MIN_BYTES), now));
+                Move::MemoryPressure
+            }
+            Signal::TooLarge { bytes } if bytes / 2 < self.batch_bytes(now) => {
+                self.size_limit = Some((bytes / 2, now + SIZE_LIMIT_MEMORY));
+                Move::TooLarge
+            }
+            Signal::Unreachable => return self.meter.restart(now),
+            _ => return,
+        };
+        self.last_cut = Some(now);
+        self.meter.restart(now);
+    }
+}

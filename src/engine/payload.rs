@@ -1,0 +1,140 @@
+//! The part of a request that never changes, shared by the engine and the batch that carries it.
+
+use std::hash::BuildHasher;
+use std::sync::{Arc, OnceLock};
+
+use bytes::Bytes;
+use foldhash::quality::FixedState;
+use http::{HeaderName, HeaderValue};
+
+use super::client::Client;
+use crate::bulk::{Action, Actions, Digest, Id, Identity, Route, Target};
+use crate::targets::{Aim, IdBlock, Protection};
+
+pub struct Payload {
+    pub client: Arc<Client>,
+    pub route: Arc<Route>,
+    /// Owns the request's memory permit, which so lasts exactly as long as the bytes do.
+    pub body: Bytes,
+    /// Empty for an opaque request: one that is forwarded without being understood.
+    pub actions: Actions,
+    /// One for each target. Empty if no action is to get an id.
+    pub protections: Vec<Protection>,
+    /// Sent along when no other request shares the batch.
+    pub tracing_headers: Vec<(HeaderName, HeaderValue)>,
+    /// Ids that an earlier send of the same actions used, sorted by position.
+    pub(super) borrowed: Vec<(usize, Id)>,
+    /// Set at the first send. From then on an id never changes.
+    pub(super) minted: OnceLock<Minted>,
+    fingerprints: OnceLock<Vec<Digest>>,
+}
+
+pub(super) struct Minted {
+    pub block: IdBlock,
+    /// One for each target. Empty if none is steered.
+    pub aims: Vec<Option<Arc<Aim>>>,
+    /// Staggers small requests over the shards of an aim.
+    pub offset: usize,
+}
+
+impl Payload {
+    pub fn new(client: Arc<Client>, route: Arc<Route>, body: Bytes, actions: Actions) -> Self {
+        Self {
+            client,
+            route,
+            body,
+            actions,
+            protections: Vec::new(),
+            tracing_headers: Vec::new(),
+            borrowed: Vec::new(),
+            minted: OnceLock::new(),
+            fingerprints: OnceLock::new(),
+        }
+    }
+
+    pub fn is_opaque(&self) -> bool {
+        self.actions.list.is_empty()
+    }
+
+    /// Such a request is never merged, and its actions get no ids.
+    pub fn must_go_alone(&self) -> bool {
+        let endpoint = &self.route.endpoint;
+        self.is_opaque()
+            || endpoint.waits_for_refresh
+            || endpoint.returns_source
+            || self.actions.returns_source
+    }
+
+    pub(super) fn names_pipeline(&self) -> bool {
+        self.actions.names_pipeline || self.route.endpoint.pipeline.is_some()
+    }
+
+    /// Hashes each action, to recognise a re-send. The result is kept, so a driver can do this
+    /// before it takes the engine's lock.
+    pub fn fingerprints(&self) -> &[Digest] {
+        self.fingerprints.get_or_init(|| {
+            let route = self.route.key.to_bytes();
+            let fingerprint = |action: &Action| Digest::of([&route[..], &self.body[action.span()]]);
+            self.actions.list.iter().map(fingerprint).collect()
+        })
+    }
+
+    pub(super) fn target_of(&self, action: &Action) -> &Target {
+        &self.actions.targets[action.target()]
+    }
+
+    pub(super) fn borrowed_id(&self, position: usize) -> Option<Id> {
+        let found = self.borrowed.binary_search_by_key(&position, |(position, _)| *position);
+        found.ok().map(|found| self.borrowed[found].1)
+    }
+
+    /// Whether [`Self::id`] has an id for this action, without the cost of making it.
+    pub(super) fn has_id(&self, position: usize) -> bool {
+        self.is_minted(&self.actions.list[position]) || self.borrowed_id(position).is_some()
+    }
+
+    fn is_minted(&self, action: &Action) -> bool {
+        matches!(action.identity, Identity::Unnamed { .. })
+            && self.minted.get().is_some()
+            && self.protections.get(action.target()).is_some_and(|it| it.allows_id(action.op))
+    }
+
+    /// The id that the proxy has given to the action at `position`.
+    pub(super) fn id(&self, position: usize) -> Option<Id> {
+        let action = &self.actions.list[position];
+        self.borrowed_id(position).or_else(|| {
+            let minted = self.minted.get().filter(|_| self.is_minted(action))?;
+            let mut id = minted.block.id(position);
+            if let Some(Some(aim)) = minted.aims.get(action.target()) {
+                aim.bend(&mut id, minted.offset + position);
+            }
+            Some(id)
+        })
+    }
+
+    /// The documents on which this request has to wait its turn. Keys are per credential, so
+    /// that nobody can hold up a document that they could not write.
+    pub(super) fn documents(&self) -> Vec<u64> {
+        let mut keys: Vec<u64> = self.borrowed.iter().map(|(_, id)| assigned_key(id)).collect();
+        // A wait for a refresh may never end, and would keep its documents from everyone.
+        if self.actions.has_named && !self.route.endpoint.waits_for_refresh {
+            let scope = |target: &Target| hash((self.route.credentials, &target.name));
+            let scopes: Vec<u64> = self.actions.targets.iter().map(scope).collect();
+            keys.extend(self.actions.list.iter().filter_map(|action| match action.identity {
+                Identity::Named(id) => Some(hash((scopes[action.target()], id))),
+                Identity::Unnamed { .. } => None,
+            }));
+        }
+        keys
+    }
+}
+
+/// The order key of an id that the proxy assigned.
+pub(super) fn assigned_key(id: &Id) -> u64 {
+    hash(id)
+}
+
+/// For keys where a collision costs a wait or a retry, never data.
+pub(super) fn hash(value: impl std::hash::Hash) -> u64 {
+    FixedState::default().hash_one(value)
+}

@@ -1,0 +1,243 @@
+//! What the cluster's errors say about whether a write happened.
+//!
+//! A status alone is not enough: a 429 can be a full disk or a document that will never fit, and
+//! a 500 can be a pipeline's considered opinion.
+
+use http::StatusCode;
+
+use crate::bulk::{ErrorDetail, Item, Reply};
+
+/// Elasticsearch may run a body larger than this in parts, and fail to parse a later part after
+/// it has written an earlier one.
+pub(super) const PARSED_WHOLE_BYTES: usize = 512 * 1024;
+
+/// Why nothing was written, where waiting can help.
+#[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
+pub enum Pressure {
+    /// Concerns one index, such as a full disk. It says nothing about load.
+    IndexBlocked,
+    Unavailable,
+    QueueFull,
+    /// Indexing pressure or a circuit breaker: too many bytes at once.
+    Memory,
+}
+
+/// Why it is not known whether something was written.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Doubt {
+    /// The connection broke, or the reply was cut off or miscounted.
+    ReplyLost,
+    /// A timeout or a gateway's error: the attempt may land at any moment.
+    StillRunning,
+    /// A shard or node went away in the middle.
+    Failover,
+    /// An error that may well come again every time.
+    ServerError,
+}
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(super) enum Verdict {
+    Stored,
+    Refused,
+    NotWritten(Pressure),
+    Unknown(Doubt),
+    /// Not written, and another request in the batch may be to blame.
+    Suspect,
+    /// Not written, and the same bytes never will be.
+    TooLarge,
+    /// Not written, because the target takes no id from its clients.
+    IdRefused,
+}
+
+pub(super) fn judge_item(item: &Item) -> Verdict {
+    let Some(error) = item.error else { return Verdict::Stored };
+    let error = ErrorDetail::read(error).unwrap_or_default();
+    match item.status {
+        429 => judge_rejection(&error),
+        400 if error.is(&["action_request_validation_exception"]) => Verdict::Suspect,
+        // OpenSearch's security plug-in fails all of a shard's items for one forbidden op.
+        403 if error.is(&["security_exception"]) => Verdict::Suspect,
+        400 if refuses_id(&error) => Verdict::IdRefused,
+        ..500 => Verdict::Refused,
+        _ if error.is(&PIPELINE_FAILURES) || is_from_pipeline(item) => Verdict::Refused,
+        _ if wrote_nothing(&error) => Verdict::NotWritten(Pressure::Unavailable),
+        _ if error.is(&FAILOVERS) => Verdict::Unknown(Doubt::Failover),
+        _ => Verdict::Unknown(Doubt::ServerError),
+    }
+}
+
+/// For any reply but a 200.
+pub(super) fn judge_whole(reply: &Reply, sent_bytes: usize) -> Verdict {
+    let error = reply.error().and_then(ErrorDetail::read);
+    let is_from_cluster = error.is_some();
+    let error = error.unwrap_or_default();
+    let may_have_run_in_parts = sent_bytes > PARSED_WHOLE_BYTES
+        && reply.headers.contains_key("x-elastic-product")
+        && !error.is(&["action_request_validation_exception"]);
+    match reply.status.as_u16() {
+        413 => Verdict::TooLarge,
+        // OpenSearch checks shard indexing pressure between dispatching one shard and the next.
+        429 if error.says("shard_detail") => Verdict::Unknown(Doubt::StillRunning),
+        429 if exceeds_memory_alone(&error) => Verdict::TooLarge,
+        429 => judge_rejection(&error),
+        400 if may_have_run_in_parts => Verdict::Unknown(Doubt::ServerError),
+        // Every request of a batch has the same credentials and the same URL.
+        300..400 | 401 | 405 | 406 | 407 | 415 => Verdict::Refused,
+        408 => Verdict::Unknown(Doubt::StillRunning),
+        400..500 => Verdict::Suspect,
+        // An id-less action on an index that requires routing.
+        500 if error.says("id must not be null") => Verdict::Suspect,
+        500.. if wrote_nothing(&error) => Verdict::NotWritten(Pressure::Unavailable),
+        500.. if error.is(&FAILOVERS) => Verdict::Unknown(Doubt::Failover),
+        500.. if !is_from_cluster || reply.status != StatusCode::INTERNAL_SERVER_ERROR => {
+            Verdict::Unknown(Doubt::StillRunning)
+        }
+        _ => Verdict::Unknown(Doubt::ServerError),
+    }
+}
+
+fn judge_rejection(error: &ErrorDetail) -> Verdict {
+    if error.says("Request contains an operation of size") {
+        return Verdict::TooLarge;
+    }
+    Verdict::NotWritten(if error.is(&["cluster_block_exception"]) {
+        Pressure::IndexBlocked
+    } else if wrote_nothing(error) {
+        Pressure::Unavailable
+    } else if error.is(&["circuit_breaking_exception"]) || error.says("_operation_bytes=") {
+        Pressure::Memory
+    } else {
+        Pressure::QueueFull
+    })
+}
+
+fn exceeds_memory_alone(error: &ErrorDetail) -> bool {
+    let number = |name| {
+        let digits = error.after(name)?.split(|c: char| !c.is_ascii_digit()).next()?;
+        digits.parse::<u64>().ok()
+    };
+    let limit = number("max_coordinating_and_primary_bytes=").or(number("max_coordinating_bytes="));
+    number("coordinating_operation_bytes=").zip(limit).is_some_and(|(size, limit)| size > limit)
+}
+
+/// The cluster stopped before it reached a shard, or the shard before it wrote.
+fn wrote_nothing(error: &ErrorDetail) -> bool {
+    const BEFORE_THE_WRITE: [&str; 4] = [
+        "cluster_block_exception",
+        "cluster_manager_not_discovered_exception",
+        "master_not_discovered_exception",
+        "process_cluster_event_timeout_exception",
+    ];
+    error.is(&BEFORE_THE_WRITE)
+        || error.says("Not enough active copies")
+        || error.says("timed out while waiting for a dynamic mapping update")
+}
+
+fn refuses_id(error: &ErrorDetail) -> bool {
+    error.says("_id must be unset or set to")
+        || error.says("is not allowed with a custom document id")
+        || error.says("Document ID is not supported in create/index operation request")
+}
+
+/// The servers tag whatever a processor throws with the processor's type.
+fn is_from_pipeline(item: &Item) -> bool {
+    item.error.is_some_and(|error| error.get().contains("\"processor_type\":"))
+}
+
+const PIPELINE_FAILURES: [&str; 3] =
+    ["fail_processor_exception", "ingest_processor_exception", "script_exception"];
+
+const FAILOVERS: [&str; 9] = [
+    "connect_transport_exception",
+    "illegal_index_shard_state_exception",
+    "no_shard_available_action_exception",
+    "node_closed_exception",
+    "node_disconnected_exception",
+    "node_not_connected_exception",
+    "retry_on_primary_exception",
+    "shard_not_in_primary_mode_exception",
+    "unavailable_shards_exception",
+];
+
+#[cfg(test)]
+mod tests {
+    use Doubt::*;
+    use Pressure::*;
+    use Verdict::*;
+
+    use super::*;
+    use crate::bulk::{error_body, error_object};
+
+    const OVER_LIMIT: &str = "rejected execution of coordinating operation \
+        [coordinating_and_primary_bytes=0, coordinating_operation_bytes=3000, \
+        max_coordinating_and_primary_bytes=2000]";
+
+    #[test]
+    fn items_are_judged_by_type_and_reason() {
+        for (status, kind, reason, verdict) in [
+            (429, "es_rejected_execution_exception", "queue capacity = 4", NotWritten(QueueFull)),
+            (429, "rejected_execution_exception", "primary_operation_bytes=9", NotWritten(Memory)),
+            (429, "circuit_breaking_exception", "Data too large", NotWritten(Memory)),
+            (429, "cluster_block_exception", "disk usage", NotWritten(IndexBlocked)),
+            (429, "process_cluster_event_timeout_exception", "", NotWritten(Unavailable)),
+            (429, "x", "Request contains an operation of size [9] bytes", TooLarge),
+            (403, "cluster_block_exception", "FORBIDDEN/8/index write (api)", Refused),
+            (403, "security_exception", "no permissions", Suspect),
+            (400, "action_request_validation_exception", "id is missing", Suspect),
+            (400, "mapper_parsing_exception", "failed to parse", Refused),
+            (400, "x", "_id must be unset or set to [a] but was [b]", IdRefused),
+            (500, "fail_processor_exception", "no", Refused),
+            (500, "i_o_exception", "fsync", Unknown(ServerError)),
+            (500, "node_closed_exception", "", Unknown(Failover)),
+            (503, "unavailable_shards_exception", "primary shard is not active", Unknown(Failover)),
+            (
+                503,
+                "unavailable_shards_exception",
+                "Not enough active copies",
+                NotWritten(Unavailable),
+            ),
+        ] {
+            let error = error_object(kind, reason, None);
+            let raw = format!(r#"{{"index":{{"status":{status},"error":{error}}}}}"#);
+            assert_eq!(judge_item(&Item::read(&raw).unwrap()), verdict, "{raw}");
+        }
+    }
+
+    fn reply(status: u16, body: String) -> Reply {
+        let status = StatusCode::from_u16(status).unwrap();
+        Reply { status, headers: Default::default(), body: body.into() }
+    }
+
+    fn failure(status: u16, kind: &str, reason: &str) -> Reply {
+        reply(status, error_body(status, &error_object(kind, reason, None)))
+    }
+
+    #[test]
+    fn whole_replies_are_judged_by_type_and_reason() {
+        let rejected = "rejected_execution_exception";
+        for (reply, verdict) in [
+            (reply(413, String::new()), TooLarge),
+            (reply(429, "slow down".into()), NotWritten(QueueFull)),
+            (reply(503, "<html>".into()), Unknown(StillRunning)),
+            (reply(504, String::new()), Unknown(StillRunning)),
+            (failure(429, rejected, OVER_LIMIT), TooLarge),
+            (failure(429, rejected, &OVER_LIMIT.replace("3000", "1000")), NotWritten(Memory)),
+            (failure(429, rejected, "[shard_detail=[a][0][C]]"), Unknown(StillRunning)),
+            (failure(401, "security_exception", ""), Refused),
+            (failure(400, "x_content_parse_exception", ""), Suspect),
+            (failure(500, "null_pointer_exception", "id must not be null"), Suspect),
+            (failure(500, "exception", ""), Unknown(ServerError)),
+            (failure(503, "cluster_block_exception", "no master"), NotWritten(Unavailable)),
+        ] {
+            assert_eq!(judge_whole(&reply, 100), verdict, "{reply:?}");
+        }
+    }
+
+    #[test]
+    fn a_parse_error_in_a_large_body_proves_nothing_on_elasticsearch() {
+        let mut reply = failure(400, "parse_exception", "");
+        assert_eq!(judge_whole(&reply, 2 << 20), Suspect);
+        reply.headers.insert("x-elastic-product", "Elasticsearch".parse().unwrap());
+        assert_eq!(judge_whole(&reply, 2 << 20), Unknown(ServerError));
+    }
+}

@@ -1,1 +1,78 @@
-//! bulkweir.
+//! A proxy that merges `_bulk` requests for Elasticsearch and OpenSearch, and answers truthfully.
+//!
+//! The library exists for the binary and its tests. Its interface is not promised.
+
+pub mod bulk;
+pub mod config;
+pub mod engine;
+mod ingest;
+mod observe;
+mod server;
+pub mod targets;
+mod upstream;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio_util::sync::CancellationToken;
+use tracing::{info, warn};
+
+use crate::config::Settings;
+use crate::ingest::Ingest;
+use crate::observe::Exposition;
+use crate::server::{Admin, Listener, Proxy};
+use crate::upstream::{TlsError, Upstream};
+
+/// A drain has three steps, which end well within Kubernetes' default grace period of 30 s.
+const DRAIN_HOLDS: Duration = Duration::from_secs(20);
+const DRAIN_ATTEMPTS: Duration = Duration::from_secs(23);
+const DRAIN_REPLIES: Duration = Duration::from_millis(1500);
+const MAX_ADMIN_CONNECTIONS: usize = 256;
+
+#[derive(Debug, thiserror::Error)]
+pub enum StartError {
+    #[error("cannot use the setting `{name}`, {address}: {cause}")]
+    Bind { name: &'static str, address: SocketAddr, cause: std::io::Error },
+    #[error(transparent)]
+    Tls(#[from] TlsError),
+    #[error("cannot set up metrics: {0}")]
+    Metrics(#[from] metrics_exporter_prometheus::BuildError),
+}
+
+/// Serves until `stop` is cancelled, then answers what was accepted and returns.
+pub async fn serve(settings: Settings, stop: CancellationToken) -> Result<(), StartError> {
+    let exposition = Arc::new(Exposition::install()?);
+    let upstream = Arc::new(Upstream::new(&settings)?);
+    let (clients, listen) = bind("listen", settings.listen, settings.max_connections)?;
+    let (operators, admin) = bind("admin", settings.admin, MAX_ADMIN_CONNECTIONS)?;
+    let ingest = Ingest::start(&settings, upstream.clone());
+    let proxy = Proxy::new(&settings, ingest.clone(), upstream);
+    let pages = Admin { ingest: ingest.clone(), exposition, draining: stop.clone() };
+    let nodes: Vec<_> = settings.nodes.iter().map(ToString::to_string).collect();
+    info!(%listen, %admin, upstream = %nodes.join(","), "ready");
+
+    let drain = async {
+        stop.cancelled().await;
+        info!("draining: no new requests, answering those accepted");
+        ingest.drain(DRAIN_HOLDS, DRAIN_ATTEMPTS).await;
+        tokio::time::sleep(DRAIN_REPLIES).await;
+    };
+    let never = CancellationToken::new();
+    tokio::select! {
+        () = clients.serve(&stop, |peer| proxy.connect(peer)) => info!("drained"),
+        () = drain => warn!("closing the connections that are still busy"),
+        () = operators.serve(&never, |_| pages.clone()) => {}
+    }
+    Ok(())
+}
+
+fn bind(
+    name: &'static str,
+    address: SocketAddr,
+    max_connections: usize,
+) -> Result<(Listener, SocketAddr), StartError> {
+    let bound = Listener::bind(name, address, max_connections)
+        .and_then(|listener| listener.address().map(|address| (listener, address)));
+    bound.map_err(|cause| StartError::Bind { name, address, cause })
+}

@@ -1,0 +1,141 @@
+//! One source of settings: the file, the environment or the flags. All three have the same names.
+
+use std::path::{Path, PathBuf};
+
+use clap::{Args, CommandFactory, Parser};
+use serde::Deserialize;
+
+use super::ConfigError;
+use super::rules::{IndexRule, ProfileRule};
+use super::values::{Address, Count, Header, Level, Pattern, Size, Span, one_or_many};
+
+const PREFIX: &str = "BULKWEIR_";
+
+#[derive(Args, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Layer {
+    /// A TOML file of settings
+    #[arg(long, value_name = "FILE")]
+    #[serde(skip)]
+    pub config: Option<PathBuf>,
+    /// Where clients connect [default: 127.0.0.1:9201]
+    #[arg(long, value_name = "ADDRESS")]
+    pub listen: Option<Address>,
+    /// Where metrics and health checks are served [default: 127.0.0.1:9202]
+    #[arg(long, value_name = "ADDRESS")]
+    pub admin: Option<Address>,
+    /// A node of the cluster; may be repeated [default: http://127.0.0.1:9200]
+    #[arg(long, value_name = "URL", value_delimiter = ',')]
+    #[serde(deserialize_with = "one_or_many")]
+    pub upstream: Option<Vec<String>>,
+    /// PEM certificates to trust for the cluster, instead of the system's
+    #[arg(long, value_name = "FILE")]
+    pub ca_file: Option<PathBuf>,
+    /// The budget for everything that the proxy holds [default: 256MiB]
+    #[arg(long, value_name = "SIZE")]
+    pub memory: Option<Size>,
+    /// Give each batch of id-less documents for these indices to one shard; may be repeated
+    #[arg(long, value_name = "INDEX_PATTERN", value_delimiter = ',')]
+    #[serde(deserialize_with = "one_or_many")]
+    pub steer: Option<Vec<Pattern>>,
+    /// A request header that the cluster does not act on; may be repeated
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    #[serde(deserialize_with = "one_or_many")]
+    pub harmless_header: Option<Vec<Header>>,
+    /// Requests are merged up to this size [default: 2MiB]
+    #[arg(long, value_name = "SIZE")]
+    pub batch_size: Option<Size>,
+    /// The limiter keeps at least this many slots for batches [default: 1]
+    #[arg(long, value_name = "COUNT")]
+    pub min_in_flight: Option<Count>,
+    /// The limiter opens at most this many slots for batches [default: 512]
+    #[arg(long, value_name = "COUNT")]
+    pub max_in_flight: Option<Count>,
+    /// How long the reply to one batch is awaited [default: 2m]
+    #[arg(long, value_name = "TIME")]
+    pub attempt_timeout: Option<Span>,
+    /// Further clients wait until a connection closes [default: 16384]
+    #[arg(long, value_name = "COUNT")]
+    pub max_connections: Option<Count>,
+    /// Threads that serve clients [default: one for every four cores, from 1 to 4]
+    #[arg(long, value_name = "COUNT")]
+    pub threads: Option<Count>,
+    /// off, error, warn, info or debug [default: info]
+    #[arg(long, value_name = "LEVEL")]
+    pub log: Option<Level>,
+    #[arg(skip)]
+    pub index: Vec<IndexRule>,
+    #[arg(skip)]
+    pub profile: Vec<ProfileRule>,
+}
+
+#[derive(Parser)]
+#[command(disable_help_flag = true)]
+struct Flags {
+    #[command(flatten)]
+    layer: Layer,
+}
+
+impl Layer {
+    pub fn from_file(path: &Path) -> Result<Self, ConfigError> {
+        let failure = |cause: String| ConfigError::File { path: path.into(), cause };
+        let text = std::fs::read_to_string(path).map_err(|error| failure(error.to_string()))?;
+        let mut layer: Self = toml::from_str(&text).map_err(|error| failure(error.to_string()))?;
+        layer.ca_file = layer.ca_file.map(|file| path.parent().unwrap_or(path).join(file));
+        Ok(layer)
+    }
+
+    /// Reads `BULKWEIR_CA_FILE=x` as `--ca-file=x`. An empty variable counts as unset.
+    pub fn from_variables(
+        variables: impl Iterator<Item = (String, String)>,
+    ) -> Result<Self, ConfigError> {
+        let command = Flags::command();
+        let flags = || command.get_arguments().filter_map(clap::Arg::get_long);
+        let variable_for =
+            |flag: &str| format!("{PREFIX}{}", flag.to_uppercase().replace('-', "_"));
+        let mut layer = Self::default();
+        for (name, value) in variables {
+            if !name.starts_with(PREFIX) || value.is_empty() || is_service_link(&name) {
+                continue;
+            }
+            let failure = |cause| ConfigError::Variable { name: name.clone(), cause };
+            let flag = flags().find(|flag| variable_for(flag) == name).ok_or_else(|| {
+                let known: Vec<_> = flags().map(variable_for).collect();
+                failure(format!("not a setting; expected one of {}", known.join(", ")))
+            })?;
+            let parsed = Flags::try_parse_from(["bulkweir", &format!("--{flag}={value}")]);
+            let cause = |error: clap::Error| {
+                std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string)
+            };
+            layer = parsed.map_err(|error| failure(cause(error)))?.layer.over(layer);
+        }
+        Ok(layer)
+    }
+
+    pub fn over(self, lower: Self) -> Self {
+        Self {
+            config: self.config.or(lower.config),
+            listen: self.listen.or(lower.listen),
+            admin: self.admin.or(lower.admin),
+            upstream: self.upstream.or(lower.upstream),
+            ca_file: self.ca_file.or(lower.ca_file),
+            memory: self.memory.or(lower.memory),
+            steer: self.steer.or(lower.steer),
+            harmless_header: self.harmless_header.or(lower.harmless_header),
+            batch_size: self.batch_size.or(lower.batch_size),
+            min_in_flight: self.min_in_flight.or(lower.min_in_flight),
+            max_in_flight: self.max_in_flight.or(lower.max_in_flight),
+            attempt_timeout: self.attempt_timeout.or(lower.attempt_timeout),
+            max_connections: self.max_connections.or(lower.max_connections),
+            threads: self.threads.or(lower.threads),
+            log: self.log.or(lower.log),
+            // Only the file has rules, and it is the lowest layer.
+            ..lower
+        }
+    }
+}
+
+/// Kubernetes sets such variables in every pod, for each Service whose name starts `bulkweir`.
+fn is_service_link(name: &str) -> bool {
+    name.ends_with("_SERVICE_HOST") || name.ends_with("_PORT") || name.contains("_PORT_")
+}

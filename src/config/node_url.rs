@@ -1,0 +1,60 @@
+//! The address of one node of the cluster.
+
+use std::fmt;
+
+use http::Uri;
+use http::uri::{Authority, Scheme};
+
+use super::ConfigError;
+
+#[derive(Clone, Debug)]
+pub struct NodeUrl {
+    scheme: Scheme,
+    authority: Authority,
+    /// Empty, or a path without its last slash.
+    prefix: String,
+}
+
+impl NodeUrl {
+    pub(super) fn parse(text: &str) -> Result<Self, ConfigError> {
+        let invalid = |cause: String| ConfigError::Value { name: "upstream", cause };
+        // This message must not repeat the URL.
+        if text.contains('@') {
+            return Err(invalid(
+                "expected a URL without credentials: each client's own are forwarded".into(),
+            ));
+        }
+        let read = |uri: Uri| {
+            let scheme =
+                uri.scheme().filter(|it| [Scheme::HTTP, Scheme::HTTPS].contains(it))?.clone();
+            let authority = uri.authority()?.clone();
+            let has_bad_port =
+                authority.as_str() != authority.host() && authority.port_u16().is_none();
+            let is_plain = uri.query().is_none() && !has_bad_port && !authority.host().is_empty();
+            is_plain.then(|| Self {
+                scheme,
+                authority,
+                prefix: uri.path().trim_end_matches('/').into(),
+            })
+        };
+        (text.trim().parse().ok().and_then(read)).ok_or_else(|| {
+            invalid(format!("expected a URL such as https://node:9200, not {text:?}"))
+        })
+    }
+
+    pub fn is_https(&self) -> bool {
+        self.scheme == Scheme::HTTPS
+    }
+
+    pub fn join(&self, path_and_query: &str) -> Result<Uri, http::Error> {
+        (Uri::builder().scheme(self.scheme.clone()).authority(self.authority.clone()))
+            .path_and_query([&self.prefix, path_and_query].concat())
+            .build()
+    }
+}
+
+impl fmt::Display for NodeUrl {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "{}://{}{}", self.scheme, self.authority, self.prefix)
+    }
+}

@@ -1,0 +1,79 @@
+//! The kinds of value that settings have. Each error says what is allowed.
+
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::str::FromStr;
+use std::time::Duration;
+
+use http::HeaderName;
+use serde::{Deserialize, Deserializer};
+use tracing::level_filters::LevelFilter;
+use wildmatch::WildMatchPattern;
+
+/// Declares a value that is read the same way from a flag, a variable and the file.
+macro_rules! value {
+    ($name:ident($inner:ty), $allowed:literal, $parse:expr) => {
+        #[derive(Clone, Debug)]
+        pub struct $name(pub $inner);
+
+        impl FromStr for $name {
+            type Err = &'static str;
+
+            fn from_str(text: &str) -> Result<Self, Self::Err> {
+                let parse: fn(&str) -> Option<$inner> = $parse;
+                parse(text.trim()).map(Self).ok_or(concat!("expected ", $allowed))
+            }
+        }
+
+        impl<'de> Deserialize<'de> for $name {
+            fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+                let text = match toml::Value::deserialize(input)? {
+                    toml::Value::String(text) => text,
+                    other => other.to_string(),
+                };
+                text.parse().map_err(serde::de::Error::custom)
+            }
+        }
+    };
+}
+
+value!(Address(SocketAddr), "a host and a port, such as 127.0.0.1:9201", |text| {
+    text.to_socket_addrs().ok()?.min_by_key(SocketAddr::is_ipv6)
+});
+value!(Size(usize), "a size with its unit, such as 512KiB, 256MiB or 1GiB", |text| {
+    text.parse::<bytesize::ByteSize>().ok()?.as_u64().try_into().ok()
+});
+value!(
+    Span(Duration),
+    "a time of at most a day, with its unit, such as 500ms, 25s or 10m",
+    |text| { humantime::parse_duration(text).ok().filter(|span| span.as_secs() <= 24 * 60 * 60) }
+);
+value!(Count(usize), "a whole number from 1 to 1000000", |text| {
+    text.parse().ok().filter(|count| (1..=1_000_000).contains(count))
+});
+value!(Level(LevelFilter), "off, error, warn, info or debug", |text| {
+    text.parse().ok().filter(|_| !text.is_empty())
+});
+value!(Header(HeaderName), "a header name, such as x-trace-id", |text| text.parse().ok());
+value!(Pattern(WildMatchPattern<'*', '\0'>), "one name, in which * stands for any text", |text| {
+    (!text.is_empty() && !text.starts_with('['))
+        .then(|| WildMatchPattern::new_case_insensitive(text))
+});
+value!(Refusal(http::StatusCode), "429 or 503", |text| {
+    text.parse().ok().filter(|_| matches!(text, "429" | "503"))
+});
+
+/// Lets the file have `key = "a"` as well as `key = ["a", "b"]`.
+pub fn one_or_many<'de, D, T>(input: D) -> Result<Option<Vec<T>>, D::Error>
+where
+    D: Deserializer<'de>,
+    T: Deserialize<'de>,
+{
+    let values = match toml::Value::deserialize(input)? {
+        toml::Value::Array(values) => values,
+        one => vec![one],
+    };
+    let read = |value: toml::Value| {
+        T::deserialize(value).map_err(|error| serde::de::Error::custom(error.message()))
+    };
+    values.into_iter().map(read).collect::<Result<_, _>>().map(Some)
+}

@@ -1,0 +1,99 @@
+//! Memory permits: the budget behind a lock, with guards that free on drop.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
+
+use crate::bulk::Digest;
+use crate::engine::{Ask, Budget, Grant, HolderId};
+use crate::observe::MemoryUsage;
+
+type Shared = Arc<Mutex<Budget<oneshot::Sender<Grant>>>>;
+
+#[derive(Clone)]
+pub struct Memory {
+    budget: Shared,
+    total: usize,
+    pub max_request: usize,
+}
+
+pub struct Permit {
+    budget: Shared,
+    account: Digest,
+    /// Opened by the first ask, to save a small request one turn at the lock.
+    holder: Option<HolderId>,
+}
+
+impl Memory {
+    pub fn new(total: usize) -> Self {
+        let budget = Budget::new(total);
+        Self { total, max_request: budget.max_request(), budget: Arc::new(Mutex::new(budget)) }
+    }
+
+    pub fn permit(&self, account: Digest) -> Permit {
+        Permit { budget: self.budget.clone(), account, holder: None }
+    }
+
+    /// Counts `excess` bytes for as long as any slice of `bytes` lives.
+    pub fn charge(&self, bytes: Bytes, excess: usize) -> Bytes {
+        let mut permit = self.permit(Digest::default());
+        let mut budget = self.budget.lock();
+        let holder = *permit.holder.insert(budget.open(permit.account));
+        budget.charge(holder, excess);
+        drop(budget);
+        permit.attach(bytes)
+    }
+
+    pub fn usage(&self) -> MemoryUsage {
+        let budget = self.budget.lock();
+        MemoryUsage { budget: self.total, used: budget.used(), waiters: budget.waiters() }
+    }
+}
+
+impl Permit {
+    /// `None` if the ask is granted at once. A caller that stops waiting must drop the permit.
+    pub fn ask(&mut self, ask: Ask) -> Option<oneshot::Receiver<Grant>> {
+        let mut budget = self.budget.lock();
+        let holder = *self.holder.get_or_insert_with(|| budget.open(self.account));
+        let wait = (!budget.try_ask(holder, ask)).then(|| {
+            let (sender, receiver) = oneshot::channel();
+            budget.wait(holder, ask, sender);
+            receiver
+        });
+        wake(&mut budget);
+        wait
+    }
+
+    /// Ties the permit to the bytes that it is for.
+    pub fn attach(self, bytes: impl AsRef<[u8]> + Send + 'static) -> Bytes {
+        struct Counted<T> {
+            bytes: T,
+            _permit: Permit,
+        }
+        impl<T: AsRef<[u8]>> AsRef<[u8]> for Counted<T> {
+            fn as_ref(&self) -> &[u8] {
+                self.bytes.as_ref()
+            }
+        }
+        Bytes::from_owner(Counted { bytes, _permit: self })
+    }
+}
+
+impl Drop for Permit {
+    fn drop(&mut self) {
+        if let Some(holder) = self.holder {
+            let mut budget = self.budget.lock();
+            budget.close(holder);
+            wake(&mut budget);
+        }
+    }
+}
+
+fn wake(budget: &mut Budget<oneshot::Sender<Grant>>) {
+    while let Some((waiter, grant)) = budget.poll_grant() {
+        // A waiter that has gone is about to drop its permit.
+        _ = waiter.send(grant);
+    }
+}

@@ -1,0 +1,201 @@
+//! The tokio driver: feeds the engine, and carries out what it decides.
+
+mod memory;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use parking_lot::Mutex;
+use tokio::sync::{Notify, oneshot};
+use tokio_util::sync::CancellationToken;
+
+pub use self::memory::{Memory, Permit};
+use crate::config::Settings;
+use crate::engine::{Answer, Batch, Delivery, Doubt, Engine, Epoch, Payload, RequestId, Snapshot};
+use crate::observe::BatchLog;
+use crate::upstream::Upstream;
+
+/// What is reserved for each action: its place in the tables, and its item in the reply.
+pub const ALLOWANCE_PER_ACTION: usize = 256;
+/// Work on more bytes than this would hold up an I/O thread for too long.
+const INLINE_BYTES: usize = 1024 * 1024;
+
+pub struct Ingest {
+    state: Mutex<State>,
+    timer_moved: Notify,
+    /// Ends the attempts that are under way, at the end of a drain.
+    abandon: CancellationToken,
+    upstream: Arc<Upstream>,
+    log: BatchLog,
+    pub memory: Memory,
+}
+
+struct State {
+    engine: Engine<oneshot::Sender<Answer>>,
+    /// When the timer task will next wake by itself.
+    alarm: Option<Instant>,
+}
+
+impl Ingest {
+    pub fn start(settings: &Settings, upstream: Arc<Upstream>) -> Arc<Self> {
+        let since_unix = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        let epoch = Epoch { instant: Instant::now(), since_unix };
+        // The standard hasher's keys come from the operating system's random source.
+        let seed = std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), ());
+        let ingest = Arc::new(Self {
+            state: Mutex::new(State {
+                engine: Engine::new(settings.limits.clone(), epoch, seed),
+                alarm: None,
+            }),
+            timer_moved: Notify::new(),
+            abandon: CancellationToken::new(),
+            upstream,
+            log: BatchLog::new(),
+            memory: Memory::new(settings.request_memory),
+        });
+        tokio::spawn(ingest.clone().run_timer());
+        ingest
+    }
+
+    /// Dropping the future tells the engine that the client has left.
+    pub async fn write(self: &Arc<Self>, arrived: Instant, mut payload: Payload) -> Option<Answer> {
+        if payload.actions.has_unnamed && self.state.lock().engine.expects_resend(&payload) {
+            payload = run_heavy(payload.body.len(), move || {
+                payload.fingerprints();
+                payload
+            })
+            .await;
+        }
+        let (sender, receiver) = oneshot::channel();
+        let id = self.drive(|engine, now| engine.handle_request(now, arrived, payload, sender));
+        let mut stay = Stay { ingest: self, id: Some(id), receiver };
+        let answer = (&mut stay.receiver).await.ok()?;
+        stay.id = None;
+        if !answer.is_all_stored() {
+            self.drive(|engine, now| engine.handle_delivery(now, &answer, true));
+        }
+        Some(answer)
+    }
+
+    pub fn snapshot(&self) -> Snapshot {
+        self.state.lock().engine.snapshot(Instant::now())
+    }
+
+    pub fn note_deletion(&self, is_gone: impl Fn(&str) -> bool) {
+        self.state.lock().engine.handle_deletion(is_gone);
+    }
+
+    /// Holds end after `hold`, and attempts that are still out after `limit` end as unknown.
+    pub async fn drain(self: &Arc<Self>, hold: Duration, limit: Duration) {
+        self.drive(|engine, now| engine.handle_drain(now + hold));
+        tokio::time::sleep(limit).await;
+        self.abandon.cancel();
+    }
+
+    /// Makes one call to the engine, and carries out all that follows from it.
+    fn drive<T>(
+        self: &Arc<Self>,
+        call: impl FnOnce(&mut Engine<oneshot::Sender<Answer>>, Instant) -> T,
+    ) -> T {
+        let mut state = self.state.lock();
+        let State { engine, alarm } = &mut *state;
+        let now = Instant::now();
+        let result = call(engine, now);
+        // The cluster gets its next batch before the clients get their answers.
+        while let Some(batch) = engine.poll_batch(now) {
+            tokio::spawn(self.clone().attempt(batch));
+        }
+        // Sent under the lock, so that a client which leaves finds either its request or its answer.
+        while let Some((waiter, answer)) = engine.poll_answer() {
+            if let Err(answer) = waiter.send(answer) {
+                engine.handle_delivery(now, &answer, false);
+            }
+        }
+        if let Some(due) = engine.poll_timeout()
+            && alarm.is_none_or(|alarm| due < alarm)
+        {
+            *alarm = Some(due);
+            self.timer_moved.notify_one();
+        }
+        result
+    }
+
+    async fn attempt(self: Arc<Self>, batch: Batch) {
+        let started = Instant::now();
+        let delivery = self.abandon.run_until_cancelled(self.upstream.deliver(&batch)).await;
+        let mut delivery = delivery.unwrap_or_else(|| {
+            Delivery::MaybeSent(
+                Doubt::StillRunning,
+                "bulkweir shut down before the reply came".into(),
+            )
+        });
+        let mut reply_bytes = 0;
+        if let Delivery::Replied(reply) = &mut delivery {
+            reply_bytes = reply.body.len();
+            if let Some(excess) = reply_bytes.checked_sub(batch.actions() * ALLOWANCE_PER_ACTION) {
+                reply.body = self.memory.charge(std::mem::take(&mut reply.body), excess);
+            }
+        }
+        self.log.note_delivery(&batch, &delivery, started.elapsed());
+        let report = run_heavy(reply_bytes, move || batch.judge(delivery)).await;
+        self.log.note_signal(report.signal());
+        self.drive(|engine, now| engine.handle_report(now, report));
+    }
+
+    async fn run_timer(self: Arc<Self>) {
+        loop {
+            let alarm = self.state.lock().alarm;
+            let Some(alarm) = alarm else {
+                self.timer_moved.notified().await;
+                continue;
+            };
+            if tokio::time::timeout_at(alarm.into(), self.timer_moved.notified()).await.is_err() {
+                self.state.lock().alarm = None;
+                let waiters = self.memory.usage().waiters;
+                self.drive(|engine, now| {
+                    if waiters > 0 {
+                        engine.handle_memory_shortage(now);
+                    }
+                    engine.handle_timeout(now);
+                });
+            }
+        }
+    }
+}
+
+/// A client's wait for its answer.
+struct Stay<'a> {
+    ingest: &'a Arc<Ingest>,
+    /// `None` once it has the answer.
+    id: Option<RequestId>,
+    receiver: oneshot::Receiver<Answer>,
+}
+
+impl Drop for Stay<'_> {
+    fn drop(&mut self) {
+        let Some(id) = self.id else { return };
+        self.ingest.drive(|engine, now| {
+            if !engine.handle_departure(now, id)
+                && let Ok(answer) = self.receiver.try_recv()
+            {
+                engine.handle_delivery(now, &answer, false);
+            }
+        });
+    }
+}
+
+/// Runs work on `bytes` bytes: at once if they are few, else on a thread that serves no client.
+pub async fn run_heavy<T: Send + 'static>(
+    bytes: usize,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> T {
+    if bytes <= INLINE_BYTES {
+        return work();
+    }
+    match tokio::task::spawn_blocking(work).await {
+        Ok(result) => result,
+        Err(error) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),
+        // The runtime is shutting down, and will drop this task too.
+        Err(_) => std::future::pending().await,
+    }
+}

@@ -1,0 +1,151 @@
+//! The Prometheus page. The engine's counts are copied in when it is asked for, so that a write
+//! makes no metric call for them.
+
+use std::time::Duration;
+
+use metrics::{counter, describe_counter, describe_gauge, describe_histogram, gauge};
+use metrics_exporter_prometheus::{BuildError, Matcher, PrometheusBuilder, PrometheusHandle};
+
+use crate::engine::{Move, Snapshot, Tally};
+
+const SECONDS: [f64; 13] =
+    [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 2.5, 10.0, 30.0, 120.0];
+const ACTIONS: [f64; 8] = [1.0, 4.0, 16.0, 64.0, 256.0, 1024.0, 4096.0, 16384.0];
+const UPKEEP_INTERVAL: Duration = Duration::from_secs(2);
+
+const MOVES: [(Move, &str); 6] = [
+    (Move::Start, "start"),
+    (Move::GoodputRose, "goodput_rose"),
+    (Move::GoodputFlat, "goodput_flat"),
+    (Move::QueueFull, "queue_full"),
+    (Move::MemoryPressure, "memory_pressure"),
+    (Move::TooLarge, "too_large"),
+];
+
+pub struct MemoryUsage {
+    pub budget: usize,
+    pub used: usize,
+    pub waiters: usize,
+}
+
+pub struct Exposition(PrometheusHandle);
+
+impl Exposition {
+    /// Installs the process's recorder. Call it before any metric is made.
+    pub fn install() -> Result<Self, BuildError> {
+        let handle = PrometheusBuilder::new()
+            .set_buckets_for_metric(Matcher::Suffix("_seconds".into()), &SECONDS)?
+            .set_buckets_for_metric(Matcher::Suffix("_actions".into()), &ACTIONS)?
+            .install_recorder()?;
+        describe_histogram!(
+            "bulkweir_batch_duration_seconds",
+            "Time that a batch was with the cluster"
+        );
+        describe_histogram!("bulkweir_batch_actions", "Actions in a batch");
+        describe_histogram!(
+            "bulkweir_request_duration_seconds",
+            "Time from a bulk request to its answer"
+        );
+        describe_counter!(
+            "bulkweir_turned_away_total",
+            "Bulk requests refused before they were read whole"
+        );
+        describe_counter!("bulkweir_forwarded_total", "Calls other than bulk requests");
+        describe_gauge!("bulkweir_connections", "Open connections from clients");
+        let upkeep = handle.clone();
+        tokio::spawn(async move {
+            loop {
+                tokio::time::sleep(UPKEEP_INTERVAL).await;
+                upkeep.run_upkeep();
+            }
+        });
+        Ok(Self(handle))
+    }
+
+    pub fn render(&self, snapshot: &Snapshot, memory: &MemoryUsage) -> String {
+        publish_counters(&snapshot.tally);
+        publish_outcomes(&snapshot.tally);
+        publish_gauges(snapshot, memory);
+        self.0.render()
+    }
+}
+
+fn publish_counters(tally: &Tally) {
+    for (name, help, value) in [
+        ("bulkweir_received_requests_total", "Bulk requests taken in", tally.requests.received),
+        ("bulkweir_received_actions_total", "Actions taken in", tally.actions.received),
+        ("bulkweir_batches_total", "Batches sent, retries included", tally.batches),
+        (
+            "bulkweir_rejected_batches_total",
+            "Batches that met a 429 for load",
+            tally.rejected_batches,
+        ),
+        (
+            "bulkweir_merged_requests_total",
+            "Requests sent in a batch with others",
+            tally.merged_requests,
+        ),
+        ("bulkweir_sent_actions_total", "Actions sent, retries included", tally.sent_actions),
+        ("bulkweir_retried_actions_total", "Actions sent again", tally.retried_actions),
+        (
+            "bulkweir_borrowed_ids_total",
+            "Re-sent actions that got their earlier id",
+            tally.borrowed_ids,
+        ),
+        ("bulkweir_evicted_ids_total", "Ids forgotten early for lack of memory", tally.evicted_ids),
+    ] {
+        describe_counter!(name, help);
+        counter!(name).absolute(value);
+    }
+}
+
+fn publish_outcomes(Tally { requests, actions, .. }: &Tally) {
+    describe_counter!("bulkweir_requests_total", "Bulk requests that have ended, by outcome");
+    for (outcome, value) in [
+        ("itemised", requests.itemised),
+        ("relayed", requests.relayed),
+        ("refused", requests.refused),
+        ("unknown", requests.unknown),
+        ("departed", requests.departed),
+    ] {
+        counter!("bulkweir_requests_total", "outcome" => outcome).absolute(value);
+    }
+    describe_counter!("bulkweir_actions_total", "Actions that have ended, by outcome");
+    for (outcome, value) in [
+        ("stored", actions.stored),
+        ("refused", actions.refused),
+        ("not_written", actions.not_written),
+        ("unknown", actions.unknown),
+        ("departed", actions.departed),
+    ] {
+        counter!("bulkweir_actions_total", "outcome" => outcome).absolute(value);
+    }
+}
+
+fn publish_gauges(snapshot: &Snapshot, memory: &MemoryUsage) {
+    for (name, help, value) in [
+        ("bulkweir_limit", "Batches that may be in flight", snapshot.limit),
+        (
+            "bulkweir_batch_limit_bytes",
+            "Size up to which requests are merged",
+            snapshot.batch_bytes,
+        ),
+        ("bulkweir_batches_in_flight", "Batches with the cluster", snapshot.batches_in_flight),
+        ("bulkweir_waiting_requests", "Requests that wait in the proxy", snapshot.waiting_requests),
+        ("bulkweir_lanes", "Groups of requests that may share a batch", snapshot.lanes),
+        ("bulkweir_remembered_ids", "Ids kept for re-sends", snapshot.remembered_ids),
+        ("bulkweir_memory_budget_bytes", "Memory for requests and replies", memory.budget),
+        ("bulkweir_memory_used_bytes", "Memory reserved by requests and replies", memory.used),
+        ("bulkweir_memory_waiters", "Requests that wait for memory", memory.waiters),
+    ] {
+        describe_gauge!(name, help);
+        gauge!(name).set(value as f64);
+    }
+    describe_gauge!("bulkweir_oldest_wait_seconds", "Age of the oldest waiting request");
+    gauge!("bulkweir_oldest_wait_seconds").set(snapshot.oldest_wait);
+    describe_gauge!("bulkweir_limit_last_move", "1 for the reason of the limiter's last move");
+    for (step, reason) in MOVES {
+        gauge!("bulkweir_limit_last_move", "reason" => reason)
+            .set(u8::from(step == snapshot.last_move));
+    }
+}

@@ -1,0 +1,91 @@
+//! Every call that is not a bulk request: streamed both ways, unchanged.
+
+use std::convert::Infallible;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use http::header::{EXPECT, HOST, TRANSFER_ENCODING};
+use http::{Request, Response, StatusCode};
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use metrics::{Counter, counter};
+
+use super::body::Body;
+use super::respond::own_failure;
+use crate::bulk::{is_signed, remove_hop_by_hop};
+use crate::observe::Summarised;
+use crate::upstream::{Call, CallError, Upstream};
+
+#[derive(Clone)]
+pub(super) struct Forward(Arc<Shared>);
+
+struct Shared {
+    upstream: Arc<Upstream>,
+    calls: Counter,
+    failures: Summarised,
+}
+
+impl Forward {
+    pub fn new(upstream: Arc<Upstream>) -> Self {
+        let calls = counter!("bulkweir_forwarded_total");
+        Self(Arc::new(Shared { upstream, calls, failures: Summarised::default() }))
+    }
+}
+
+impl tower::Service<Request<Incoming>> for Forward {
+    type Response = Response<Body>;
+    type Error = Infallible;
+    type Future = Pin<Box<dyn Future<Output = Result<Response<Body>, Infallible>> + Send>>;
+
+    fn poll_ready(&mut self, _: &mut Context) -> Poll<Result<(), Infallible>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, request: Request<Incoming>) -> Self::Future {
+        let shared = self.0.clone();
+        shared.calls.increment(1);
+        Box::pin(async move {
+            Ok(shared.forward(request).await.unwrap_or_else(|error| shared.fail(&error)))
+        })
+    }
+}
+
+impl Shared {
+    async fn forward(&self, request: Request<Incoming>) -> Result<Response<Body>, CallError> {
+        let (mut head, body) = request.into_parts();
+        // Without this header, hyper would send a chunked GET with no body.
+        let framing = head.headers.remove(TRANSFER_ENCODING);
+        remove_hop_by_hop(&mut head.headers);
+        head.headers.extend(framing.map(|framing| (TRANSFER_ENCODING, framing)));
+        head.headers.remove(EXPECT);
+        if !is_signed(&head.headers) {
+            head.headers.remove(HOST);
+        }
+        let call = Call {
+            method: head.method,
+            path_and_query: head.uri.path_and_query().map_or("/", |both| both.as_str()),
+            headers: head.headers,
+            body: body.map_err(Into::into).boxed_unsync(),
+        };
+        let (mut head, body) = self.upstream.stream(call).await?.into_parts();
+        remove_hop_by_hop(&mut head.headers);
+        // The version is that of the client's connection, not of the cluster's.
+        head.version = Default::default();
+        Ok(Response::from_parts(head, Body::Streamed(body)))
+    }
+
+    fn fail(&self, error: &CallError) -> Response<Body> {
+        if let Some(calls) = self.failures.note() {
+            tracing::warn!(calls, "forwarded calls failed: {error}");
+        }
+        let (kind, reason) = match error {
+            CallError::NeverSent(_) => ("bulkweir_unreachable_exception", error.to_string()),
+            CallError::MaybeSent(_) => (
+                "bulkweir_unknown_outcome_exception",
+                format!("the call may have taken effect: {error}"),
+            ),
+        };
+        own_failure(StatusCode::BAD_GATEWAY, kind, &reason)
+    }
+}

@@ -1,0 +1,137 @@
+//! Puts answers and failures into HTTP, in the cluster's own shapes.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http::header::{CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER};
+use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode};
+use metrics::counter;
+
+use super::body::Body;
+use super::caller::Caller;
+use super::intake::Refusal;
+use crate::bulk::{Reply, Shape, Summary, error_body, error_object, remove_hop_by_hop};
+use crate::engine::{self, Answer};
+use crate::ingest::run_heavy;
+
+/// Items are copied below this size, so that a slow client does not keep a whole batch's reply.
+const COPY_BELOW_BYTES: usize = 2 * 1024 * 1024;
+const JSON: HeaderValue = HeaderValue::from_static("application/json; charset=UTF-8");
+const ECHOED: [HeaderName; 2] =
+    [HeaderName::from_static("x-opaque-id"), HeaderName::from_static("x-request-id")];
+
+/// The headers that the cluster returns to whoever sent them.
+pub(super) struct Echo([Option<HeaderValue>; 2]);
+
+impl Echo {
+    pub fn of(headers: &HeaderMap) -> Self {
+        Self(ECHOED.map(|name| headers.get(name).cloned()))
+    }
+
+    pub fn apply(self, headers: &mut HeaderMap) {
+        for (name, value) in ECHOED.into_iter().zip(self.0) {
+            if let Some(value) = value {
+                headers.insert(name, value);
+            }
+        }
+    }
+}
+
+pub(super) async fn to_answer(caller: &Arc<Caller>, answer: Option<Answer>) -> Response<Body> {
+    let Some(answer) = answer else {
+        let reason = "the write may have happened: bulkweir stopped before it knew";
+        return own_failure(
+            StatusCode::INTERNAL_SERVER_ERROR,
+            "bulkweir_unknown_outcome_exception",
+            reason,
+        );
+    };
+    match answer.response() {
+        engine::Response::Items { summary, items, headers } => {
+            let (caller, request) = (caller.clone(), answer.payload.body.clone());
+            let body =
+                run_heavy(items.len(), move || items_body(&caller.shape, &summary, items, request));
+            build(StatusCode::OK, (*headers).clone(), body.await)
+        }
+        // An opaque request went with its own `pretty`.
+        engine::Response::Relayed(reply) if answer.payload.is_opaque() => {
+            relay(&reply, reply.body.clone())
+        }
+        engine::Response::Relayed(reply) => {
+            relay(&reply, caller.shape.render_error(&reply.body).into_owned().into())
+        }
+        engine::Response::Refused(cause) => {
+            failure(caller.client.profile.refusal, &cause.error, &caller.shape)
+        }
+        engine::Response::Unknown(cause) => {
+            failure(StatusCode::INTERNAL_SERVER_ERROR, &cause.error, &caller.shape)
+        }
+    }
+}
+
+/// The reply keeps the `request`, and with it the memory that was reserved for both, until the
+/// client has taken it.
+fn items_body(shape: &Shape, summary: &Summary, items: Bytes, request: Bytes) -> Body {
+    struct Reserved {
+        reply: Vec<u8>,
+        _request: Bytes,
+    }
+    impl AsRef<[u8]> for Reserved {
+        fn as_ref(&self) -> &[u8] {
+            &self.reply
+        }
+    }
+    let reserved = |reply| Bytes::from_owner(Reserved { reply, _request: request });
+    if !shape.is_plain() || items.len() < COPY_BELOW_BYTES {
+        return reserved(shape.render(summary, &items)).into();
+    }
+    let mut head = Vec::new();
+    summary.write_head(&mut head);
+    Body::Pieces([head.into(), items, reserved(Summary::TAIL.into())])
+}
+
+fn relay(reply: &Reply, body: Bytes) -> Response<Body> {
+    let mut headers = reply.headers.clone();
+    remove_hop_by_hop(&mut headers);
+    headers.remove(CONTENT_LENGTH);
+    build(reply.status, headers, body.into())
+}
+
+pub(super) fn to_refusal(caller: &Caller, refusal: &Refusal) -> Response<Body> {
+    let (status, kind) = match refusal {
+        Refusal::TooLarge | Refusal::OverBudget { .. } => {
+            (StatusCode::PAYLOAD_TOO_LARGE, "bulkweir_too_large_exception")
+        }
+        Refusal::NoMemory => (caller.client.profile.refusal, "bulkweir_overloaded_exception"),
+        Refusal::Stalled => (StatusCode::REQUEST_TIMEOUT, "bulkweir_timeout_exception"),
+        Refusal::Broken(_) | Refusal::Corrupt(_) => {
+            (StatusCode::BAD_REQUEST, "bulkweir_body_exception")
+        }
+    };
+    counter!("bulkweir_turned_away_total", "status" => status.as_str().to_owned()).increment(1);
+    failure(status, &error_object(kind, &refusal.to_string(), None), &caller.shape)
+}
+
+pub(super) fn own_failure(status: StatusCode, kind: &str, reason: &str) -> Response<Body> {
+    failure(status, &error_object(kind, reason, None), &Shape::default())
+}
+
+fn failure(status: StatusCode, error: &str, shape: &Shape) -> Response<Body> {
+    let mut headers = HeaderMap::from_iter([(CONTENT_TYPE, JSON)]);
+    if matches!(status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE) {
+        headers.insert(RETRY_AFTER, HeaderValue::from_static("1"));
+    }
+    let body = error_body(status.as_u16(), error);
+    build(status, headers, shape.render_error(body.as_bytes()).into_owned().into())
+}
+
+pub(super) fn build(status: StatusCode, mut headers: HeaderMap, body: Body) -> Response<Body> {
+    // Items that the proxy worded itself come with no reply to take a type from.
+    if status == StatusCode::OK && !headers.contains_key(CONTENT_TYPE) {
+        headers.insert(CONTENT_TYPE, JSON);
+    }
+    let mut response = Response::new(body);
+    *response.status_mut() = status;
+    *response.headers_mut() = headers;
+    response
+}

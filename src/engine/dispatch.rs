@@ -75,9 +75,7 @@ impl<W> Engine<W> {
         lane.flights -= 1;
         let answered = report.rulings.iter().filter(|ruling| ruling.outcome.is_some()).count();
         let latency = now.duration_since(flight.ticket.sent_at).min(self.limiter.latency());
-        if std::env::var_os("NO_GATHER").is_none() {
-            lane.expect_back(now, answered, self.limiter.slots(), latency / 2);
-        }
+        lane.expect_back(now, answered, self.limiter.slots(), latency / 2);
     }
 
     /// A batch that is out far longer than its peers is on a stalled index. Its slot goes back to

@@ -1,5 +1,6 @@
 //! The tokio driver: feeds the engine, and carries out what it decides.
 
+mod catalog;
 mod memory;
 
 use std::sync::Arc;
@@ -9,16 +10,19 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 use tokio_util::sync::CancellationToken;
 
+use self::catalog::Catalog;
 pub use self::memory::{Memory, Permit};
 use crate::config::Settings;
 use crate::engine::{Answer, Batch, Delivery, Doubt, Engine, Epoch, Payload, RequestId, Snapshot};
 use crate::observe::BatchLog;
+use crate::targets::Change;
 use crate::upstream::Upstream;
 
 /// What is reserved for each action: its place in the tables, and its item in the reply.
 pub const ALLOWANCE_PER_ACTION: usize = 256;
 /// Work on more bytes than this would hold up an I/O thread for too long.
 const INLINE_BYTES: usize = 1024 * 1024;
+const MAX_LOOKUP_WAIT: Duration = Duration::from_secs(15);
 
 pub struct Ingest {
     state: Mutex<State>,
@@ -27,6 +31,7 @@ pub struct Ingest {
     abandon: CancellationToken,
     upstream: Arc<Upstream>,
     log: BatchLog,
+    pub catalog: Arc<Catalog>,
     pub memory: Memory,
 }
 
@@ -49,6 +54,7 @@ impl Ingest {
             }),
             timer_moved: Notify::new(),
             abandon: CancellationToken::new(),
+            catalog: Catalog::new(settings.indices.clone(), upstream.clone()),
             upstream,
             log: BatchLog::new(),
             memory: Memory::new(settings.request_memory),
@@ -59,6 +65,9 @@ impl Ingest {
 
     /// Dropping the future tells the engine that the client has left.
     pub async fn write(self: &Arc<Self>, arrived: Instant, mut payload: Payload) -> Option<Answer> {
+        // Half of the hold is left for the write itself, and a drain is not outlasted.
+        let patience = (payload.client.profile.hold / 2).min(MAX_LOOKUP_WAIT);
+        self.catalog.protect(&mut payload, Instant::now() + patience).await;
         if payload.actions.has_unnamed && self.state.lock().engine.expects_resend(&payload) {
             payload = run_heavy(payload.body.len(), move || {
                 payload.fingerprints();
@@ -81,8 +90,14 @@ impl Ingest {
         self.state.lock().engine.snapshot(Instant::now())
     }
 
-    pub fn note_deletion(&self, is_gone: impl Fn(&str) -> bool) {
-        self.state.lock().engine.handle_deletion(is_gone);
+    /// A forwarded call has changed the cluster.
+    pub fn note_change(&self, change: &Change) {
+        if change.redefines {
+            self.catalog.note_change(change);
+        }
+        if change.deletes_documents {
+            self.state.lock().engine.handle_deletion(|target| change.concerns(target));
+        }
     }
 
     /// Holds end after `hold`, and attempts that are still out after `limit` end as unknown.
@@ -137,7 +152,8 @@ impl Ingest {
             }
         }
         self.log.note_delivery(&batch, &delivery, started.elapsed());
-        let report = run_heavy(reply_bytes, move || batch.judge(delivery)).await;
+        let mut report = run_heavy(reply_bytes, move || batch.judge(delivery)).await;
+        report.lessons.drain(..).for_each(|lesson| self.catalog.learn(lesson));
         self.log.note_signal(report.signal());
         self.drive(|engine, now| engine.handle_report(now, report));
     }

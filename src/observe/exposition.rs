@@ -6,6 +6,7 @@ use std::time::Duration;
 use metrics::{counter, describe_counter, describe_gauge, describe_histogram, gauge};
 use metrics_exporter_prometheus::{BuildError, Matcher, PrometheusBuilder, PrometheusHandle};
 
+use super::TargetStatus;
 use crate::engine::{Move, Snapshot, Tally};
 
 const SECONDS: [f64; 13] =
@@ -51,6 +52,10 @@ impl Exposition {
             "Bulk requests refused before they were read whole"
         );
         describe_counter!("bulkweir_forwarded_total", "Calls other than bulk requests");
+        describe_counter!(
+            "bulkweir_rollover_repeats_total",
+            "Repeats that a rollover may have turned into second copies"
+        );
         describe_gauge!("bulkweir_connections", "Open connections from clients");
         let upkeep = handle.clone();
         tokio::spawn(async move {
@@ -62,7 +67,15 @@ impl Exposition {
         Ok(Self(handle))
     }
 
-    pub fn render(&self, snapshot: &Snapshot, memory: &MemoryUsage) -> String {
+    pub fn render(
+        &self,
+        snapshot: &Snapshot,
+        memory: &MemoryUsage,
+        targets: &[TargetStatus],
+    ) -> String {
+        describe_gauge!("bulkweir_unprotected_targets", "Targets whose id-less actions get no ids");
+        gauge!("bulkweir_unprotected_targets")
+            .set(targets.iter().filter(|it| !it.protected).count() as f64);
         publish_counters(&snapshot.tally);
         publish_outcomes(&snapshot.tally);
         publish_gauges(snapshot, memory);

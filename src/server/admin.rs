@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 use super::body::Body;
 use super::respond::build;
 use crate::ingest::Ingest;
-use crate::observe::Exposition;
+use crate::observe::{Exposition, Status};
 
 const TEXT: &str = "text/plain; charset=utf-8";
 const PROMETHEUS: &str = "text/plain; version=0.0.4; charset=utf-8";
@@ -29,9 +29,20 @@ impl Admin {
     fn page(&self, path: &str) -> (StatusCode, &'static str, String) {
         match path {
             "/metrics" => {
-                let page =
-                    self.exposition.render(&self.ingest.snapshot(), &self.ingest.memory.usage());
+                let page = self.exposition.render(
+                    &self.ingest.snapshot(),
+                    &self.ingest.memory.usage(),
+                    &self.ingest.catalog.targets(),
+                );
                 (StatusCode::OK, PROMETHEUS, page)
+            }
+            "/status" => {
+                let status = Status::new(&self.ingest.snapshot(), self.ingest.catalog.targets());
+                (
+                    StatusCode::OK,
+                    "application/json",
+                    serde_json::to_string_pretty(&status).unwrap_or_default() + "\n",
+                )
             }
             // Readiness ignores the cluster: while that is away, holding clients is the job.
             "/readyz" if self.draining.is_cancelled() => {
@@ -41,7 +52,7 @@ impl Admin {
             _ => (
                 StatusCode::NOT_FOUND,
                 TEXT,
-                "the pages here are /metrics, /healthz and /readyz\n".into(),
+                "the pages here are /status, /metrics, /healthz and /readyz\n".into(),
             ),
         }
     }

@@ -3,6 +3,7 @@
 mod admin;
 mod body;
 mod caller;
+mod changes;
 mod forward;
 mod intake;
 mod listener;
@@ -19,11 +20,12 @@ use hyper::body::Incoming;
 use hyper::service::Service;
 use metrics::{Histogram, histogram};
 use parking_lot::Mutex;
-use tower::ServiceExt;
+use tower::{ServiceBuilder, ServiceExt};
 
 pub use self::admin::Admin;
 use self::body::Body;
 use self::caller::Callers;
+use self::changes::NoticeChanges;
 use self::forward::Forward;
 pub use self::listener::Listener;
 use crate::bulk::Harmless;
@@ -34,7 +36,7 @@ use crate::upstream::Upstream;
 /// What every connection shares.
 pub struct Proxy {
     ingest: Arc<Ingest>,
-    forward: Forward,
+    forward: NoticeChanges<Forward>,
     harmless: Harmless,
     profiles: Profiles,
     request_seconds: Histogram,
@@ -43,8 +45,10 @@ pub struct Proxy {
 impl Proxy {
     pub fn new(settings: &Settings, ingest: Arc<Ingest>, upstream: Arc<Upstream>) -> Arc<Self> {
         Arc::new(Self {
+            forward: ServiceBuilder::new()
+                .layer_fn(|inner| NoticeChanges { inner, ingest: ingest.clone() })
+                .service(Forward::new(upstream)),
             ingest,
-            forward: Forward::new(upstream),
             harmless: Harmless { configured: settings.harmless_headers.clone() },
             profiles: settings.profiles.clone(),
             request_seconds: histogram!("bulkweir_request_duration_seconds"),

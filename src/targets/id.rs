@@ -3,6 +3,8 @@
 //! An id is 120 bits: 42 of milliseconds, 42 that name this process, 24 of a counter, and 12 that
 //! steering may choose. Time leads, so that new ids sort together in the cluster's term index.
 
+use std::time::Duration;
+
 use crate::bulk::{ID_LEN, Id};
 
 pub(super) const ALPHABET: &[u8; 64] =
@@ -46,6 +48,14 @@ impl IdBlock {
     }
 }
 
+/// When one of our ids was made, since the Unix epoch.
+pub fn minted_at(id: &Id) -> Duration {
+    let digit = |character| ALPHABET.iter().position(|it| it == character).unwrap_or(0) as u64;
+    Duration::from_millis(
+        id[..7].iter().fold(0, |millis, character| millis * 64 + digit(character)),
+    )
+}
+
 /// Writes the low bits of `value`, six to a character.
 fn encode(text: &mut [u8], mut value: u64) {
     for character in text.iter_mut().rev() {
@@ -75,6 +85,7 @@ mod tests {
         ];
         let decoded = ids.map(|id| URL_SAFE_NO_PAD.decode(id).unwrap());
         assert!(decoded.is_sorted_by(|a, b| a < b));
+        assert_eq!(minted_at(&ids[4]), Duration::from_millis(1_800_000_000_005));
     }
 
     #[test]

@@ -1,5 +1,6 @@
 //! The cluster: its nodes, the connections to them, and what comes back.
 
+mod lookup;
 mod tls;
 
 use std::convert::Infallible;
@@ -19,6 +20,7 @@ use hyper_util::client::legacy::Client;
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::{TokioExecutor, TokioTimer};
 
+pub use self::lookup::{Found, LibraryCache, Lookup, Miss};
 pub use self::tls::TlsError;
 use crate::bulk::Reply;
 use crate::config::{NodeUrl, Settings};

@@ -74,6 +74,9 @@ impl Call<'_> {
                 ok(lookups::state(self.catalog, None, flavour))
             }
             ("GET", ["_cluster", "state", _, name]) => {
+                if self.request.param("ignore_unavailable").as_deref() == Some("false") {
+                    self.catalog.existing(&super::catalog::date_math(name))?;
+                }
                 ok(lookups::state(self.catalog, Some(name), flavour))
             }
             ("GET", ["_resolve", "index", name]) => {

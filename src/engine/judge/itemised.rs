@@ -1,5 +1,7 @@
 //! Rulings for a batch that got one item for each action.
 
+use std::sync::Arc;
+
 use super::attempt::Attempt;
 use super::fates::{Fate, Sent, make_safe};
 use super::{Finding, Lesson, Report};
@@ -8,6 +10,7 @@ use crate::engine::batch::Batch;
 use crate::engine::limiter::Signal;
 use crate::engine::progress::{Ending, Failure};
 use crate::engine::verdict::{Pressure, Verdict, judge_item};
+use crate::targets::minted_at;
 
 const SUPERSEDED: &str =
     "not written, and not retried: a later action has already replaced this document";
@@ -31,13 +34,12 @@ pub(super) fn judge(batch: Batch, reply: &Reply, items: &Items) -> Report {
     make_safe(&mut sent);
 
     for (it, item) in sent.iter().zip(&items.list) {
-        rule(&mut attempts[it.part], it, item);
-        let target = it.action().target();
-        let is_learnt = |it: &Lesson| it.target == target && it.finding == Finding::RejectsIds;
-        if it.verdict == Verdict::IdRefused && !report.lessons.last().is_some_and(is_learnt) {
+        let attempt = &mut attempts[it.part];
+        if let Some(finding) = finding(it, item, attempt) {
             let payload = batch.excerpts[it.part].payload.clone();
-            report.lessons.push(Lesson { payload, target, finding: Finding::RejectsIds });
+            note(&mut report.lessons, Lesson { payload, target: it.action().target(), finding });
         }
+        rule(attempt, it, item);
     }
     let pressure = |it: &Sent| match it.verdict {
         Verdict::NotWritten(pressure) => Some(pressure),
@@ -72,6 +74,33 @@ fn verdict_for(it: &Sent, item: &Item, attempt: &Attempt) -> Verdict {
             Verdict::Refused
         }
         verdict => verdict,
+    }
+}
+
+fn finding(it: &Sent, item: &Item, attempt: &Attempt) -> Option<Finding> {
+    if it.verdict == Verdict::IdRefused {
+        return Some(Finding::RefusedId);
+    }
+    let position = it.pick.position;
+    let is_repeat = attempt.progress.standings[position].maybe_written
+        || it.payload.borrowed_id(position).is_some();
+    if !is_repeat || item.result != Some("created") {
+        return None;
+    }
+    let minted = minted_at(&it.payload.id(position)?);
+    Some(Finding::RepeatCreated { index: item.index_name()?, minted, count: 1 })
+}
+
+/// Folds a run of like lessons into one.
+fn note(lessons: &mut Vec<Lesson>, lesson: Lesson) {
+    let is_same_target = |last: &&mut Lesson| {
+        Arc::ptr_eq(&last.payload, &lesson.payload) && last.target == lesson.target
+    };
+    match (lessons.last_mut().filter(is_same_target).map(|last| &mut last.finding), &lesson.finding)
+    {
+        (Some(Finding::RefusedId), Finding::RefusedId) => {}
+        (Some(Finding::RepeatCreated { count, .. }), Finding::RepeatCreated { .. }) => *count += 1,
+        _ => lessons.push(lesson),
     }
 }
 

@@ -7,6 +7,7 @@ mod itemised;
 mod whole;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use http::header::{CONTENT_ENCODING, CONTENT_LENGTH, DATE, SET_COOKIE, WARNING};
 use http::{HeaderMap, StatusCode};
@@ -58,8 +59,15 @@ pub struct Lesson {
 pub enum Finding {
     /// The concrete index that a document went to.
     WroteTo(String),
-    /// The target refused the proxy's id, or stored the document under another.
-    RejectsIds,
+    /// Repeats that did not meet an earlier attempt, which a rollover would explain.
+    RepeatCreated {
+        index: String,
+        minted: Duration,
+        count: u64,
+    },
+    RefusedId,
+    /// A pipeline stored the document under another id than the proxy's.
+    ReplacedId,
 }
 
 impl Batch {
@@ -155,8 +163,8 @@ impl Report {
         };
         let id = payload.id(pick.position).filter(|_| pick.with_id);
         let finding = match item.index_name() {
-            _ if item.error.is_some() || item.result != Some("created") => return,
-            _ if id.is_some_and(|id| !item.has_id(&id)) => Finding::RejectsIds,
+            _ if item.error.is_some() || item.result == Some("noop") => return,
+            _ if id.is_some_and(|id| !item.has_id(&id)) => Finding::ReplacedId,
             Some(index) => Finding::WroteTo(index),
             None => return,
         };

@@ -1,0 +1,145 @@
+//! What is known about one target for one credential, and when to ask again.
+
+use std::time::{Duration, Instant, SystemTime};
+
+use tokio::sync::watch;
+
+use crate::bulk::Digest;
+use crate::targets::{Exposure, Protection};
+
+/// After this, facts are still used while they are fetched again.
+const FRESH: Duration = Duration::from_secs(30);
+/// After this, a write waits for new ones: they have not been kept up.
+const OUTDATED: Duration = Duration::from_secs(90);
+/// How long writes wait for a look-up, counted from when it was first needed.
+pub(super) const PATIENCE: Duration = Duration::from_secs(3);
+const RETRY_AFTER: Duration = Duration::from_secs(1);
+const REJECTION_MEMORY: Duration = Duration::from_secs(60 * 60);
+
+#[derive(Clone, Debug, Eq, PartialEq)]
+pub(super) struct Key {
+    pub credentials: Digest,
+    pub target: Box<str>,
+    pub pipeline: Option<Box<str>>,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Facts {
+    pub protection: Result<Protection, Exposure>,
+    /// Why a target that was to be steered is not.
+    pub unsteered: Option<Exposure>,
+    /// The concrete indices that these facts are about.
+    pub indices: Vec<String>,
+}
+
+pub(super) struct Entry {
+    pub key: Key,
+    facts: Facts,
+    /// When `facts` were asked for. `None` if they are known to be out of date.
+    asked: Option<Instant>,
+    /// Counts the changes, so that a look-up which ran during one is not trusted.
+    pub generation: u64,
+    /// Closed when the look-up under way ends.
+    pub looking: Option<watch::Receiver<()>>,
+    /// Set while writes are waiting, or have given up waiting.
+    pub wait_until: Option<Instant>,
+    next_look: Instant,
+    rejects_ids_until: Option<Instant>,
+    last_index: Option<String>,
+    rolled_over: Option<SystemTime>,
+}
+
+impl Entry {
+    pub fn new(key: Key, now: Instant) -> Self {
+        Self {
+            key,
+            facts: Facts {
+                protection: Err(Exposure::NoAnswer),
+                unsteered: None,
+                indices: Vec::new(),
+            },
+            asked: None,
+            generation: 0,
+            looking: None,
+            wait_until: None,
+            next_look: now,
+            rejects_ids_until: None,
+            last_index: None,
+            rolled_over: None,
+        }
+    }
+
+    pub fn facts(&self) -> &Facts {
+        &self.facts
+    }
+
+    pub fn protection(&self, now: Instant) -> Result<&Protection, &Exposure> {
+        match self.rejects_ids_until.is_some_and(|until| now < until) {
+            true => Err(&Exposure::RejectsIds),
+            false => self.facts.protection.as_ref(),
+        }
+    }
+
+    fn is_older_than(&self, now: Instant, age: Duration) -> bool {
+        self.asked.is_none_or(|asked| now >= asked + age)
+    }
+
+    pub fn needs_look(&self, now: Instant) -> bool {
+        self.is_older_than(now, FRESH) && self.looking.is_none() && now >= self.next_look
+    }
+
+    /// Until when a write should wait for the look-up under way.
+    pub fn wait(&mut self, now: Instant) -> Option<(watch::Receiver<()>, Instant)> {
+        let looking = self.looking.clone().filter(|_| self.is_older_than(now, OUTDATED))?;
+        let until = *self.wait_until.get_or_insert(now + PATIENCE);
+        (now < until).then_some((looking, until))
+    }
+
+    /// `None` if the cluster did not answer. The old facts then stand, since overload is when ids
+    /// matter.
+    pub fn finish_look(&mut self, now: Instant, started: (Instant, u64), facts: Option<Facts>) {
+        self.looking = None;
+        let Some(facts) = facts else {
+            self.next_look = now + RETRY_AFTER;
+            return;
+        };
+        self.facts = facts;
+        if started.1 == self.generation {
+            (self.asked, self.wait_until) = (Some(started.0), None);
+        }
+    }
+
+    pub fn outdate(&mut self, now: Instant) {
+        (self.asked, self.wait_until, self.next_look) = (None, None, now);
+        self.generation += 1;
+    }
+
+    /// The target may be a different thing now.
+    pub fn redefine(&mut self, now: Instant) {
+        self.rejects_ids_until = None;
+        self.outdate(now);
+    }
+
+    pub fn note_rejection(&mut self, now: Instant) {
+        self.rejects_ids_until = Some(now + REJECTION_MEMORY);
+    }
+
+    pub fn note_write(&mut self, now: Instant, index: String) {
+        if self.last_index.as_ref() == Some(&index) {
+            return;
+        }
+        let is_described = self.facts.indices.contains(&index);
+        if self.last_index.is_some() || (!is_described && !self.facts.indices.is_empty()) {
+            self.rolled_over = Some(SystemTime::now());
+        }
+        // Without ids, a pipeline may send every document somewhere else.
+        if !is_described && self.asked.is_some() && self.facts.protection.is_ok() {
+            self.outdate(now);
+        }
+        self.last_index = Some(index);
+    }
+
+    pub fn has_rolled_over_since(&self, time: SystemTime) -> bool {
+        self.rolled_over.is_some_and(|rolled_over| rolled_over >= time)
+    }
+}

@@ -1,0 +1,215 @@
+//! A cache of which targets take ids. It is kept for each credential apart, so that no client is
+//! served by what another was allowed to read.
+
+mod entry;
+mod survey;
+
+use std::hash::BuildHasher;
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+use std::time::{Instant, SystemTime};
+
+use foldhash::quality::RandomState;
+use lru::LruCache;
+use metrics::{Counter, counter};
+use parking_lot::Mutex;
+use tokio::sync::{Semaphore, watch};
+
+use self::entry::{Entry, Key};
+use self::survey::Tenant;
+use crate::bulk::{Digest, Identity, Route, Target};
+use crate::config::{Ids, IndexRules};
+use crate::engine::{Finding, Lesson, Payload};
+use crate::observe::{Summarised, TargetStatus};
+use crate::targets::{Change, Protection};
+use crate::upstream::Upstream;
+
+const MAX_TARGETS: NonZeroUsize = NonZeroUsize::new(8192).unwrap();
+const MAX_TENANTS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
+const MAX_LOOKUPS_AT_ONCE: usize = 16;
+/// No index has a longer name, even in date math, and no pipeline in practice.
+const MAX_NAME_BYTES: usize = 512;
+
+pub struct Catalog {
+    state: Mutex<State>,
+    hasher: RandomState,
+    rules: IndexRules,
+    upstream: Arc<Upstream>,
+    lookups: Semaphore,
+    warnings: Summarised,
+    rollover_repeats: Counter,
+}
+
+struct State {
+    /// By the hash of the key, so that a write can find its entry without allocating.
+    entries: LruCache<u64, Entry>,
+    tenants: LruCache<Digest, Arc<Tenant>>,
+    library_changed: Instant,
+}
+
+impl Catalog {
+    pub fn new(rules: IndexRules, upstream: Arc<Upstream>) -> Arc<Self> {
+        let (mut entries, mut tenants) = (LruCache::unbounded(), LruCache::unbounded());
+        // Made with their bounds, they would take all of that memory at once.
+        entries.resize(MAX_TARGETS);
+        tenants.resize(MAX_TENANTS);
+        Arc::new(Self {
+            state: Mutex::new(State { entries, tenants, library_changed: Instant::now() }),
+            hasher: RandomState::default(),
+            rules,
+            upstream,
+            lookups: Semaphore::new(MAX_LOOKUPS_AT_ONCE),
+            warnings: Summarised::default(),
+            rollover_repeats: counter!("bulkweir_rollover_repeats_total"),
+        })
+    }
+
+    /// Says for each target of `payload` whether it takes ids. Waits for look-ups, but not past
+    /// `deadline`.
+    pub async fn protect(self: &Arc<Self>, payload: &mut Payload, deadline: Instant) {
+        if !payload.actions.has_unnamed || payload.must_go_alone() {
+            return;
+        }
+        let actions = &payload.actions;
+        let mut needs_ids = vec![!actions.has_named; actions.targets.len()];
+        if actions.has_named {
+            for action in
+                actions.list.iter().filter(|it| matches!(it.identity, Identity::Unnamed { .. }))
+            {
+                needs_ids[action.target()] = true;
+            }
+        }
+        let mut waits = Vec::new();
+        let mut protections = vec![Protection::default(); needs_ids.len()];
+        // Every look-up is started before any is awaited.
+        for (at, target) in actions.targets.iter().enumerate().filter(|(at, _)| needs_ids[*at]) {
+            let wait;
+            (protections[at], wait) = self.consult(&payload.route, target);
+            waits.extend(wait.map(|_| at));
+        }
+        for at in waits {
+            loop {
+                let wait;
+                (protections[at], wait) = self.consult(&payload.route, &actions.targets[at]);
+                let Some((mut looking, until)) = wait.filter(|_| Instant::now() < deadline) else {
+                    break;
+                };
+                _ = tokio::time::timeout_at(until.min(deadline).into(), looking.changed()).await;
+            }
+        }
+        payload.protections = protections;
+    }
+
+    /// What is known now, and the look-up that is worth waiting for, if any.
+    fn consult(
+        self: &Arc<Self>,
+        route: &Arc<Route>,
+        target: &Target,
+    ) -> (Protection, Option<(watch::Receiver<()>, Instant)>) {
+        let pipeline = pipeline_of(route, target);
+        if target.name.len().max(pipeline.map_or(0, str::len)) > MAX_NAME_BYTES {
+            return (Protection::default(), None);
+        }
+        let (slot, now) = (self.slot(route, target), Instant::now());
+        let is_its = |entry: &&mut Entry| {
+            let key = &entry.key;
+            key.credentials == route.credentials
+                && key.target == target.name
+                && key.pipeline.as_deref() == pipeline
+        };
+        let mut state = self.state.lock();
+        let entry = match state.entries.get_mut(&slot).filter(is_its) {
+            Some(entry) => entry,
+            None => {
+                let key = Key {
+                    credentials: route.credentials,
+                    target: target.name.clone(),
+                    pipeline: pipeline.map(Into::into),
+                };
+                state.entries.pop(&slot);
+                state.entries.get_or_insert_mut(slot, || Entry::new(key, now))
+            }
+        };
+        if entry.needs_look(now) {
+            let (done, looking) = watch::channel(());
+            entry.looking = Some(looking);
+            tokio::spawn(self.clone().look_up(slot, entry.key.clone(), route.clone(), done));
+        }
+        (entry.protection(now).cloned().unwrap_or_default(), entry.wait(now))
+    }
+
+    fn slot(&self, route: &Route, target: &Target) -> u64 {
+        self.hasher.hash_one((route.credentials, &target.name, pipeline_of(route, target)))
+    }
+
+    pub fn learn(&self, Lesson { payload, target, finding }: Lesson) {
+        let (target, now) = (&payload.actions.targets[target], Instant::now());
+        let mut state = self.state.lock();
+        let Some(entry) = state.entries.peek_mut(&self.slot(&payload.route, target)) else {
+            return;
+        };
+        match finding {
+            // With `always`, a pipeline that replaces some ids is the operator's choice.
+            Finding::ReplacedId if self.rules.ids(&target.name) == Ids::Always => {}
+            Finding::ReplacedId | Finding::RefusedId => {
+                entry.note_rejection(now);
+                self.warn_if_exposed(entry);
+            }
+            Finding::WroteTo(index) => entry.note_write(now, index),
+            Finding::RepeatCreated { index, minted, count } => {
+                entry.note_write(now, index);
+                if entry.has_rolled_over_since(SystemTime::UNIX_EPOCH + minted) {
+                    self.rollover_repeats.increment(count);
+                }
+            }
+        }
+    }
+
+    pub fn note_change(&self, change: &Change) {
+        let now = Instant::now();
+        let mut state = self.state.lock();
+        if change.concerns_all() {
+            state.library_changed = now;
+        }
+        for (_, entry) in &mut state.entries {
+            if change.concerns(&entry.key.target)
+                || entry.facts().indices.iter().any(|it| change.concerns(it))
+            {
+                entry.redefine(now);
+            }
+        }
+    }
+
+    /// The most recently used first.
+    pub fn targets(&self) -> Vec<TargetStatus> {
+        let now = Instant::now();
+        let describe = |(_, entry): (_, &Entry)| {
+            let (key, unsteered) = (&entry.key, entry.facts().unsteered.as_ref());
+            TargetStatus::new(
+                &key.target,
+                key.pipeline.as_deref(),
+                entry.protection(now),
+                unsteered,
+            )
+        };
+        self.state.lock().entries.iter().map(describe).collect()
+    }
+
+    fn warn_if_exposed(&self, entry: &Entry) {
+        if let Err(cause) = entry.protection(Instant::now())
+            && let Some(targets) = self.warnings.note()
+        {
+            let (latest, remedy) = (&*entry.key.target, cause.remedy());
+            tracing::warn!(
+                targets,
+                ?latest,
+                remedy,
+                "a target is unprotected from duplicates: {cause}"
+            );
+        }
+    }
+}
+
+fn pipeline_of<'a>(route: &'a Route, target: &'a Target) -> Option<&'a str> {
+    target.pipeline.as_deref().or(route.endpoint.pipeline.as_deref())
+}

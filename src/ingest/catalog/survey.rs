@@ -1,0 +1,124 @@
+//! One look-up, from its turn to its entry in the catalog.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tokio::sync::{Semaphore, watch};
+
+use super::Catalog;
+use super::entry::{Entry, Facts, Key, PATIENCE};
+use crate::bulk::Route;
+use crate::config::Ids;
+use crate::targets::{Exposure, Protection, Takes};
+use crate::upstream::{Found, LibraryCache, Lookup, Miss};
+
+/// So that one client's thousand new indices do not hold up another's first.
+const LOOKUPS_PER_TENANT: usize = 4;
+const RECONNECT_PAUSE: Duration = Duration::from_millis(200);
+const RECONNECT_LIMIT: Duration = Duration::from_secs(30);
+
+/// What the look-ups under one credential share.
+pub(super) struct Tenant {
+    turns: Semaphore,
+    library: LibraryCache,
+}
+
+impl Catalog {
+    /// Dropping `done` wakes the writes that wait.
+    pub(super) async fn look_up(
+        self: Arc<Self>,
+        slot: u64,
+        key: Key,
+        route: Arc<Route>,
+        done: watch::Sender<()>,
+    ) {
+        let new_tenant = || {
+            Arc::new(Tenant {
+                turns: Semaphore::new(LOOKUPS_PER_TENANT),
+                library: LibraryCache::default(),
+            })
+        };
+        let tenant = self.state.lock().tenants.get_or_insert(key.credentials, new_tenant).clone();
+        let credentials = route.credential_headers();
+        let give_up = Instant::now() + RECONNECT_LIMIT;
+        let (started, facts) = loop {
+            let turn = async { (tenant.turns.acquire().await, self.lookups.acquire().await) };
+            // Once its entry has been pushed out of the cache, nobody needs the answer.
+            let turn = tokio::select! {
+                turn = turn => turn,
+                () = done.closed() => return,
+            };
+            let Some(generation) = self.with_entry(slot, &key, |entry| entry.generation) else {
+                return;
+            };
+            let started = (Instant::now(), generation);
+            let library_changed = self.state.lock().library_changed;
+            let lookup = Lookup {
+                upstream: &self.upstream,
+                credentials: &credentials,
+                library: &tenant.library,
+                library_changed,
+            };
+            let facts = self.survey(&lookup, &key).await;
+            drop(turn);
+            if !matches!(facts, Err(Miss::Unreachable)) || Instant::now() >= give_up {
+                break (started, facts.ok());
+            }
+            // The write could not go either, so waiting costs it nothing.
+            self.with_entry(slot, &key, |entry| entry.wait_until = Some(Instant::now() + PATIENCE));
+            tokio::time::sleep(RECONNECT_PAUSE).await;
+        };
+        self.with_entry(slot, &key, |entry| {
+            let before = entry.facts().protection.clone().err();
+            entry.finish_look(Instant::now(), started, facts);
+            let after = entry.facts().protection.as_ref().err();
+            if after != before.as_ref() && after != Some(&Exposure::SwitchedOff) {
+                self.warn_if_exposed(entry);
+            }
+        });
+    }
+
+    fn with_entry<T>(&self, slot: u64, key: &Key, work: impl FnOnce(&mut Entry) -> T) -> Option<T> {
+        self.state.lock().entries.peek_mut(&slot).filter(|entry| entry.key == *key).map(work)
+    }
+
+    /// Fails only if the cluster did not answer.
+    async fn survey(&self, lookup: &Lookup<'_>, key: &Key) -> Result<Facts, Miss> {
+        let ids = self.rules.ids(&key.target);
+        let found = match ids {
+            Ids::Never => Err(Exposure::SwitchedOff),
+            // Steering has the only use for a look-up here.
+            Ids::Always if !self.rules.is_steered(&key.target) => Ok(Found::Indices(Vec::new())),
+            Ids::Always | Ids::Auto => answered(lookup.find(&key.target).await)?,
+        };
+        let takes = match &found {
+            _ if ids == Ids::Always => Ok(Takes::Ids),
+            Ok(found) => answered(lookup.takes(found, key.pipeline.as_deref()).await)?,
+            Err(exposure) => Err(exposure.clone()),
+        };
+        let indices = match &found {
+            Ok(Found::Indices(indices)) => indices.iter().map(|index| index.name.clone()).collect(),
+            _ => Vec::new(),
+        };
+        let is_steered = self.rules.is_steered(&key.target)
+            || indices.iter().any(|it| self.rules.is_steered(it));
+        let shards = match found {
+            _ if !is_steered || takes.is_err() => Ok(None),
+            Ok(found) => answered(lookup.shard_map(&found).await)?,
+            Err(exposure) => Err(exposure),
+        };
+        let unsteered = shards.as_ref().err().cloned();
+        let protection =
+            takes.map(|takes| Protection { takes, shards: shards.ok().flatten().map(Arc::new) });
+        Ok(Facts { protection, unsteered, indices })
+    }
+}
+
+/// Separates a refusal, which is an answer, from having none.
+fn answered<T>(result: Result<T, Miss>) -> Result<Result<T, Exposure>, Miss> {
+    match result {
+        Ok(value) => Ok(Ok(value)),
+        Err(Miss::Exposed(exposure)) => Ok(Err(exposure)),
+        Err(miss) => Err(miss),
+    }
+}

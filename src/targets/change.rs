@@ -1,0 +1,79 @@
+//! Which forwarded calls outdate what is known about targets.
+
+use http::Method;
+use percent_encoding::percent_decode_str;
+use wildmatch::WildMatchPattern;
+
+#[derive(Debug)]
+pub struct Change {
+    /// `None` if any target may be concerned.
+    names: Option<Vec<WildMatchPattern<'*', '\0'>>>,
+    pub redefines: bool,
+    pub deletes_documents: bool,
+}
+
+impl Change {
+    pub fn of(method: &Method, path: &str) -> Option<Self> {
+        if !matches!(*method, Method::PUT | Method::POST | Method::DELETE) {
+            return None;
+        }
+        let mut segments = path.split('/').filter(|segment| !segment.is_empty());
+        let (first, second) = (segments.next()?, segments.next());
+        let is_delete = method == Method::DELETE;
+        let (names, redefines, deletes_documents) = match (first, second) {
+            _ if path.contains("/_simulate") => return None,
+            ("_data_stream", Some(names)) if is_delete => (Some(names), true, true),
+            ("_ingest", Some("pipeline"))
+            | ("_index_template" | "_component_template" | "_template" | "_data_stream", _)
+            | ("_aliases" | "_alias" | "_settings" | "_mapping", _)
+            | (_, Some("_alias" | "_aliases" | "_split" | "_shrink" | "_clone")) => {
+                (None, true, false)
+            }
+            (names, Some("_delete_by_query")) => (Some(names), false, true),
+            (names, Some("_settings" | "_mapping" | "_mappings" | "_rollover")) => {
+                (Some(names), true, false)
+            }
+            (names, None) if names == "_all" || !names.starts_with('_') => {
+                (Some(names), true, is_delete)
+            }
+            _ => return None,
+        };
+        let names = names.filter(|names| *names != "_all").map(|names| {
+            percent_decode_str(names)
+                .decode_utf8_lossy()
+                .split(',')
+                .map(WildMatchPattern::new)
+                .collect()
+        });
+        Some(Self { names, redefines, deletes_documents })
+    }
+
+    pub fn concerns_all(&self) -> bool {
+        self.names.is_none()
+    }
+
+    pub fn concerns(&self, name: &str) -> bool {
+        self.names.as_ref().is_none_or(|names| names.iter().any(|pattern| pattern.matches(name)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn calls_are_sorted_by_what_they_outdate() {
+        let effect = |method, path| {
+            Change::of(&method, path)
+                .map(|it| (it.concerns("logs-1"), it.redefines, it.deletes_documents))
+        };
+        assert_eq!(effect(Method::PUT, "/_ingest/pipeline/p"), Some((true, true, false)));
+        assert_eq!(effect(Method::PUT, "/other/_settings"), Some((false, true, false)));
+        assert_eq!(effect(Method::DELETE, "/a%2Clogs-*"), Some((true, true, true)));
+        assert_eq!(effect(Method::POST, "/_all/_delete_by_query"), Some((true, false, true)));
+        for path in ["/logs-1/_search", "/_search", "/logs-1/_doc", "/_ingest/pipeline/p/_simulate"]
+        {
+            assert_eq!(effect(Method::POST, path), None, "{path}");
+        }
+    }
+}

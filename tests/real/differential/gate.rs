@@ -2,6 +2,7 @@
 //! makes the proxy merge on any machine, without the load that would otherwise take.
 
 use std::net::SocketAddr;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use tokio::io::{self, AsyncReadExt, AsyncWriteExt};
@@ -17,6 +18,7 @@ pub struct Gate {
 struct Shared {
     /// Write-locked while the gate is shut.
     passage: RwLock<()>,
+    is_holding: AtomicBool,
     requests: Mutex<Vec<String>>,
 }
 
@@ -38,9 +40,15 @@ impl Gate {
         format!("http://{}", self.addr)
     }
 
-    /// Nothing reaches the cluster until the guard is dropped.
+    /// No write reaches the cluster until the guard is dropped. Look-ups pass.
     pub async fn shut(&self) -> RwLockWriteGuard<'_, ()> {
+        self.shared.is_holding.store(false, Ordering::SeqCst);
         self.shared.passage.write().await
+    }
+
+    /// Whether a write has arrived since the gate was shut.
+    pub fn is_holding(&self) -> bool {
+        self.shared.is_holding.load(Ordering::SeqCst)
     }
 
     /// The requests that the cluster has answered since the last call.
@@ -62,7 +70,10 @@ async fn relay(mut proxy: TcpStream, upstream: SocketAddr, shared: Arc<Shared>) 
                 if bytes.is_empty() {
                     return Ok(());
                 }
-                drop(shared.passage.read().await);
+                if !bytes.starts_with(b"GET /_") && !bytes.starts_with(b"POST /_index_template") {
+                    shared.is_holding.store(true, Ordering::SeqCst);
+                    drop(shared.passage.read().await);
+                }
                 request.extend_from_slice(bytes);
                 node.write_all(bytes).await?;
             }

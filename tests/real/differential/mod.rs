@@ -13,7 +13,7 @@ use std::time::Duration;
 use tokio::time::sleep;
 
 use crate::cluster::{Cluster, Node, Port, unique_name};
-use crate::support::{Connection, Failure, Proxy, Reply, Request, Serve};
+use crate::support::{Connection, Failure, Proxy, Reply, Request, Serve, eventually};
 use case::Case;
 use gate::Gate;
 use neighbours::Neighbour;
@@ -180,6 +180,7 @@ impl Route {
             sleep(PAUSE).await;
         };
         join(0..AHEAD).await;
+        eventually("a neighbour reaches the gate", async || self.gate.is_holding()).await;
         let mut connection = post(&case.request).await;
         sleep(PAUSE).await;
         join(AHEAD..AHEAD + BEHIND).await;

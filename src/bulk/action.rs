@@ -1,7 +1,9 @@
 //! What is known about a request's actions. They are offsets into its body, never copies.
 
+use std::hash::BuildHasher;
 use std::ops::Range;
 
+use foldhash::quality::FixedState;
 use serde::Deserialize;
 
 #[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq)]
@@ -101,6 +103,13 @@ pub struct Actions {
     pub returns_source: bool,
     /// Holds update bodies or keys that only some servers know, so parsing may still fail.
     pub may_fail_parsing: bool,
-    /// Some action line names a pipeline.
-    pub names_pipeline: bool,
+}
+
+impl Actions {
+    /// The same for the same targets in any order.
+    pub fn targets_hash(&self) -> u64 {
+        self.targets
+            .iter()
+            .fold(0, |sum, target| sum.wrapping_add(FixedState::default().hash_one(target)))
+    }
 }

@@ -99,7 +99,6 @@ impl Reader<'_> {
         };
         self.actions.returns_source |= line.returns_source;
         self.actions.may_fail_parsing |= line.has_dialect_key || line.op == Op::Update;
-        self.actions.names_pipeline |= line.pipeline.is_some();
         let effect = match line.op {
             _ if line.is_versioned => Effect::Versioned,
             Op::Index | Op::Delete => Effect::Replaces,

@@ -42,7 +42,7 @@ pub struct Layer {
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     #[serde(deserialize_with = "one_or_many")]
     pub harmless_header: Option<Vec<Header>>,
-    /// Requests are merged up to this size [default: 2MiB]
+    /// The limiter merges requests up to this size at most [default: 8MiB]
     #[arg(long, value_name = "SIZE")]
     pub batch_size: Option<Size>,
     /// The limiter keeps at least this many slots for batches [default: 1]

@@ -18,6 +18,8 @@ pub use self::rules::{Ids, IndexRules, Profiles};
 use crate::engine::Limits;
 
 const MIB: usize = 1024 * 1024;
+/// The limiter leaves batches at least this large. Only a rejection takes them lower.
+const SMALLEST_USEFUL_BATCH: usize = 128 * 1024;
 /// The ids that are remembered for re-sends get this part of the memory budget.
 const RESEND_DIVISOR: usize = 16;
 
@@ -66,7 +68,7 @@ impl Settings {
         };
         let memory = layer.memory.map_or(256 * MIB, |size| size.0);
         require(memory >= 16 * MIB, "memory", "at least 16MiB")?;
-        let batch_bytes = layer.batch_size.map_or(2 * MIB, |size| size.0);
+        let batch_bytes = layer.batch_size.map_or(8 * MIB, |size| size.0);
         require((1024..=100 * MIB).contains(&batch_bytes), "batch_size", "from 1KiB to 100MiB")?;
         let min_in_flight = layer.min_in_flight.map_or(1, |count| count.0);
         let in_flight =
@@ -93,7 +95,11 @@ impl Settings {
             nodes: urls.iter().map(|url| NodeUrl::parse(url)).collect::<Result<_, _>>()?,
             ca_file: layer.ca_file,
             request_memory: memory - resend_bytes,
-            limits: Limits { in_flight, batch_bytes, resend_bytes },
+            limits: Limits {
+                in_flight,
+                batch_bytes: SMALLEST_USEFUL_BATCH.min(batch_bytes)..=batch_bytes,
+                resend_bytes,
+            },
             attempt_timeout,
             max_connections: layer.max_connections.map_or(16_384, |count| count.0),
             threads: layer.threads.map_or((cores / 4).clamp(1, 4), |count| count.0),

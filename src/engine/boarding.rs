@@ -68,6 +68,9 @@ impl<W> Engine<W> {
         let mut awaited_on_board: HashMap<RequestId, usize> = HashMap::default();
         while let Some(id) = self.next_in_line(lane, &mut followers) {
             if !room.admit(&self.requests[id]) {
+                if room.bytes + self.requests[id].bytes() > max_bytes {
+                    self.limiter.note_full();
+                }
                 break;
             }
             self.step_out(id);
@@ -142,9 +145,8 @@ impl<W> Engine<W> {
         }
         let aims: Vec<Arc<Aim>> = (steered.iter())
             .map(|(map, bytes)| {
-                self.steering
-                    .aim(map, *bytes, bytes.div_ceil(BYTES_PER_SHARD), &mut self.rng)
-                    .into()
+                let spread = self.limiter.spread(map.shards()).max(bytes.div_ceil(BYTES_PER_SHARD));
+                self.steering.aim(map, *bytes, spread, &mut self.rng).into()
             })
             .collect();
 

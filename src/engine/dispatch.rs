@@ -5,104 +5,175 @@ use std::time::{Duration, Instant};
 use super::batch::Batch;
 use super::judge::Report;
 use super::limiter::Signal;
-use super::queue::LaneKey;
+use super::queue::{Lane, LaneKey};
 use super::{Engine, Flight};
 
 /// A batch is overdue when it has been out this long, and this many times longer than usual.
 const OVERDUE_AFTER: Duration = Duration::from_millis(250);
 const OVERDUE_FACTOR: u32 = 4;
+/// What a lane may have out beyond the limit once its batches are overdue: enough to get past one
+/// lost batch, too little to pile onto a stalled index.
+const OVERDUE_PER_LANE: usize = 2;
 /// How long a lane with nothing in flight waits for a slot while the cluster rejects nothing.
 const PATIENCE: Duration = Duration::from_secs(1);
+/// Slots are opened for such lanes only after this long without a rejection.
+const CALM: Duration = Duration::from_secs(30);
+
+/// On what terms a batch is in flight.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(super) enum Seat {
+    Slot,
+    /// The one place beside the limit, on which small requests pass a backfill.
+    Express,
+    /// Has had to give its place back.
+    Overdue,
+    /// A wait for a refresh can last for ever, and is no sign of load.
+    Refreshing,
+}
+
+#[derive(Default)]
+pub(super) struct Seats {
+    is_express_taken: bool,
+    refreshing: usize,
+}
 
 impl<W> Engine<W> {
     pub fn poll_batch(&mut self, now: Instant) -> Option<Batch> {
-        let (lane, holds_slot) = match self.next_bypassing() {
-            Some(lane) => (lane, false),
-            None => (self.choose_lane(now)?, true),
-        };
+        let (lane, seat) = self.choose(now)?;
         let (boarded, bytes) = self.board(now, lane);
-        let ticket = match holds_slot {
-            true => self.limiter.take_slot(now, bytes),
-            false => self.limiter.bypass(now, bytes),
+        let ticket = match seat {
+            Seat::Slot => self.limiter.take_slot(now, bytes),
+            _ => self.limiter.bypass(now, bytes),
         };
+        self.seats.is_express_taken |= seat == Seat::Express;
+        self.seats.refreshing += usize::from(seat == Seat::Refreshing);
         self.queue.lane(lane).flights += 1;
-        let id = self.flights.insert(Flight { lane, ticket, holds_slot });
+        let id = self.flights.insert(Flight { lane, ticket, seat });
         Some(self.depart(now, id, &boarded))
     }
 
-    fn next_bypassing(&mut self) -> Option<LaneKey> {
-        std::iter::from_fn(|| self.bypassing.pop_front())
-            .find(|lane| self.queue.lane(*lane).first().is_some())
-    }
-
-    fn choose_lane(&mut self, now: Instant) -> Option<LaneKey> {
+    fn choose(&mut self, now: Instant) -> Option<(LaneKey, Seat)> {
         self.gathering_until = None;
+        while let Some(lane) = self.refreshing.pop_front() {
+            if self.queue.lane(lane).first().is_some() {
+                return Some((lane, Seat::Refreshing));
+            }
+        }
         if self.queue.is_empty() {
             return None;
         }
-        if self.limiter.has_free_slot() {
-            let batch_bytes = self.limiter.batch_bytes(now);
-            // A lane never has more than the limit out, even when its slots have been reclaimed.
-            let lanes =
-                self.queue.waiting_lanes().filter(|(_, lane)| lane.flights < self.limiter.slots());
-            for (key, lane) in lanes {
-                if let Some(until) = lane.gathers_until(now, batch_bytes) {
-                    self.gathering_until =
-                        Some(self.gathering_until.map_or(until, |it| it.min(until)));
-                } else if self.limiter.has_room_for(now, self.requests[lane.first()?].bytes()) {
-                    return Some(key);
-                } else {
-                    // Letting smaller requests pass would starve this one.
-                    break;
-                }
+        let is_at_most = self.flights.len() - self.seats.refreshing >= *self.limits.in_flight.end();
+        if !is_at_most {
+            if let Some(lane) = self.lane_for_express(now) {
+                return Some((lane, Seat::Express));
+            }
+            if let Some(lane) = self.lane_for_slot(now) {
+                return Some((lane, Seat::Slot));
             }
         }
-        self.limiter.note_limited();
+        self.limiter.note_waiting();
         None
     }
 
-    /// Frees the slot of a batch that is back, and tells the limiter how it went.
+    fn may_send(&self, lane: &Lane) -> bool {
+        lane.flights < self.limiter.slots() + OVERDUE_PER_LANE
+    }
+
+    fn lane_for_express(&self, now: Instant) -> Option<LaneKey> {
+        if self.seats.is_express_taken
+            || !self.queue.has_small_lane_waiting()
+            || self.is_troubled(now)
+        {
+            return None;
+        }
+        let mut lanes = self.queue.waiting_lanes();
+        lanes.find(|(key, lane)| key.is_small() && self.may_send(lane)).map(|(key, _)| key)
+    }
+
+    fn lane_for_slot(&mut self, now: Instant) -> Option<LaneKey> {
+        if !self.limiter.has_free_slot() {
+            return None;
+        }
+        let batch_bytes = self.limiter.batch_bytes(now);
+        for (key, lane) in self.queue.waiting_lanes() {
+            if !self.may_send(lane) {
+                continue;
+            }
+            let Some(until) = lane.gathers_until(now, batch_bytes) else {
+                // Letting smaller requests pass one that has no room would starve it.
+                let bytes = self.requests[lane.first()?].bytes();
+                return self.limiter.has_room_for(now, bytes).then_some(key);
+            };
+            self.gathering_until = Some(self.gathering_until.map_or(until, |it| it.min(until)));
+        }
+        None
+    }
+
+    /// Frees the place of a batch that is back, and tells the limiter how it went.
     pub(super) fn land(&mut self, now: Instant, report: &Report) {
         let Some(flight) = self.flights.remove(report.batch) else { return };
-        if flight.holds_slot {
-            self.limiter.free_slot(now, &flight.ticket);
-            if report.signal == Signal::Served || report.signal.is_rejection() {
-                self.limiter.measure(now, &flight.ticket, report.served);
-            }
+        let latency = now.duration_since(flight.ticket.sent_at);
+        match flight.seat {
+            Seat::Slot => self.limiter.free_slot(now, &flight.ticket),
+            Seat::Express => self.seats.is_express_taken = false,
+            Seat::Refreshing => self.seats.refreshing -= 1,
+            Seat::Overdue => {}
+        }
+        if report.signal == Signal::Served && matches!(flight.seat, Seat::Slot | Seat::Overdue) {
+            // One stalled batch must not make stalls look usual, but a slower cluster has to.
+            self.limiter.note_latency(latency.min(self.overdue_after() * 2));
+        }
+        if flight.seat == Seat::Slot
+            && (report.signal == Signal::Served || report.signal.is_rejection())
+        {
+            self.limiter.measure(now, &flight.ticket, report.served);
         }
         self.limiter.react(now, &flight.ticket, report.signal);
         let lane = self.queue.lane(flight.lane);
         lane.flights -= 1;
         let answered = report.rulings.iter().filter(|ruling| ruling.outcome.is_some()).count();
-        let latency = now.duration_since(flight.ticket.sent_at).min(self.limiter.latency());
-        lane.expect_back(now, answered, self.limiter.slots(), latency / 2);
+        lane.expect_back(
+            now,
+            answered,
+            self.limiter.slots(),
+            latency.min(self.limiter.latency()) / 2,
+        );
     }
 
-    /// A batch that is out far longer than its peers is on a stalled index. Its slot goes back to
-    /// the other lanes.
+    fn overdue_after(&self) -> Duration {
+        OVERDUE_AFTER.max(self.limiter.latency() * OVERDUE_FACTOR)
+    }
+
+    /// A batch that is out far longer than its peers is on a stalled index, or lost. Its place goes
+    /// back to those that wait.
     pub(super) fn reclaim_overdue_slots(&mut self, now: Instant) {
-        let overdue = OVERDUE_AFTER.max(self.limiter.latency() * OVERDUE_FACTOR);
-        for flight in self.flights.values_mut() {
-            if flight.holds_slot
-                && now >= flight.ticket.sent_at + overdue
-                && self.queue.waiting_lanes().any(|(key, _)| key != flight.lane)
-            {
-                flight.holds_slot = false;
-                self.limiter.free_slot(now, &flight.ticket);
+        if !self.queue.waiting_lanes().any(|(_, lane)| self.may_send(lane)) {
+            return;
+        }
+        let overdue_after = self.overdue_after();
+        for flight in
+            self.flights.values_mut().filter(|it| now >= it.ticket.sent_at + overdue_after)
+        {
+            match flight.seat {
+                Seat::Slot => self.limiter.free_slot(now, &flight.ticket),
+                Seat::Express => self.seats.is_express_taken = false,
+                Seat::Overdue | Seat::Refreshing => continue,
             }
+            flight.seat = Seat::Overdue;
         }
     }
 
     /// For work that cannot merge, on a cluster that rejects nothing, the limit only adds delay.
-    pub(super) fn let_starving_lanes_pass(&mut self, now: Instant) {
-        if self.is_troubled(now) {
+    pub(super) fn make_room_for_starving_lanes(&mut self, now: Instant) {
+        if self.last_rejection.is_some_and(|at| now < at + CALM) || self.is_troubled(now) {
             return;
         }
         let has_starved = |first| now >= self.requests[first].arrived + PATIENCE;
         let starving = (self.queue.waiting_lanes())
             .filter(|(_, lane)| lane.flights == 0 && lane.first().is_some_and(has_starved))
-            .map(|(key, _)| key);
-        let room = self.limits.in_flight.end().saturating_sub(self.flights.len());
-        self.bypassing.extend(starving.take(room));
+            .count();
+        if starving > 0 {
+            self.limiter.widen(now, starving);
+        }
     }
 }

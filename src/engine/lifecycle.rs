@@ -35,9 +35,9 @@ impl<W> Engine<W> {
 
         let turn = self.queue.take_turn(&payload);
         let goes_alone = payload.must_go_alone() || self.offenders.contains(now, &payload);
-        let lane = if goes_alone { LaneKey::alone(turn) } else { LaneKey::shared(&payload) };
+        let lane = if goes_alone { LaneKey::Alone(turn) } else { self.queue.shared_lane(&payload) };
         self.queue.enrol(lane);
-        let documents = payload.documents();
+        let cap = payload.share.cap;
         let id = self.requests.insert(Request {
             waiter: Some(waiter),
             payload: Arc::new(payload),
@@ -48,10 +48,26 @@ impl<W> Engine<W> {
             progress: None,
             may_land_until: None,
         });
-        self.order.join(id, documents);
-        self.line_up(id);
+        if let Some(cap) = cap {
+            self.requests[id].place = Place::Capped;
+            self.caps.push(now, cap, turn, id);
+            self.open_caps(now);
+        } else {
+            self.enter(id);
+        }
         self.keep_sweeping(now);
         id
+    }
+
+    pub(super) fn open_caps(&mut self, now: Instant) {
+        while let Some(id) = self.caps.pop_due(now) {
+            self.enter(id);
+        }
+    }
+
+    fn enter(&mut self, id: RequestId) {
+        self.order.join(id, self.requests[id].payload.documents());
+        self.line_up(id);
     }
 
     /// The client has left. Returns false if its answer had been given out already.
@@ -94,7 +110,10 @@ impl<W> Engine<W> {
         if report.signal.is_rejection() || report.signal == Signal::Unreachable {
             self.last_trouble = Some(now);
         }
-        self.tally.rejected_batches += u64::from(report.signal.is_rejection());
+        if report.signal.is_rejection() {
+            self.last_rejection = Some(now);
+            self.tally.rejected_batches += 1;
+        }
         // One draw for the batch, so that its requests come back together and merge again.
         let jitter = 0.5 + self.rng.f64() / 2.0;
         for ruling in report.rulings {
@@ -144,9 +163,8 @@ impl<W> Engine<W> {
         }
         request.place = Place::Queued;
         self.queue.push(request.lane, request.turn, id, request.bytes());
-        // A wait for a refresh can last for ever, and is no sign of load.
         if request.payload.route.endpoint.waits_for_refresh {
-            self.bypassing.push_back(request.lane);
+            self.refreshing.push_back(request.lane);
         }
     }
 
@@ -161,6 +179,12 @@ impl<W> Engine<W> {
         match request.place {
             Place::Queued => self.queue.remove(request.lane, request.turn, request.bytes()),
             Place::Paused { until } => _ = self.paused.remove(&(until, id)),
+            Place::Capped => request
+                .payload
+                .share
+                .cap
+                .into_iter()
+                .for_each(|cap| self.caps.remove(cap, request.turn, id)),
             Place::Blocked | Place::InFlight => {}
         }
         request.place = Place::Blocked;
@@ -184,7 +208,7 @@ impl<W> Engine<W> {
             return self.pause(id, until);
         }
         if let Some(request) = self.requests.remove(id) {
-            self.queue.discharge(request.lane, request.payload.client.key);
+            self.queue.discharge(request.lane, &request.payload);
         }
         for freed in self.order.leave(id) {
             let request = &self.requests[freed];

@@ -8,6 +8,7 @@ mod answer;
 mod batch;
 mod boarding;
 mod budget;
+mod caps;
 mod client;
 mod dispatch;
 mod judge;
@@ -33,7 +34,10 @@ use slotmap::SlotMap;
 pub use self::answer::{Answer, Response};
 pub use self::batch::{Batch, BatchBody};
 pub use self::budget::{Ask, Budget, Grant, HolderId};
+use self::caps::Caps;
+pub use self::caps::{Cap, Share};
 pub use self::client::{Client, Profile};
+use self::dispatch::{Seat, Seats};
 pub use self::judge::{Delivery, Finding, Lesson, Report};
 use self::limiter::{Limiter, Ticket};
 pub use self::limiter::{Move, Signal};
@@ -57,8 +61,8 @@ slotmap::new_key_type! {
 pub struct Limits {
     /// The range in which the limiter seeks the number of batches in flight.
     pub in_flight: RangeInclusive<usize>,
-    /// Requests are merged up to this size. A larger request still goes whole.
-    pub batch_bytes: usize,
+    /// Likewise for the size up to which requests are merged. A larger request still goes whole.
+    pub batch_bytes: RangeInclusive<usize>,
     /// For the ids that are remembered for re-sends.
     pub resend_bytes: usize,
 }
@@ -78,8 +82,10 @@ pub struct Engine<W> {
     requests: SlotMap<RequestId, Request<W>>,
     flights: SlotMap<BatchId, Flight>,
     queue: Queue,
-    /// Lanes whose next batch goes without a slot.
-    bypassing: VecDeque<LaneKey>,
+    /// Lanes of one request that waits for a refresh.
+    refreshing: VecDeque<LaneKey>,
+    seats: Seats,
+    caps: Caps,
     order: Order,
     limiter: Limiter,
     resends: Resends,
@@ -89,6 +95,7 @@ pub struct Engine<W> {
     paused: BTreeSet<(Instant, RequestId)>,
     gathering_until: Option<Instant>,
     next_sweep: Option<Instant>,
+    last_rejection: Option<Instant>,
     /// When the cluster last rejected a batch or was out of reach, or memory was short.
     last_trouble: Option<Instant>,
     /// Set while draining: no hold lasts longer.
@@ -113,6 +120,8 @@ struct Request<W> {
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 enum Place {
+    /// Held by one of the operator's caps.
+    Capped,
     /// Behind an earlier request on one of its documents.
     Blocked,
     Queued,
@@ -125,7 +134,7 @@ enum Place {
 struct Flight {
     lane: LaneKey,
     ticket: Ticket,
-    holds_slot: bool,
+    seat: Seat,
 }
 
 /// The engine's state at one moment.
@@ -160,9 +169,11 @@ impl<W> Engine<W> {
             requests: SlotMap::with_key(),
             flights: SlotMap::with_key(),
             queue: Queue::default(),
-            bypassing: VecDeque::new(),
+            refreshing: VecDeque::new(),
+            seats: Seats::default(),
+            caps: Caps::default(),
             order: Order::default(),
-            limiter: Limiter::new(epoch.instant, limits.in_flight.clone(), limits.batch_bytes),
+            limiter: Limiter::new(epoch.instant, &limits),
             resends: Resends::new(limits.resend_bytes / resends::BYTES_PER_ENTRY),
             offenders: Offenders::default(),
             minter: Minter::new(rng.u64(..)),
@@ -170,6 +181,7 @@ impl<W> Engine<W> {
             paused: BTreeSet::new(),
             gathering_until: None,
             next_sweep: None,
+            last_rejection: None,
             last_trouble: None,
             last_call: None,
             answers: VecDeque::new(),

@@ -7,6 +7,7 @@ use bytes::Bytes;
 use foldhash::quality::FixedState;
 use http::{HeaderName, HeaderValue};
 
+use super::caps::Share;
 use super::client::Client;
 use crate::bulk::{Action, Actions, Digest, Id, Identity, Route, Target};
 use crate::targets::{Aim, IdBlock, Protection};
@@ -20,6 +21,7 @@ pub struct Payload {
     pub actions: Actions,
     /// One for each target. Empty if no action is to get an id.
     pub protections: Vec<Protection>,
+    pub share: Share,
     /// Sent along when no other request shares the batch.
     pub tracing_headers: Vec<(HeaderName, HeaderValue)>,
     /// Ids that an earlier send of the same actions used, sorted by position.
@@ -45,6 +47,7 @@ impl Payload {
             body,
             actions,
             protections: Vec::new(),
+            share: Share::default(),
             tracing_headers: Vec::new(),
             borrowed: Vec::new(),
             minted: OnceLock::new(),
@@ -63,10 +66,6 @@ impl Payload {
             || endpoint.waits_for_refresh
             || endpoint.returns_source
             || self.actions.returns_source
-    }
-
-    pub(super) fn names_pipeline(&self) -> bool {
-        self.actions.names_pipeline || self.route.endpoint.pipeline.is_some()
     }
 
     /// Hashes each action, to recognise a re-send. The result is kept, so a driver can do this

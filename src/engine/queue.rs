@@ -6,50 +6,40 @@ use std::time::{Duration, Instant};
 use foldhash::HashMap;
 
 use super::RequestId;
-use super::payload::{Payload, hash};
+use super::payload::Payload;
 use crate::bulk::Digest;
 
 /// What a request costs beside its bytes, so that a flood of tiny ones is not free.
 const REQUEST_COST_BYTES: u64 = 256;
+/// Keeps a heavy weight from rounding a cost away.
+const COST_SCALE: u64 = 1024;
+/// A request is small beside others that are this many times its size on average.
+const SMALL_BESIDE: usize = 16;
 
 /// Requests with the same key may share a batch.
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
-pub(super) struct LaneKey {
-    route: Digest,
-    company: Company,
-}
-
-#[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
-enum Company {
-    /// The saving is per shard and a reply waits for its slowest, so one target keeps to itself.
-    Target(u64),
-    SeveralTargets {
-        names_pipeline: bool,
+pub(super) enum LaneKey {
+    Shared {
+        route: Digest,
+        /// The saving is per shard, and a reply waits for its slowest shard. So a request merges
+        /// only with those that name the same targets, and never waits for an index of another's.
+        targets: u64,
+        /// Kept apart from a backfill, whose batches take long.
+        is_small: bool,
     },
-    Alone(u64),
+    Alone(Turn),
 }
 
 impl LaneKey {
-    pub fn shared(payload: &Payload) -> Self {
-        let names_pipeline = payload.actions.names_pipeline;
-        let company = match &*payload.actions.targets {
-            [first, rest @ ..] if rest.iter().all(|target| target.name == first.name) => {
-                Company::Target(hash((&first.name, names_pipeline)))
-            }
-            _ => Company::SeveralTargets { names_pipeline },
-        };
-        Self { route: payload.route.key, company }
-    }
-
-    pub fn alone(turn: Turn) -> Self {
-        Self { route: Digest::default(), company: Company::Alone(turn.serial) }
+    pub fn is_small(self) -> bool {
+        matches!(self, Self::Shared { is_small: true, .. })
     }
 }
 
 /// A place in line: when the request would be done if every client were served at the same rate.
-#[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
+#[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
 pub(super) struct Turn {
-    virtual_finish: u64,
+    virtual_finish: u128,
     serial: u64,
 }
 
@@ -94,8 +84,8 @@ impl Lane {
     }
 }
 
-struct Share {
-    virtual_finish: u64,
+struct Account {
+    virtual_finish: u128,
     requests: usize,
 }
 
@@ -104,21 +94,35 @@ pub(super) struct Queue {
     lanes: HashMap<LaneKey, Lane>,
     /// The first ready request of each lane.
     heads: BTreeSet<(Turn, LaneKey)>,
-    shares: HashMap<Digest, Share>,
-    virtual_time: u64,
+    accounts: HashMap<Digest, Account>,
+    requests: usize,
+    bytes: usize,
+    small_lanes_waiting: usize,
+    virtual_time: u128,
     next_serial: u64,
 }
 
 impl Queue {
     pub fn take_turn(&mut self, payload: &Payload) -> Turn {
-        let idle = Share { virtual_finish: 0, requests: 0 };
-        let share = self.shares.entry(payload.client.key).or_insert(idle);
-        share.requests += 1;
-        share.virtual_finish = share.virtual_finish.max(self.virtual_time)
-            + payload.body.len() as u64
-            + REQUEST_COST_BYTES;
+        let idle = Account { virtual_finish: 0, requests: 0 };
+        let account = self.accounts.entry(payload.client.key).or_insert(idle);
+        let cost = (payload.body.len() as u64 + REQUEST_COST_BYTES) * COST_SCALE
+            / u64::from(payload.share.weight);
+        account.requests += 1;
+        account.virtual_finish = account.virtual_finish.max(self.virtual_time) + u128::from(cost);
+        self.requests += 1;
+        self.bytes += payload.body.len();
         self.next_serial += 1;
-        Turn { virtual_finish: share.virtual_finish, serial: self.next_serial }
+        Turn { virtual_finish: account.virtual_finish, serial: self.next_serial }
+    }
+
+    pub fn shared_lane(&self, payload: &Payload) -> LaneKey {
+        let is_small = payload.body.len() * SMALL_BESIDE * self.requests <= self.bytes;
+        LaneKey::Shared {
+            route: payload.route.key,
+            targets: payload.actions.targets_hash(),
+            is_small,
+        }
     }
 
     pub fn enrol(&mut self, key: LaneKey) {
@@ -130,10 +134,12 @@ impl Queue {
     }
 
     /// Undoes [`Self::take_turn`] and [`Self::enrol`].
-    pub fn discharge(&mut self, key: LaneKey, client: Digest) {
+    pub fn discharge(&mut self, key: LaneKey, payload: &Payload) {
         self.lane(key).members -= 1;
-        if let Some(share) = self.shares.get_mut(&client) {
-            share.requests -= 1;
+        self.requests -= 1;
+        self.bytes -= payload.body.len();
+        if let Some(account) = self.accounts.get_mut(&payload.client.key) {
+            account.requests -= 1;
         }
     }
 
@@ -146,6 +152,7 @@ impl Queue {
         let head = lane.ready.keys().next().copied();
         lane.ready.insert(turn, request);
         lane.ready_bytes += bytes;
+        self.small_lanes_waiting += usize::from(key.is_small() && head.is_none());
         if head.is_none_or(|head| turn < head) {
             head.map(|head| self.heads.remove(&(head, key)));
             self.heads.insert((turn, key));
@@ -158,6 +165,7 @@ impl Queue {
             return;
         }
         lane.ready_bytes -= bytes;
+        self.small_lanes_waiting -= usize::from(key.is_small() && lane.ready.is_empty());
         if self.heads.remove(&(turn, key))
             && let Some(head) = lane.ready.keys().next()
         {
@@ -173,6 +181,10 @@ impl Queue {
         self.heads.is_empty()
     }
 
+    pub fn has_small_lane_waiting(&self) -> bool {
+        self.small_lanes_waiting > 0
+    }
+
     /// The lanes that have something ready, the most deserving first.
     pub fn waiting_lanes(&self) -> impl Iterator<Item = (LaneKey, &Lane)> {
         self.heads.iter().filter_map(|(_, key)| Some((*key, self.lanes.get(key)?)))
@@ -181,7 +193,7 @@ impl Queue {
     /// Idle entries are dropped in sweeps, so that a busy lane is not rebuilt for each request.
     pub fn sweep(&mut self) {
         self.lanes.retain(|_, lane| lane.members > 0 || lane.flights > 0);
-        self.shares.retain(|_, share| share.requests > 0);
+        self.accounts.retain(|_, account| account.requests > 0);
     }
 
     pub fn lanes(&self) -> usize {

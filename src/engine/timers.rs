@@ -13,7 +13,10 @@ const TROUBLE_MEMORY: Duration = Duration::from_secs(2);
 impl<W> Engine<W> {
     pub fn poll_timeout(&self) -> Option<Instant> {
         let pause = self.paused.first().map(|(until, _)| *until);
-        [pause, self.gathering_until, self.next_sweep].into_iter().flatten().min()
+        [pause, self.caps.next_opening(), self.gathering_until, self.next_sweep]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     pub fn handle_timeout(&mut self, now: Instant) {
@@ -27,6 +30,7 @@ impl<W> Engine<W> {
                 self.retire(now, id);
             }
         }
+        self.open_caps(now);
         if self.next_sweep.is_some_and(|due| due <= now) {
             self.sweep(now);
         }
@@ -55,7 +59,8 @@ impl<W> Engine<W> {
     pub(super) fn is_out_of_time(&self, now: Instant, id: RequestId) -> bool {
         let request = &self.requests[id];
         let is_pressed = || {
-            self.is_troubled(now)
+            request.place == Place::Capped
+                || self.is_troubled(now)
                 || request.progress.as_ref().is_some_and(|it| it.pressure.is_some())
         };
         self.last_call.is_some_and(|last_call| now >= last_call)
@@ -63,13 +68,17 @@ impl<W> Engine<W> {
     }
 
     pub(super) fn give_up(&mut self, now: Instant, id: RequestId) {
+        let obstacle = match self.requests[id].place {
+            Place::Capped => "a `rate` in bulkweir's settings left",
+            _ => "the cluster had",
+        };
         // Its size in the queue depends on its progress.
         self.step_out(id);
         let request = &mut self.requests[id];
         let why = match self.last_call {
             Some(_) => "not written: bulkweir is shutting down".into(),
             None => format!(
-                "not written: the cluster had no room within this client's hold of {}",
+                "not written: {obstacle} no room within this client's hold of {}",
                 humantime::format_duration(request.payload.client.profile.hold)
             ),
         };
@@ -86,7 +95,7 @@ impl<W> Engine<W> {
             self.give_up(now, id);
         }
         self.reclaim_overdue_slots(now);
-        self.let_starving_lanes_pass(now);
+        self.make_room_for_starving_lanes(now);
         self.queue.sweep();
         self.resends.expire(now);
         self.offenders.expire(now);

@@ -14,13 +14,14 @@ const SECONDS: [f64; 13] =
 const ACTIONS: [f64; 8] = [1.0, 4.0, 16.0, 64.0, 256.0, 1024.0, 4096.0, 16384.0];
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(2);
 
-const MOVES: [(Move, &str); 6] = [
+const MOVES: [(Move, &str); 7] = [
     (Move::Start, "start"),
     (Move::GoodputRose, "goodput_rose"),
     (Move::GoodputFlat, "goodput_flat"),
     (Move::QueueFull, "queue_full"),
     (Move::MemoryPressure, "memory_pressure"),
     (Move::TooLarge, "too_large"),
+    (Move::Starving, "starving"),
 ];
 
 pub struct MemoryUsage {

@@ -28,6 +28,10 @@ impl ShardMap {
         })
     }
 
+    pub fn shards(&self) -> usize {
+        self.shards as usize
+    }
+
     pub fn shard_of(&self, id: &Id) -> u32 {
         self.slot(finish(absorb(0, id))) / (self.routing_shards / self.shards)
     }

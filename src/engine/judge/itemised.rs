@@ -16,7 +16,7 @@ const SUPERSEDED: &str =
     "not written, and not retried: a later action has already replaced this document";
 
 pub(super) fn judge(batch: Batch, reply: &Reply, items: &Items) -> Report {
-    let (summary, headers) = batch.shareable(items.summary, &reply.headers);
+    let (summary, headers) = (items.summary, Arc::new(batch.shareable(&reply.headers)));
     let mut report = Report::new(&batch, Signal::Served);
     report.learn_from_first(&batch.excerpts[0], &items.list[0]);
 

@@ -9,7 +9,7 @@ mod whole;
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::header::{CONTENT_ENCODING, CONTENT_LENGTH, DATE, SET_COOKIE, WARNING};
+use http::header::{CONTENT_ENCODING, CONTENT_LENGTH, DATE, SET_COOKIE};
 use http::{HeaderMap, StatusCode};
 
 use super::answer::Outcome;
@@ -108,7 +108,7 @@ impl Batch {
         summary: Summary,
         runs: Vec<std::ops::Range<usize>>,
     ) -> Report {
-        let (summary, headers) = self.shareable(summary, &reply.headers);
+        let headers = Arc::new(self.shareable(&reply.headers));
         let mut report = Report::new(&self, Signal::Served);
         if let Some(item) = Item::read_first(&reply.body[runs[0].clone()]) {
             report.learn_from_first(&self.excerpts[0], &item);
@@ -121,25 +121,17 @@ impl Batch {
         report
     }
 
-    /// The parts of a reply beside its items, less whatever may be about one client only.
-    fn shareable(&self, mut summary: Summary, headers: &HeaderMap) -> (Summary, Arc<HeaderMap>) {
+    /// A reply's headers, less those about its own trip, and any cookie that is meant for one client.
+    fn shareable(&self, headers: &HeaderMap) -> HeaderMap {
         let mut headers = headers.clone();
         remove_hop_by_hop(&mut headers);
         for name in [CONTENT_LENGTH, CONTENT_ENCODING, DATE] {
             headers.remove(name);
         }
-        if let [first, others @ ..] = &*self.excerpts
-            && !others.is_empty()
-        {
+        if self.requests() > 1 {
             headers.remove(SET_COOKIE);
-            let targets = &first.payload.actions.targets;
-            if others.iter().any(|other| other.payload.actions.targets != *targets) {
-                headers.remove(WARNING);
-                summary.ingest_took =
-                    summary.ingest_took.filter(|_| first.payload.names_pipeline());
-            }
         }
-        (summary, Arc::new(headers))
+        headers
     }
 }
 

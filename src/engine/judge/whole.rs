@@ -41,8 +41,7 @@ impl Trip {
                 };
                 let failure = failure_of(&reply);
                 if batch.requests() > 1 {
-                    reply.headers =
-                        (*batch.shareable(Default::default(), &reply.headers).1).clone();
+                    reply.headers = batch.shareable(&reply.headers);
                 }
                 Self { verdict, failure, reply: Some(Arc::new(reply)) }
             }

@@ -5,6 +5,8 @@
 
 use std::time::{Duration, Instant};
 
+use super::search::{Dial, PerDial};
+
 const MIN_WINDOW: Duration = Duration::from_millis(100);
 const MIN_ROUND_TRIPS: f64 = 2.0;
 
@@ -12,7 +14,14 @@ const MIN_ROUND_TRIPS: f64 = 2.0;
 pub(super) struct Reading {
     /// Bytes per second.
     pub goodput: f64,
-    /// Work had to wait for the limiter at some point.
+    pub usage: PerDial<Usage>,
+}
+
+/// How much of one limit the load has used.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Usage {
+    pub peak: usize,
+    /// At some point it would have used more.
     pub was_limited: bool,
 }
 
@@ -22,7 +31,7 @@ struct Window {
     byte_seconds_replied: f64,
     replied_bytes: f64,
     served_bytes: f64,
-    was_limited: bool,
+    usage: PerDial<Usage>,
 }
 
 pub(super) struct Meter {
@@ -50,9 +59,11 @@ impl Meter {
         (self.bytes_in_flight, self.last_change) = (bytes, now);
     }
 
-    pub fn note_limited(&mut self) {
+    pub fn note(&mut self, dial: Dial, Usage { peak, was_limited }: Usage) {
         if let Some(window) = &mut self.window {
-            window.was_limited = true;
+            let usage = &mut window.usage[dial as usize];
+            *usage =
+                Usage { peak: usage.peak.max(peak), was_limited: usage.was_limited || was_limited };
         }
     }
 
@@ -83,7 +94,7 @@ impl Meter {
         }
         let in_flight = window.byte_seconds_in_flight / length.as_secs_f64();
         let goodput = in_flight / latency * window.served_bytes / window.replied_bytes;
-        let reading = Reading { goodput, was_limited: window.was_limited };
+        let reading = Reading { goodput, usage: window.usage };
         *window = Window::new(now);
         Some(reading)
     }
@@ -97,7 +108,7 @@ impl Window {
             byte_seconds_replied: 0.0,
             replied_bytes: 0.0,
             served_bytes: 0.0,
-            was_limited: false,
+            usage: PerDial::default(),
         }
     }
 }

@@ -3,14 +3,18 @@
 mod meter;
 mod search;
 
-use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
-use self::meter::Meter;
-use self::search::Search;
+use self::meter::{Meter, Usage};
+use self::search::{Dial, Search};
+use super::Limits;
 use super::verdict::{Doubt, Pressure, Verdict};
 
 const FIRST_SLOTS: usize = 2;
+const FIRST_BATCH_BYTES: usize = 1024 * 1024;
+const MAX_SPREAD: usize = 1024;
+/// After a full queue, slots stay below what filled it for this long, or this many round trips.
+const KEEP_AWAY: (Duration, u32) = (Duration::from_secs(2), 100);
 const MIN_BYTES: usize = 16 * 1024;
 /// How long a 413 bounds the size of batches.
 const SIZE_LIMIT_MEMORY: Duration = Duration::from_secs(10 * 60);
@@ -60,6 +64,7 @@ pub enum Move {
     QueueFull,
     MemoryPressure,
     TooLarge,
+    Starving,
 }
 
 /// What the limiter needs to know about a batch once it is back.
@@ -73,10 +78,9 @@ pub(super) struct Ticket {
 }
 
 pub(super) struct Limiter {
-    slots: Search,
+    search: Search,
     slots_taken: usize,
     bytes_in_flight: usize,
-    max_batch_bytes: usize,
     /// The bytes in flight that were left by the last cut, and when it was.
     bytes_cut: Option<(usize, Instant)>,
     /// Half of the last body that was too large, and when that stops counting.
@@ -88,12 +92,12 @@ pub(super) struct Limiter {
 }
 
 impl Limiter {
-    pub fn new(now: Instant, slots: RangeInclusive<usize>, max_batch_bytes: usize) -> Self {
+    pub fn new(now: Instant, limits: &Limits) -> Self {
+        let bounds = [limits.in_flight.clone(), 1..=MAX_SPREAD, limits.batch_bytes.clone()];
         Self {
-            slots: Search::new(FIRST_SLOTS, slots),
+            search: Search::new([FIRST_SLOTS, 1, FIRST_BATCH_BYTES], bounds),
             slots_taken: 0,
             bytes_in_flight: 0,
-            max_batch_bytes,
             bytes_cut: None,
             size_limit: None,
             last_cut: None,
@@ -104,7 +108,15 @@ impl Limiter {
     }
 
     pub fn slots(&self) -> usize {
-        self.slots.value()
+        self.search.value(Dial::Slots)
+    }
+
+    /// The shards for a steered batch: one costs least, but more can use idle threads.
+    pub fn spread(&mut self, shards: usize) -> usize {
+        let spread = self.search.value(Dial::Spread);
+        self.meter
+            .note(Dial::Spread, Usage { peak: spread.min(shards), was_limited: spread < shards });
+        spread
     }
 
     /// The usual time that a batch is out.
@@ -115,7 +127,9 @@ impl Limiter {
     pub fn batch_bytes(&self, now: Instant) -> usize {
         let size_limit = self.size_limit.filter(|(_, until)| now < *until).map(|(bytes, _)| bytes);
         let share = self.max_bytes_in_flight(now) / self.slots();
-        self.max_batch_bytes.min(share.min(size_limit.unwrap_or(usize::MAX)).max(MIN_BYTES))
+        self.search
+            .value(Dial::BatchBytes)
+            .min(share.min(size_limit.unwrap_or(usize::MAX)).max(MIN_BYTES))
     }
 
     fn max_bytes_in_flight(&self, now: Instant) -> usize {
@@ -132,12 +146,30 @@ impl Limiter {
         self.slots_taken == 0 || self.bytes_in_flight + bytes <= self.max_bytes_in_flight(now)
     }
 
-    pub fn note_limited(&mut self) {
-        self.meter.note_limited();
+    /// Work is waiting that a higher limit would have sent.
+    pub fn note_waiting(&mut self) {
+        self.meter.note(Dial::Slots, Usage { peak: self.slots_taken, was_limited: true });
+    }
+
+    /// A batch has left a request behind for its size.
+    pub fn note_full(&mut self) {
+        let peak = self.search.value(Dial::BatchBytes);
+        self.meter.note(Dial::BatchBytes, Usage { peak, was_limited: true });
+    }
+
+    /// Makes room for `more` lanes that have waited too long.
+    pub fn widen(&mut self, now: Instant, more: usize) {
+        let wanted = self.slots_taken + more;
+        if wanted > self.slots() {
+            self.search.set(Dial::Slots, wanted);
+            self.last_move = Move::Starving;
+            self.meter.restart(now);
+        }
     }
 
     pub fn take_slot(&mut self, now: Instant, bytes: usize) -> Ticket {
         self.slots_taken += 1;
+        self.meter.note(Dial::Slots, Usage { peak: self.slots_taken, was_limited: false });
         self.bytes_in_flight += bytes;
         self.meter.set_bytes_in_flight(now, self.bytes_in_flight);
         Ticket {
@@ -158,7 +190,9 @@ impl Limiter {
         self.slots_taken -= 1;
         self.bytes_in_flight -= ticket.bytes;
         self.meter.set_bytes_in_flight(now, self.bytes_in_flight);
-        let latency = now.duration_since(ticket.sent_at);
+    }
+
+    pub fn note_latency(&mut self, latency: Duration) {
         self.latency =
             if self.latency.is_zero() { latency } else { (self.latency * 7 + latency) / 8 };
     }
@@ -168,9 +202,9 @@ impl Limiter {
         let Some(reading) = self.meter.record(now, ticket.sent_at, ticket.bytes, served) else {
             return;
         };
-        let before = self.slots();
-        self.last_move = self.slots.take(now, reading).unwrap_or(self.last_move);
-        if self.slots() != before {
+        let before = self.search.values();
+        self.last_move = self.search.take(now, &reading).unwrap_or(self.last_move);
+        if self.search.values() != before {
             self.meter.restart(now);
         }
     }
@@ -180,7 +214,8 @@ impl Limiter {
         let is_news = self.last_cut.is_none_or(|cut| ticket.sent_at >= cut);
         self.last_move = match signal {
             Signal::QueueFull if is_news => {
-                self.slots.cut(now, ticket.slots_taken.max(self.slots_taken + 1));
+                let keep_away = KEEP_AWAY.0.max(self.latency * KEEP_AWAY.1);
+                self.search.cut(now, ticket.slots_taken.max(self.slots_taken + 1), keep_away);
                 Move::QueueFull
             }
             Signal::MemoryPressure if is_news => {

@@ -76,6 +76,8 @@ pub struct Item<'a> {
     pub result: Option<&'a str>,
     pub status: u16,
     pub error: Option<&'a RawValue>,
+    /// `used` if the document failed and a record of that was stored instead.
+    pub failure_store: Option<&'a str>,
 }
 
 impl<'a> Item<'a> {

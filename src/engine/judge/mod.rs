@@ -156,6 +156,8 @@ impl Report {
         let id = payload.id(pick.position).filter(|_| pick.with_id);
         let finding = match item.index_name() {
             _ if item.error.is_some() || item.result == Some("noop") => return,
+            // The record of a failure has an index and an id of its own.
+            _ if item.failure_store == Some("used") => return,
             _ if id.is_some_and(|id| !item.has_id(&id)) => Finding::ReplacedId,
             Some(index) => Finding::WroteTo(index),
             None => return,

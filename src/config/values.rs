@@ -51,7 +51,8 @@ value!(Count(usize), "a whole number from 1 to 1000000", |text| {
     text.parse().ok().filter(|count| (1..=1_000_000).contains(count))
 });
 value!(Level(LevelFilter), "off, error, warn, info or debug", |text| {
-    text.parse().ok().filter(|_| !text.is_empty())
+    let names = ["off", "error", "warn", "info", "debug"];
+    text.parse().ok().filter(|_| names.iter().any(|name| text.eq_ignore_ascii_case(name)))
 });
 value!(Header(HeaderName), "a header name, such as x-trace-id", |text| text.parse().ok());
 value!(Pattern(WildMatchPattern<'*', '\0'>), "one name, in which * stands for any text", |text| {

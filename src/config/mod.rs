@@ -92,7 +92,7 @@ impl Settings {
         Ok(Self {
             listen: layer.listen.map_or(loopback(9201), |address| address.0),
             admin: layer.admin.map_or(loopback(9202), |address| address.0),
-            nodes: urls.iter().map(|url| NodeUrl::parse(url)).collect::<Result<_, _>>()?,
+            nodes: NodeUrl::parse_all(&urls)?,
             ca_file: layer.ca_file,
             request_memory: memory - resend_bytes,
             limits: Limits {

@@ -16,14 +16,17 @@ pub struct NodeUrl {
 }
 
 impl NodeUrl {
-    pub(super) fn parse(text: &str) -> Result<Self, ConfigError> {
-        let invalid = |cause: String| ConfigError::Value { name: "upstream", cause };
-        // This message must not repeat the URL.
-        if text.contains('@') {
-            return Err(invalid(
-                "expected a URL without credentials: each client's own are forwarded".into(),
-            ));
+    pub(super) fn parse_all(texts: &[String]) -> Result<Vec<Self>, ConfigError> {
+        // Checked before any text is quoted: a comma in a password splits its URL in two.
+        if texts.iter().any(|text| text.contains('@')) {
+            let cause = "expected a URL without credentials: each client's own are forwarded";
+            return Err(ConfigError::Value { name: "upstream", cause: cause.into() });
         }
+        texts.iter().map(|text| Self::parse(text)).collect()
+    }
+
+    fn parse(text: &str) -> Result<Self, ConfigError> {
+        let invalid = |cause: String| ConfigError::Value { name: "upstream", cause };
         let read = |uri: Uri| {
             let scheme =
                 uri.scheme().filter(|it| [Scheme::HTTP, Scheme::HTTPS].contains(it))?.clone();

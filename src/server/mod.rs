@@ -36,6 +36,7 @@ use crate::upstream::Upstream;
 /// What every connection shares.
 pub struct Proxy {
     ingest: Arc<Ingest>,
+    upstream: Arc<Upstream>,
     forward: NoticeChanges<Forward>,
     harmless: Harmless,
     profiles: Profiles,
@@ -47,8 +48,9 @@ impl Proxy {
         Arc::new(Self {
             forward: ServiceBuilder::new()
                 .layer_fn(|inner| NoticeChanges { inner, ingest: ingest.clone() })
-                .service(Forward::new(upstream)),
+                .service(Forward::new(upstream.clone())),
             ingest,
+            upstream,
             harmless: Harmless { configured: settings.harmless_headers.clone() },
             profiles: settings.profiles.clone(),
             request_seconds: histogram!("bulkweir_request_duration_seconds"),

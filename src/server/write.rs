@@ -39,6 +39,7 @@ pub(super) async fn handle(
         }
     };
     echo.apply(response.headers_mut());
+    proxy.upstream.name_product(response.headers_mut());
     proxy.request_seconds.record(arrived.elapsed());
     response
 }

@@ -6,12 +6,13 @@ mod tls;
 use std::convert::Infallible;
 use std::error::Error;
 use std::pin::Pin;
+use std::sync::OnceLock;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytes::Bytes;
 use http::header::USER_AGENT;
-use http::{HeaderMap, HeaderValue, Method, Request, Response};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Response};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Limited};
 use hyper::body::{Body, Frame, Incoming, SizeHint};
@@ -35,6 +36,7 @@ const KEEPALIVE: Duration = Duration::from_secs(30);
 const REFRESH_TIMEOUT: Duration = Duration::from_secs(10 * 60);
 const AGENT: HeaderValue =
     HeaderValue::from_static(concat!("bulkweir/", env!("CARGO_PKG_VERSION")));
+const PRODUCT: HeaderName = HeaderName::from_static("x-elastic-product");
 
 pub type RequestBody = UnsyncBoxBody<Bytes, Box<dyn Error + Send + Sync>>;
 
@@ -60,6 +62,8 @@ pub struct Upstream {
     nodes: Vec<NodeUrl>,
     attempt_timeout: Duration,
     max_reply_bytes: usize,
+    /// From the first reply that names it.
+    product: OnceLock<HeaderValue>,
 }
 
 impl Upstream {
@@ -83,6 +87,7 @@ impl Upstream {
             nodes: settings.nodes.clone(),
             attempt_timeout: settings.attempt_timeout,
             max_reply_bytes: settings.request_memory,
+            product: OnceLock::new(),
         })
     }
 
@@ -101,10 +106,20 @@ impl Upstream {
         })
     }
 
+    /// Official clients discard a 200 that lacks the cluster's product header.
+    pub fn name_product(&self, headers: &mut HeaderMap) {
+        if let Some(product) = self.product.get() {
+            headers.entry(PRODUCT).or_insert_with(|| product.clone());
+        }
+    }
+
     /// Makes a call in the proxy's own name, and reads its whole reply.
     pub async fn fetch(&self, mut call: Call<'_>) -> Result<Reply, CallError> {
         call.headers.entry(USER_AGENT).or_insert(AGENT);
         let (head, body) = self.stream(call).await?.into_parts();
+        if let Some(product) = head.headers.get(PRODUCT) {
+            self.product.get_or_init(|| product.clone());
+        }
         let body = read_whole(body, self.max_reply_bytes).await;
         let body = body.map_err(|error| CallError::MaybeSent(describe(&"the cluster", &*error)))?;
         Ok(Reply { status: head.status, headers: head.headers, body })

@@ -1,5 +1,6 @@
 //! The parts of an index's settings and mapping that decide whether it takes our ids.
 
+use serde::Deserialize;
 use serde_json::Value;
 
 use super::exposure::Exposure;
@@ -102,6 +103,7 @@ impl Definition {
 #[derive(Clone, Debug)]
 pub struct Index {
     pub name: String,
+    pub aliases: Vec<String>,
     pub definition: Definition,
     pub shards: u32,
     pub routing_shards: u32,
@@ -123,6 +125,7 @@ impl Index {
             let settings = &index["settings"]["index"];
             Some(Self {
                 name: name.clone(),
+                aliases: Vec::deserialize(&index["aliases"]).unwrap_or_default(),
                 definition: Definition::read(index),
                 shards: number(&settings["number_of_shards"])?,
                 routing_shards: index["routing_num_shards"].as_u64()?.try_into().ok()?,

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant, SystemTime};
 use tokio::sync::watch;
 
 use crate::bulk::Digest;
-use crate::targets::{Exposure, Protection};
+use crate::targets::{Change, Exposure, Protection};
 
 /// After this, facts are still used while they are fetched again.
 const FRESH: Duration = Duration::from_secs(30);
@@ -30,6 +30,8 @@ pub(super) struct Facts {
     pub unsteered: Option<Exposure>,
     /// The concrete indices that these facts are about.
     pub indices: Vec<String>,
+    /// Their other names.
+    pub aliases: Vec<String>,
 }
 
 pub(super) struct Entry {
@@ -57,6 +59,7 @@ impl Entry {
                 protection: Err(Exposure::NoAnswer),
                 unsteered: None,
                 indices: Vec::new(),
+                aliases: Vec::new(),
             },
             asked: None,
             generation: 0,
@@ -107,6 +110,11 @@ impl Entry {
         if started.1 == self.generation {
             (self.asked, self.wait_until) = (Some(started.0), None);
         }
+    }
+
+    pub fn is_concerned_by(&self, change: &Change) -> bool {
+        let mut other_names = self.facts.indices.iter().chain(&self.facts.aliases);
+        change.concerns(&self.key.target) || other_names.any(|name| change.concerns(name))
     }
 
     pub fn outdate(&mut self, now: Instant) {

@@ -172,9 +172,7 @@ impl Catalog {
             state.library_changed = now;
         }
         for (_, entry) in &mut state.entries {
-            if change.concerns(&entry.key.target)
-                || entry.facts().indices.iter().any(|it| change.concerns(it))
-            {
+            if entry.is_concerned_by(change) {
                 entry.redefine(now);
             }
         }

@@ -96,10 +96,12 @@ impl Catalog {
             Ok(found) => answered(lookup.takes(found, key.pipeline.as_deref()).await)?,
             Err(exposure) => Err(exposure.clone()),
         };
-        let indices = match &found {
-            Ok(Found::Indices(indices)) => indices.iter().map(|index| index.name.clone()).collect(),
-            _ => Vec::new(),
+        let existing = match &found {
+            Ok(Found::Indices(indices)) => &indices[..],
+            _ => &[],
         };
+        let indices: Vec<_> = existing.iter().map(|index| index.name.clone()).collect();
+        let aliases = existing.iter().flat_map(|index| index.aliases.clone()).collect();
         let is_steered = self.rules.is_steered(&key.target)
             || indices.iter().any(|it| self.rules.is_steered(it));
         let shards = match found {
@@ -110,7 +112,7 @@ impl Catalog {
         let unsteered = shards.as_ref().err().cloned();
         let protection =
             takes.map(|takes| Protection { takes, shards: shards.ok().flatten().map(Arc::new) });
-        Ok(Facts { protection, unsteered, indices })
+        Ok(Facts { protection, unsteered, indices, aliases })
     }
 }
 

@@ -68,6 +68,7 @@ impl Lookup<'_> {
         }
         let settings = SETTINGS.map(|name| format!("settings.index.{name}"));
         let parts = settings.iter().map(String::as_str).chain([
+            "aliases",
             "routing_num_shards",
             "rollover_info",
             "mappings.*._routing",

@@ -9,6 +9,8 @@ pub struct Change {
     /// `None` if any target may be concerned.
     names: Option<Vec<WildMatchPattern<'*', '\0'>>>,
     pub redefines: bool,
+    /// Its body, which is not read, may put the new index behind any alias.
+    pub creates_index: bool,
     pub deletes_documents: bool,
 }
 
@@ -45,7 +47,8 @@ impl Change {
                 .map(WildMatchPattern::new)
                 .collect()
         });
-        Some(Self { names, redefines, deletes_documents })
+        let creates_index = method == Method::PUT && second.is_none();
+        Some(Self { names, redefines, creates_index, deletes_documents })
     }
 
     pub fn concerns_all(&self) -> bool {

@@ -117,6 +117,11 @@ impl Entry {
         change.concerns(&self.key.target) || other_names.any(|name| change.concerns(name))
     }
 
+    pub fn may_be_alias(&self) -> bool {
+        self.facts.indices.is_empty()
+            || self.facts.aliases.iter().any(|it| **it == *self.key.target)
+    }
+
     pub fn outdate(&mut self, now: Instant) {
         (self.asked, self.wait_until, self.next_look) = (None, None, now);
         self.generation += 1;

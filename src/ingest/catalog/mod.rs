@@ -174,6 +174,8 @@ impl Catalog {
         for (_, entry) in &mut state.entries {
             if entry.is_concerned_by(change) {
                 entry.redefine(now);
+            } else if change.creates_index && entry.may_be_alias() {
+                entry.outdate(now);
             }
         }
     }

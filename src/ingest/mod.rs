@@ -96,7 +96,9 @@ impl Ingest {
             self.catalog.note_change(change);
         }
         if change.deletes_documents {
-            self.state.lock().engine.handle_deletion(|target| change.concerns(target));
+            let known = self.catalog.concerned_by(change);
+            let is_gone = |target: &str| change.concerns(target) || known.contains(target);
+            self.state.lock().engine.handle_deletion(is_gone);
         }
     }
 

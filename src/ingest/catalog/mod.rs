@@ -9,6 +9,7 @@ use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
+use foldhash::HashSet;
 use foldhash::quality::RandomState;
 use lru::LruCache;
 use metrics::{Counter, counter};
@@ -178,6 +179,13 @@ impl Catalog {
                 entry.outdate(now);
             }
         }
+    }
+
+    /// The targets that `change` reaches, whichever of their names it uses.
+    pub fn concerned_by(&self, change: &Change) -> HashSet<Box<str>> {
+        let state = self.state.lock();
+        let concerned = state.entries.iter().filter(|(_, entry)| entry.is_concerned_by(change));
+        concerned.map(|(_, entry)| entry.key.target.clone()).collect()
     }
 
     /// The most recently used first.

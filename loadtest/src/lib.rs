@@ -12,7 +12,7 @@ pub mod load;
 pub mod message;
 pub mod node;
 pub mod process;
-mod server;
+pub mod server;
 pub mod shipper;
 
 pub use error::Error;

@@ -1,4 +1,4 @@
-//! The HTTP/1.1 listener under the simulated node and the injector.
+//! The HTTP/1.1 listener under the simulated node, the injector and the relays of tests.
 
 use std::io;
 use std::net::SocketAddr;
@@ -26,7 +26,7 @@ use crate::message::{Outcome, Reply, Request};
 pub(crate) const MAX_BODY: usize = 512 << 20;
 
 /// Stops listening and closes its connections when dropped.
-pub(crate) struct Server {
+pub struct Server {
     pub address: SocketAddr,
     stop: CancellationToken,
     task: AbortOnDropHandle<()>,

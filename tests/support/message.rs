@@ -137,17 +137,35 @@ impl Reply {
         }
     }
 
-    /// The `status` of each bulk item, in order.
+    /// Each bulk item, in order, without the op that wraps it.
     #[track_caller]
-    pub fn item_statuses(&self) -> Vec<u64> {
-        let status = |item: &Value| item.as_object()?.values().next()?["status"].as_u64();
-        let statuses =
-            self.json()["items"].as_array().and_then(|items| items.iter().map(status).collect());
-        match statuses {
-            Some(statuses) => statuses,
+    pub fn items(&self) -> Vec<Value> {
+        let unwrap = |item: &Value| item.as_object()?.values().next().cloned();
+        match self.json()["items"].as_array().and_then(|items| items.iter().map(unwrap).collect()) {
+            Some(items) => items,
             None => panic!("not a bulk reply: {self:?}"),
         }
     }
+
+    #[track_caller]
+    pub fn item_statuses(&self) -> Vec<u64> {
+        self.items().iter().map(|item| item["status"].as_u64().expect("a status")).collect()
+    }
+
+    #[track_caller]
+    pub fn item_ids(&self) -> Vec<String> {
+        self.items().iter().map(|item| item["_id"].as_str().expect("an id").into()).collect()
+    }
+
+    /// Checks the status of each item, and shows the whole reply if one differs.
+    #[track_caller]
+    pub fn assert_items(&self, statuses: &[u64]) {
+        assert_eq!((self.status, &*self.item_statuses()), (200, statuses), "{self:?}");
+    }
+}
+
+pub fn ndjson(lines: impl IntoIterator<Item = Value>) -> String {
+    lines.into_iter().map(|line| format!("{line}\n")).collect()
 }
 
 fn find_header<'a>(headers: &'a [(String, String)], name: &str) -> Option<&'a str> {

@@ -5,11 +5,13 @@
 #![allow(dead_code, unused_imports)]
 
 mod client;
+mod gateway;
 mod message;
 mod proxy;
 
 pub use client::{Connection, Failure};
-pub use message::{Reply, Request};
+pub use gateway::Gateway;
+pub use message::{Reply, Request, ndjson};
 pub use proxy::{Proxy, Serve};
 
 use std::time::{Duration, Instant};

@@ -7,10 +7,17 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread::{self, JoinHandle};
 
+use serde_json::Value;
+use tempfile::NamedTempFile;
+
 use super::{PATIENCE, Request, eventually};
 
 /// A `bulkweir serve` command line, on ports that the system picks.
-pub struct Serve(Command);
+pub struct Serve {
+    command: Command,
+    /// Kept until the proxy has read it.
+    file: Option<NamedTempFile>,
+}
 
 impl Serve {
     /// Names no upstream: give one by flag, variable or `--config`.
@@ -23,7 +30,7 @@ impl Serve {
             }
         }
         command.args(["serve", "--listen", "127.0.0.1:0", "--admin", "127.0.0.1:0"]);
-        Self(command)
+        Self { command, file: None }
     }
 
     pub fn upstream(url: &str) -> Self {
@@ -31,12 +38,20 @@ impl Serve {
     }
 
     pub fn args(mut self, args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
-        self.0.args(args);
+        self.command.args(args);
         self
     }
 
     pub fn env(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
-        self.0.env(name, value);
+        self.command.env(name, value);
+        self
+    }
+
+    /// Adds `--config` with a file that holds `toml`.
+    pub fn config(mut self, toml: &str) -> Self {
+        let file = self.file.insert(NamedTempFile::new().expect("a temporary file"));
+        std::fs::write(&file, toml).expect("writing the settings file");
+        self.command.arg("--config").arg(file.path());
         self
     }
 
@@ -53,7 +68,7 @@ impl Serve {
     }
 
     fn spawn(mut self) -> Result<Proxy, (ExitStatus, String)> {
-        let command = self.0.stdin(Stdio::null()).stderr(Stdio::piped());
+        let command = self.command.stdin(Stdio::null()).stderr(Stdio::piped());
         let mut child = command.spawn().expect("running the bulkweir binary");
         let stderr = BufReader::new(child.stderr.take().expect("stderr is piped"));
         let log = Arc::new(Mutex::new(String::new()));
@@ -131,6 +146,19 @@ impl Proxy {
             .filter_map(|rest| rest.rsplit(' ').next())
             .map(|value| value.parse::<f64>().expect("a metric's value"))
             .fold(0.0, |sum, value| sum + value)
+    }
+
+    pub async fn until_metric(&self, name: &str, reached: impl Fn(f64) -> bool) {
+        let what = format!("{name} has the awaited value");
+        eventually(&what, async || reached(self.metric(name).await)).await;
+    }
+
+    /// The entry of `/status` for the target `name`, as its latest writer left it.
+    pub async fn target(&self, name: &str) -> Value {
+        let status = Request::get("/status").send(self.admin).await.json();
+        let mut targets = status["targets"].as_array().into_iter().flatten();
+        let target = targets.find(|target| target["name"] == name).cloned();
+        target.unwrap_or_else(|| panic!("{name} is not in {status}"))
     }
 
     /// Sends SIGTERM and returns at once.

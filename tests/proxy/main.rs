@@ -1,0 +1,27 @@
+//! The built binary against the simulated node. These tests need no server.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod bodies;
+mod rig;
+
+mod admin;
+mod alone;
+mod catalog;
+mod duplicates;
+mod fidelity;
+mod forwarding;
+mod holding;
+mod ids;
+mod logs;
+mod memory;
+mod merging;
+mod order;
+mod overload;
+mod poison;
+mod resends;
+mod settings;
+mod shutdown;
+mod steering;
+mod tls;

@@ -1,0 +1,115 @@
+//! One budget covers what is held, and a request that can never fit is told so.
+
+use bulkweir_loadtest::node::{Fault, Keep, Settings};
+
+use crate::bodies::{KIB, MIB, documents, gzip, sized};
+use crate::rig::{HOLDS, Pending, Rig, elasticsearch};
+use crate::support::{Connection, Reply, eventually};
+
+const USED: &str = "bulkweir_memory_used_bytes";
+const WAITERS: &str = "bulkweir_memory_waiters";
+const BUDGET: usize = 32 * MIB;
+
+async fn small_rig() -> Rig {
+    let node = Settings { keep: Keep::Counts, log_requests: false, ..elasticsearch() };
+    Rig::on(node, &format!("memory = '32MiB'\n{HOLDS}")).await
+}
+
+/// Watches the reserved memory until at least `waiters` requests wait, with half of it in use.
+async fn until_full(rig: &Rig, waiters: usize) {
+    eventually("the budget binds", async || {
+        let used = rig.proxy.metric(USED).await as usize;
+        assert!(used <= BUDGET, "{used} bytes are reserved");
+        used > BUDGET / 2 && rig.proxy.metric(WAITERS).await as usize >= waiters
+    })
+    .await;
+}
+
+#[track_caller]
+fn assert_too_large(reply: &Reply, mentions: &str) {
+    assert_eq!(reply.status, 413, "{reply:?}");
+    assert!(reply.json()["error"]["reason"].to_string().contains(mentions), "{reply:?}");
+}
+
+#[tokio::test]
+async fn an_outage_fills_the_budget_and_no_more_and_sending_resumes_unaided() {
+    let rig = small_rig().await;
+    rig.node.set_fault_hook(|_| Some(Fault::error(503, "cluster_block_exception", "no master")));
+    let request = sized([128 * KIB; 8]);
+    let flood: Vec<_> = (0..48).map(|_| Pending::send(&request, rig.proxy.addr)).collect();
+    until_full(&rig, 10).await;
+
+    for hasty in [request, documents("small", 1)] {
+        let reply = rig.send(&hasty.agent("hasty")).await;
+        assert_eq!(reply.status, 429, "{reply:?}");
+        assert!(reply.header("Retry-After").is_some(), "{reply:?}");
+    }
+    until_full(&rig, 10).await;
+
+    rig.node.clear_faults();
+    for pending in flood {
+        pending.reply().await.assert_items(&[201; 8]);
+    }
+    assert_eq!(rig.node.count("t"), 48 * 8);
+    rig.proxy.until_metric(USED, |used| used == 0.0).await;
+}
+
+#[tokio::test]
+async fn memory_is_reserved_before_inflating() {
+    let rig = small_rig().await;
+    rig.node.configure(|node| node.write_threads = 0);
+    let request = sized([MIB; 10]).gzipped();
+    let mut flood: Vec<_> = (0..200).map(|_| Pending::send(&request, rig.proxy.addr)).collect();
+    until_full(&rig, 190).await;
+    // Each holds 10 MiB, so a fourth would be outside the budget.
+    assert!(rig.proxy.metric("bulkweir_received_requests_total").await <= 3.0);
+
+    // The flood leaves room for a client that asks for little.
+    let modest = rig.submit(&documents("a", 1).agent("modest")).await;
+    flood.truncate(4);
+    rig.node.configure(|node| node.write_threads = 2);
+    modest.reply().await.assert_items(&[201]);
+    for pending in flood {
+        pending.reply().await.assert_items(&[201; 10]);
+    }
+    rig.proxy.until_metric(USED, |used| used == 0.0).await;
+}
+
+#[tokio::test]
+async fn clients_that_announce_a_body_and_send_nothing_pin_no_memory() {
+    let rig = small_rig().await;
+    let head = sized([]).header("Content-Length", &(20 * MIB).to_string());
+    let mut silent = Vec::new();
+    for _ in 0..4 {
+        let mut connection = Connection::open(rig.proxy.addr).await.unwrap();
+        connection.write(&head.encode(rig.proxy.addr)).await.unwrap();
+        silent.push(connection);
+    }
+    rig.send(&sized([MIB; 20]).agent("hasty")).await.assert_items(&[201; 20]);
+}
+
+#[tokio::test]
+async fn a_body_over_100_mib_gets_413_whether_announced_or_inflated() {
+    let rig = Rig::start().await;
+    let announced = sized([]).header("Content-Length", &(100 * MIB + 1).to_string());
+    assert_too_large(&rig.send(&announced).await, "100 MiB");
+
+    // Members of a gzip file inflate to one body.
+    let bomb = gzip(&sized([MIB]).body).repeat(101);
+    assert_too_large(&rig.send(&sized([]).gzipped().body(bomb)).await, "100 MiB");
+    assert!(rig.batches().is_empty());
+    rig.proxy.until_metric(USED, |used| used == 0.0).await;
+}
+
+#[tokio::test]
+async fn a_request_that_can_never_fit_gets_413_and_the_name_of_the_setting() {
+    let rig = Rig::with("memory = '16MiB'").await;
+    let large = sized([MIB; 17]);
+    // Its items would not fit, though its body does.
+    let numerous = sized([]).body("{\"index\":{}}\n{}\n".repeat(70_000));
+    for request in [large.clone(), large.clone().chunked(MIB), large.gzipped(), numerous] {
+        assert_too_large(&rig.send(&request).await, "`memory`");
+    }
+    assert!(rig.batches().is_empty());
+    rig.send(&sized([MIB; 12])).await.assert_items(&[201; 12]);
+}

@@ -1,0 +1,89 @@
+//! A relay before a real or simulated node, for faults that have to hit one particular call.
+
+use std::sync::{Arc, Mutex};
+
+use bulkweir_loadtest::client::Endpoint;
+use bulkweir_loadtest::message::{Outcome, Reply, Request};
+use bulkweir_loadtest::server::Server;
+
+pub struct Gateway {
+    server: Server,
+    relay: Arc<Relay>,
+}
+
+struct Relay {
+    node: Endpoint,
+    prefix: &'static str,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    drops_next_reply: bool,
+    fails_look_ups: bool,
+    targets: Vec<String>,
+    bulk_replies: Vec<Reply>,
+}
+
+impl Gateway {
+    pub fn start(node_url: &str) -> Self {
+        Self::under("", node_url)
+    }
+
+    /// Serves the node below `prefix`, and nothing elsewhere.
+    pub fn under(prefix: &'static str, node_url: &str) -> Self {
+        let node = Endpoint::new(node_url).unwrap();
+        let relay = Arc::new(Relay { node, prefix, state: Mutex::default() });
+        let shared = relay.clone();
+        let handler = move |request| shared.clone().exchange(request);
+        Self { server: Server::start(([127, 0, 0, 1], 0).into(), handler).unwrap(), relay }
+    }
+
+    pub fn url(&self) -> String {
+        format!("http://{}{}", self.server.address, self.relay.prefix)
+    }
+
+    /// The next bulk is written, and then its connection closes.
+    pub fn drop_next_reply(&self) {
+        self.relay.state.lock().unwrap().drops_next_reply = true;
+    }
+
+    /// While set, calls for the cluster state get 503.
+    pub fn fail_look_ups(&self, fails: bool) {
+        self.relay.state.lock().unwrap().fails_look_ups = fails;
+    }
+
+    /// The path and query of every call, as it arrived.
+    pub fn targets(&self) -> Vec<String> {
+        self.relay.state.lock().unwrap().targets.clone()
+    }
+
+    /// What the node answered to each bulk, dropped replies included.
+    pub fn bulk_replies(&self) -> Vec<Reply> {
+        self.relay.state.lock().unwrap().bulk_replies.clone()
+    }
+}
+
+impl Relay {
+    async fn exchange(self: Arc<Self>, mut request: Request) -> Outcome {
+        self.state.lock().unwrap().targets.push(request.target.clone());
+        let Some(target) = request.target.strip_prefix(self.prefix) else {
+            return Outcome::Reply(Reply::new(404, ""));
+        };
+        request.target = target.to_owned();
+        if request.target.starts_with("/_cluster/state")
+            && self.state.lock().unwrap().fails_look_ups
+        {
+            return Outcome::Reply(Reply::new(503, ""));
+        }
+        let Ok(reply) = self.node.send(&request).await else { return Outcome::Close };
+        let mut state = self.state.lock().unwrap();
+        if request.is_bulk() {
+            state.bulk_replies.push(reply.clone());
+            if std::mem::take(&mut state.drops_next_reply) {
+                return Outcome::Close;
+            }
+        }
+        Outcome::Reply(reply)
+    }
+}

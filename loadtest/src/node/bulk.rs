@@ -25,7 +25,7 @@ pub(super) struct Item {
     pub action: Action,
     /// `None` while its shard's turn is still to come.
     pub result: Option<Result<Written, Box<Failure>>>,
-    generated_id: bool,
+    pub generated_id: bool,
     in_failure_store: bool,
 }
 

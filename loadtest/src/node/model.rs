@@ -10,6 +10,7 @@ use super::bulk::{Bulk, Share, States, state_of};
 use super::catalog::Catalog;
 use super::failure::Failure;
 use super::faults::{Plan, Script};
+use super::journal::Write;
 use super::pool::{Pool, Task};
 use super::shape::{Shape, check_bulk_head};
 use super::{BulkView, Document, Fault, IndexState, Role, Settings, api, parse, security};
@@ -73,6 +74,7 @@ pub struct Model {
     replies: VecDeque<(RequestId, Outcome)>,
     pressure_bytes: usize,
     log: Vec<Request>,
+    writes: Vec<Write>,
     stats: Stats,
 }
 
@@ -94,6 +96,7 @@ impl Model {
             replies: VecDeque::new(),
             pressure_bytes: 0,
             log: Vec::new(),
+            writes: Vec::new(),
             stats: Stats::default(),
         }
     }
@@ -215,6 +218,11 @@ impl Model {
     /// What arrived while [`Settings::log_requests`] was on.
     pub fn requests(&self) -> &[Request] {
         &self.log
+    }
+
+    /// What took effect while [`Settings::log_writes`] was on, in order.
+    pub fn writes(&self) -> &[Write] {
+        &self.writes
     }
 
     pub fn stats(&self) -> Stats {
@@ -361,6 +369,9 @@ impl Model {
             && let Some(job) = self.jobs.get_mut(&request)
         {
             job.bulk.write(&share, &mut self.catalog, &self.settings);
+            if self.settings.log_writes {
+                self.writes.extend(Write::all_of(now, request, &job.bulk, &share));
+            }
             job.shares_left -= 1;
             self.complete_if_written(now, request);
         }

@@ -10,9 +10,14 @@ use serde_json::{Map, Value};
 use super::Flavour;
 use super::action::{Action, Op, Update, VersionType};
 use super::failure::Failure;
-use crate::message::Request;
+use crate::message::{Reply, Request};
 
 pub(super) const BOM: &[u8] = b"\xef\xbb\xbf";
+
+/// How the node reads an uncompressed bulk: its actions, or the reply that refuses it whole.
+pub fn read_bulk(request: &Request, flavour: Flavour) -> Result<Vec<Action>, Box<Reply>> {
+    bulk(request, &request.body, flavour).map_err(|failure| Box::new(failure.reply()))
+}
 
 /// The actions of a bulk whose inflated body is `body`, or the error that refuses it whole.
 pub(crate) fn bulk(

@@ -52,6 +52,8 @@ pub struct Settings {
     pub security: bool,
     /// Keeps every request for [`Model::requests`](super::Model::requests), without bound.
     pub log_requests: bool,
+    /// Keeps every write for [`Model::writes`](super::Model::writes), without bound.
+    pub log_writes: bool,
 }
 
 impl Default for Settings {
@@ -74,6 +76,7 @@ impl Default for Settings {
             routing: Formula::Scaled,
             security: false,
             log_requests: false,
+            log_writes: false,
         }
     }
 }

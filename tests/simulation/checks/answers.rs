@@ -1,0 +1,128 @@
+//! True answers: one for each action, and each says what the node did.
+
+use crate::actions::{Action, Kind};
+use crate::cluster;
+use crate::history::{History, Place, Write};
+use crate::seeds::Findings;
+use crate::told::{Claim, SUPERSEDED, Told};
+
+pub fn check(history: &History, findings: &mut Findings) {
+    for call in 0..history.calls.len() {
+        check_form(history, call, findings);
+    }
+    for (place, action) in history.places() {
+        let call = &history.calls[place.call];
+        match call.claim(place.position) {
+            Claim::Stored => check_success(history, place, findings),
+            Claim::NotApplied => check_denial(history, place, findings),
+            Claim::Unknown => {}
+        }
+        let trips = || history.trace(place).trips.iter().map(|trip| &history.trips[*trip]);
+        let is_wanted = |sent| {
+            history.trace(place).places.iter().any(|it| history.calls[it.call].is_open_at(sent))
+        };
+        findings.require(
+            "nothing is sent once its client has been answered or has left",
+            trips().all(|trip| is_wanted(trip.sent)),
+            || history.tell(place),
+        );
+        findings.require(
+            "an action reaches the node as its client wrote it",
+            history.writes_of(place).all(|write| is_faithful(action, write)),
+            || history.tell(place),
+        );
+    }
+}
+
+fn check_form(history: &History, number: usize, findings: &mut Findings) {
+    let call = &history.calls[number];
+    let story = || history.tell(Place { call: number, position: 0 });
+    let is_answered_once = match call.left {
+        Some(left) => call.answers.len() <= 1 && call.answered().is_none_or(|at| at <= left),
+        None => call.answers.len() == 1,
+    };
+    findings.require("a request gets one answer", is_answered_once, story);
+
+    // An opaque request gets the cluster's reply as it came, even a damaged one.
+    let Some(Told::Items { errors, items }) = call.told().filter(|_| !call.is_opaque) else {
+        return;
+    };
+    let is_in_step = items.len() == call.actions.len()
+        && items.iter().zip(&call.actions).all(|(item, action)| {
+            item.op == action.op() && action.id.is_none_or(|id| item.id == Some(id.to_string()))
+        });
+    findings.require("one item for each action, in order, under its op", is_in_step, story);
+    let has_errors = items.iter().any(|item| item.error.is_some());
+    findings.require("`errors` agrees with the items", *errors == Some(has_errors), story);
+}
+
+fn check_success(history: &History, place: Place, findings: &mut Findings) {
+    let call = &history.calls[place.call];
+    let item = call.told().and_then(|told| told.item(place.position)).unwrap();
+    // The write may be that of an earlier send, whose id this one has borrowed.
+    let mut writes = history.trace(place).writes.iter().map(|write| &history.writes[*write]);
+    let is_stored =
+        writes.any(|it| Some(&it.id) == item.id.as_ref() && Some(it.at_node.at) <= call.answered());
+    findings.require("an acknowledged action is stored", is_stored, || history.tell(place));
+    findings.require(
+        "an id-less action is acknowledged as created",
+        history.action(place).id.is_some()
+            || (item.status, item.result.as_deref()) == (201, Some("created")),
+        || history.tell(place),
+    );
+}
+
+fn check_denial(history: &History, place: Place, findings: &mut Findings) {
+    let (call, action) = (&history.calls[place.call], history.action(place));
+    // Twins cannot be told apart at the node, so their copies are counted instead.
+    if history.trace(place).events > 1 {
+        return;
+    }
+    if call.told() == Some(&Told::Refused)
+        && history.shipper(place.call).client.profile.drops_item_errors
+    {
+        let is_harmless = |write: &Write| match action.id {
+            Some(_) => action.is_idempotent(),
+            None => !write.at_node.generated_id,
+        };
+        return findings.require(
+            "a request that was partly written is refused whole only if a re-send is harmless",
+            history.writes_of(place).all(is_harmless),
+            || history.tell(place),
+        );
+    }
+    findings.require(
+        "an action that is answered as refused or not written was never applied",
+        history.writes_of(place).next().is_none(),
+        || history.tell(place),
+    );
+    if call.told().and_then(|told| told.error(place.position)) == Some(SUPERSEDED) {
+        findings.require(
+            "a superseded action's document was replaced by a later action",
+            history.writes.iter().any(|write| supersedes(history, write, place)),
+            || history.tell(place),
+        );
+    }
+}
+
+fn supersedes(history: &History, write: &Write, earlier: Place) -> bool {
+    let later = history.traces[&write.tag].places[0];
+    let document = |action: &Action| (cluster::concrete(action.target), action.id);
+    // Requests that name a document differently are in no order but that of their batch.
+    let is_behind = || {
+        let tags = &history.cargo[write.trip];
+        let position = |place| tags.iter().position(|tag| *tag == history.action(place).tag);
+        position(earlier).is_some() && position(earlier) < position(later)
+    };
+    matches!(history.action(later).kind, Kind::Index | Kind::Delete)
+        && document(history.action(later)) == document(history.action(earlier))
+        && is_behind()
+}
+
+fn is_faithful(action: &Action, write: &Write) -> bool {
+    let seen = &write.at_node.action;
+    seen.op.name() == action.op()
+        && seen.index.as_deref() == Some(cluster::concrete(action.target))
+        && action.id.is_none_or(|id| write.id == id.to_string())
+        && seen.source == action.source()
+}

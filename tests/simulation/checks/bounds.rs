@@ -1,0 +1,154 @@
+//! Bounded: limits are kept, holds end when they should, the counts add up, and nothing is left.
+
+use std::time::{Duration, Instant};
+
+use bulkweir::engine::Snapshot;
+
+use crate::driver::{Return, Trip};
+use crate::faults::QUEUE_FULL;
+use crate::history::{History, Place};
+use crate::seeds::Findings;
+use crate::told::{Claim, Told};
+
+/// How long the engine may take to notice that a hold has run out.
+const NOTICE_TIME: Duration = Duration::from_millis(120);
+/// An id with its key, quotes and comma.
+const ID_BYTES: usize = r#""_id":"","#.len() + bulkweir::bulk::ID_LEN;
+/// No remembered id can take less: the id, two fingerprints, a time and a name.
+const REMEMBERED_ID_BYTES: usize = 100;
+
+pub fn check(history: &History, findings: &mut Findings) {
+    check_batches(history, findings);
+    check_patience(history, findings);
+    check_holds_end(history, findings);
+    let peak = history.peak_remembered_ids;
+    findings.require(
+        "remembered ids stay within their memory",
+        peak * REMEMBERED_ID_BYTES <= history.limits.resend_bytes,
+        || format!("{peak} ids under {:?}", history.limits),
+    );
+    let last = &history.last_snapshot;
+    let Snapshot {
+        batches_in_flight, open_requests, lanes, ordered_documents, remembered_ids, ..
+    } = *last;
+    findings.require(
+        "all queues and tables drain after healing",
+        history.came_to_rest
+            && batches_in_flight + open_requests + lanes + ordered_documents + remembered_ids == 0,
+        || format!("at rest: {}, {last:?}", history.came_to_rest),
+    );
+    if history.came_to_rest {
+        check_tally(history, findings);
+    }
+}
+
+fn is_out_at(trip: &Trip, at: Instant) -> bool {
+    trip.sent <= at && trip.back.as_ref().is_none_or(|(back, _)| at < *back)
+}
+
+fn check_batches(history: &History, findings: &mut Findings) {
+    let limits = &history.limits;
+    let mut out: Vec<&Trip> = Vec::new();
+    for (number, trip) in history.trips.iter().enumerate() {
+        let story =
+            || format!("batch {number} at {:?} under {limits:?}", trip.sent - history.start);
+        findings.require(
+            "a merged batch stays within the batch size",
+            trip.requests == 1
+                || trip.request.body.len() <= limits.batch_bytes.end() + trip.actions * ID_BYTES,
+            story,
+        );
+        if trip.request.query() == "refresh=wait_for" {
+            findings.require("a wait for a refresh goes alone", trip.requests == 1, story);
+            continue;
+        }
+        out.push(trip);
+        out.retain(|it| is_out_at(it, trip.sent));
+        let is_within = out.len() <= *limits.in_flight.end();
+        findings.require("batches in flight stay within the limit", is_within, story);
+    }
+}
+
+fn hold_ends(history: &History, call: usize) -> Instant {
+    let own = history.calls[call].arrived + history.shipper(call).client.profile.hold;
+    history.last_call.map_or(own, |last_call| own.min(last_call))
+}
+
+fn check_patience(history: &History, findings: &mut Findings) {
+    for (place, action) in history.places() {
+        let call = &history.calls[place.call];
+        let Some((answered, told)) = call.answers.first() else { continue };
+        // An action with an id may be overtaken, and an opaque request's items are not read.
+        let is_retriable = action.id.is_none()
+            && !call.is_opaque
+            && history.shipper(place.call).head.uri.query() != Some("timeout=1s");
+        let is_given_up =
+            *told == Told::Refused || (is_retriable && told.status(place.position) == 429);
+        findings.require(
+            "the proxy does not give up before the hold has run out",
+            !is_given_up || *answered >= hold_ends(history, place.call),
+            || history.tell(place),
+        );
+    }
+}
+
+/// When the cluster turns a batch away, whatever is past its hold and not on the wire is answered.
+fn check_holds_end(history: &History, findings: &mut Findings) {
+    let is_turned_away = |how: &Return| match how {
+        Return::Replied(reply) => {
+            reply.status == 429
+                && memchr::memmem::find(&reply.body, QUEUE_FULL.2.as_bytes()).is_some()
+        }
+        how => *how == Return::NeverSent,
+    };
+    let backs = history.trips.iter().filter_map(|trip| trip.back.as_ref());
+    for &(at, _) in backs.filter(|(_, how)| is_turned_away(how)) {
+        for (number, call) in history.calls.iter().enumerate() {
+            if !call.is_open_at(at) || at < hold_ends(history, number) {
+                continue;
+            }
+            let places = (0..call.actions.len()).map(|position| Place { call: number, position });
+            let is_awaited = places.flat_map(|place| history.trips_of(place)).any(|trip| {
+                trip.sent <= at + NOTICE_TIME
+                    && trip.back.as_ref().is_none_or(|(back, _)| at < *back)
+            });
+            findings.require(
+                "holds end under pressure",
+                is_awaited || !call.is_open_at(at + NOTICE_TIME),
+                || history.tell(Place { call: number, position: 0 }),
+            );
+        }
+    }
+}
+
+fn check_tally(history: &History, findings: &mut Findings) {
+    let tally = &history.last_snapshot.tally;
+    let (requests, actions) = (&tally.requests, &tally.actions);
+    let [mut sent, mut departed, mut stored, mut unknown, mut refused_whole] = [0; 5];
+    for (place, _) in history.places().filter(|(it, _)| !history.calls[it.call].is_opaque) {
+        let call = &history.calls[place.call];
+        sent += 1;
+        match (call.told(), call.claim(place.position)) {
+            (None, _) => departed += 1,
+            (Some(Told::Refused), _) => refused_whole += 1,
+            (_, Claim::Stored) => stored += 1,
+            (_, Claim::Unknown) => unknown += 1,
+            (_, Claim::NotApplied) => {}
+        }
+    }
+    let answered = requests.itemised + requests.relayed + requests.refused + requests.unknown;
+    let ended = actions.stored + actions.refused + actions.not_written + actions.unknown;
+    let adds_up = requests.received == history.calls.len() as u64
+        && requests.received == answered + requests.departed
+        && answered == history.calls.iter().filter(|call| call.told().is_some()).count() as u64
+        && (actions.received, actions.departed) == (sent, departed)
+        && actions.received == ended + actions.departed
+        // A harmless refusal hides from the client what was stored or is in doubt.
+        && (stored..=stored + refused_whole).contains(&actions.stored)
+        && (unknown..=unknown + refused_whole).contains(&actions.unknown)
+        && tally.batches == history.trips.len() as u64
+        && tally.sent_actions == history.trips.iter().map(|trip| trip.actions as u64).sum::<u64>();
+    findings.require("the tally adds up", adds_up, || {
+        format!("{sent} sent, {departed} departed, {stored} stored, {unknown} unknown: {tally:?}")
+    });
+}

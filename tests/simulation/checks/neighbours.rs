@@ -1,0 +1,58 @@
+//! No bad neighbours: every error is the client's own or the cluster's, and credentials stay apart.
+
+use http::header::AUTHORIZATION;
+
+use crate::actions::{Flaw, Kind};
+use crate::history::{History, Place};
+use crate::seeds::Findings;
+use crate::told::{Claim, SUPERSEDED, TOO_LARGE, Told};
+
+pub fn check(history: &History, findings: &mut Findings) {
+    for (place, _) in history.places() {
+        let (call, head) = (&history.calls[place.call], &history.shipper(place.call).head);
+        findings.require(
+            "an action is sent with its own credentials and URL",
+            history.trips_of(place).all(|trip| {
+                trip.request.headers[AUTHORIZATION] == head.headers[AUTHORIZATION]
+                    && head.uri == *trip.request.target
+            }),
+            || history.tell(place),
+        );
+        let Some(told) = call.told() else { continue };
+        if call.claim(place.position) == Claim::Stored || is_own_error(history, place) {
+            continue;
+        }
+        let is_passing = matches!(told.status(place.position), 429 | 500..)
+            && told.error(place.position) != Some("null_pointer_exception");
+        findings.require("nobody gets a neighbour's error", is_passing, || history.tell(place));
+        let met_cap = *told == Told::Refused && history.shipper(place.call).action_cost.is_some();
+        findings.require(
+            "a healthy cluster stores every sound action",
+            met_cap || history.calm_from.is_none_or(|calm| call.arrived < calm),
+            || history.tell(place),
+        );
+    }
+}
+
+/// Whether the request could have got this error on its own from a healthy cluster.
+fn is_own_error(history: &History, place: Place) -> bool {
+    let (call, action) = (&history.calls[place.call], history.action(place));
+    let Some(told) = call.told() else { return false };
+    match (told.status(place.position), told.error(place.position).unwrap_or_default()) {
+        (401, _) => !history.shipper(place.call).has_valid_credentials,
+        (403, _) => call.has_flaw(Flaw::Forbidden),
+        (404, "document_missing_exception") => action.kind == Kind::Merge,
+        (409, SUPERSEDED) => action.id.is_some(),
+        (409, _) => action.id.is_some() && !action.is_idempotent() && action.kind != Kind::Script,
+        (413, _) => call.is_opaque,
+        (429, _) => call.is_opaque && call.has_flaw(Flaw::Oversized),
+        (400, TOO_LARGE) => action.flaw == Some(Flaw::Oversized),
+        (400, "mapper_parsing_exception" | "document_parsing_exception") => {
+            action.flaw == Some(Flaw::Unmappable)
+        }
+        (400, "routing_missing_exception") => action.flaw == Some(Flaw::Unrouted),
+        (400, _) => call.has_flaw(Flaw::Poison) || call.has_flaw(Flaw::Malformed),
+        (500, "null_pointer_exception") => call.has_flaw(Flaw::Unrouted),
+        _ => false,
+    }
+}

@@ -1,0 +1,151 @@
+//! Joins the engine to the simulated node in virtual time, as `ingest` joins it to a real one.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::time::{Duration, Instant};
+
+use bulkweir::bulk;
+use bulkweir::engine::{Batch, Delivery, Doubt, Engine};
+use bulkweir_loadtest::message::{Outcome, Reply, Request};
+use bulkweir_loadtest::node::{self, Fault, Model};
+use http::StatusCode;
+
+const CONNECT_TIME: Duration = Duration::from_millis(1);
+
+/// What goes wrong with one batch.
+pub enum Mishap {
+    NeverSent,
+    AtNode(Fault),
+}
+
+/// One batch, as seen on the wire.
+pub struct Trip {
+    pub request: Request,
+    /// What the engine says the batch holds.
+    pub requests: usize,
+    pub actions: usize,
+    pub sent: Instant,
+    /// `None` if it never got there.
+    pub at_node: Option<node::RequestId>,
+    pub back: Option<(Instant, Return)>,
+}
+
+#[derive(PartialEq)]
+pub enum Return {
+    NeverSent,
+    Lost,
+    TimedOut,
+    Replied(Reply),
+}
+
+impl fmt::Display for Return {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::NeverSent => out.write_str("never sent"),
+            Self::Lost => out.write_str("lost"),
+            Self::TimedOut => out.write_str("timed out"),
+            Self::Replied(reply) => match reply.status {
+                200 => write!(out, "200 {:?}", reply.item_statuses()),
+                status => write!(out, "{status} {:.160}", String::from_utf8_lossy(&reply.body)),
+            },
+        }
+    }
+}
+
+pub struct Driver<W> {
+    pub engine: Engine<W>,
+    pub node: Model,
+    pub trips: Vec<Trip>,
+    attempt_timeout: Duration,
+    /// By position in `trips`, each with the time at which the driver stops waiting.
+    out: BTreeMap<usize, (Batch, Instant)>,
+}
+
+impl<W> Driver<W> {
+    pub fn new(engine: Engine<W>, node: Model, attempt_timeout: Duration) -> Self {
+        Self { engine, node, trips: Vec::new(), attempt_timeout, out: BTreeMap::new() }
+    }
+
+    pub fn poll_timeout(&self) -> Option<Instant> {
+        let deadlines = self.out.values().map(|(_, deadline)| *deadline);
+        deadlines.chain(self.engine.poll_timeout()).chain(self.node.poll_timeout()).min()
+    }
+
+    /// Does all that is due. Call it after each call to the engine, then drain its answers.
+    pub fn advance(&mut self, now: Instant, mut mishap: impl FnMut(&Request) -> Option<Mishap>) {
+        self.node.handle_timeout(now);
+        if self.engine.poll_timeout().is_some_and(|due| due <= now) {
+            self.engine.handle_timeout(now);
+        }
+        loop {
+            while let Some(batch) = self.engine.poll_batch(now) {
+                self.send(now, batch, &mut mishap);
+            }
+            let Some((trip, how)) = self.next_return(now) else { break };
+            self.land(now, trip, how);
+        }
+    }
+
+    fn send(
+        &mut self,
+        now: Instant,
+        batch: Batch,
+        mishap: impl FnOnce(&Request) -> Option<Mishap>,
+    ) {
+        let (route, pieces) = (batch.route(), batch.body());
+        let announced = pieces.remaining_bytes();
+        let request = Request {
+            method: route.method.clone(),
+            target: route.endpoint.path_and_query.clone(),
+            headers: route.headers.clone(),
+            body: pieces.collect::<Vec<_>>().concat().into(),
+        };
+        assert_eq!(request.body.len(), announced, "a batch's Content-Length is wrong");
+        // A malformed bulk leaves its fault in the queue.
+        self.node.clear_faults();
+        let is_sent = match mishap(&request) {
+            Some(Mishap::NeverSent) => false,
+            Some(Mishap::AtNode(fault)) => {
+                self.node.push_fault(fault);
+                true
+            }
+            None => true,
+        };
+        let at_node = is_sent.then(|| self.node.handle_request(now, request.clone()));
+        let (requests, actions) = (batch.requests(), batch.actions());
+        let deadline = now + if is_sent { self.attempt_timeout } else { CONNECT_TIME };
+        self.out.insert(self.trips.len(), (batch, deadline));
+        self.trips.push(Trip { request, requests, actions, sent: now, at_node, back: None });
+    }
+
+    fn next_return(&mut self, now: Instant) -> Option<(usize, Return)> {
+        while let Some((id, outcome)) = self.node.poll_reply() {
+            // Nobody listens for the reply to a batch that has timed out.
+            if let Some(&trip) = self.out.keys().find(|trip| self.trips[**trip].at_node == Some(id))
+            {
+                return Some(match outcome {
+                    Outcome::Reply(reply) => (trip, Return::Replied(reply)),
+                    Outcome::CutOff(_) | Outcome::Close => (trip, Return::Lost),
+                });
+            }
+        }
+        let (&trip, _) = self.out.iter().find(|(_, (_, deadline))| *deadline <= now)?;
+        Some((trip, self.trips[trip].at_node.map_or(Return::NeverSent, |_| Return::TimedOut)))
+    }
+
+    fn land(&mut self, now: Instant, trip: usize, how: Return) {
+        let delivery = match &how {
+            Return::NeverSent => Delivery::NeverSent("connection refused".into()),
+            Return::Lost => Delivery::MaybeSent(Doubt::ReplyLost, "connection reset".into()),
+            Return::TimedOut => Delivery::MaybeSent(Doubt::StillRunning, "no reply".into()),
+            Return::Replied(reply) => Delivery::Replied(bulk::Reply {
+                status: StatusCode::from_u16(reply.status).unwrap(),
+                headers: reply.headers.clone(),
+                body: reply.body.clone(),
+            }),
+        };
+        self.trips[trip].back = Some((now, how));
+        let (batch, _) = self.out.remove(&trip).unwrap();
+        self.engine.handle_report(now, batch.judge(delivery));
+    }
+}

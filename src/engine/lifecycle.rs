@@ -144,12 +144,15 @@ impl<W> Engine<W> {
             return self.answer(now, id, outcome);
         }
         let setback = request.progress.as_ref().and_then(|it| Some((it.pressure?, it.failures)));
+        let may_land_until = request.may_land_until.filter(|until| now < *until);
         match setback {
+            // The rest of a cut request must not overtake a part that may still land.
+            None if let Some(until) = may_land_until => self.pause(id, until),
             None => self.line_up(id),
             Some(_) if self.is_out_of_time(now, id) => self.give_up(now, id),
             Some((pressure, failures)) => {
                 let until = now + backoff(pressure, failures).mul_f64(jitter);
-                self.pause(id, until.max(self.requests[id].may_land_until.unwrap_or(now)));
+                self.pause(id, until.max(may_land_until.unwrap_or(now)));
             }
         }
     }

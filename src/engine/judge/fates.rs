@@ -91,16 +91,15 @@ pub(super) fn make_safe(sent: &mut [Sent]) {
 }
 
 /// An action with the client's id is repeated only if it is the batch's one action on its
-/// document. An alias can hide a second, so every action with that id has to qualify.
+/// document. Two targets can be names for one index, so any other action with that id counts.
 fn forbid_unsafe_repeats(sent: &mut [Sent]) {
-    let mut documents = HashSet::default();
+    let mut ids = HashSet::default();
     let mut unsafe_ids = HashSet::default();
     for it in &*sent {
-        if let Identity::Named(id) = it.action().identity {
-            let is_first = documents.insert((&it.payload.target_of(it.action()).name, id));
-            if !is_first || !it.action().effect.is_repeatable() {
-                unsafe_ids.insert(id);
-            }
+        if let Identity::Named(id) = it.action().identity
+            && !(ids.insert(id) && it.action().effect.is_repeatable())
+        {
+            unsafe_ids.insert(id);
         }
     }
     for it in sent.iter_mut().filter(|it| matches!(it.verdict, Verdict::Unknown(_))) {

@@ -139,7 +139,7 @@ impl<'a> Items<'a> {
     }
 }
 
-/// Cuts a compact reply without errors into runs of `counts` items, without parsing the items.
+/// Cuts a compact reply without errors into runs of `counts` items, parsing only the last.
 ///
 /// `None` means only that this shortcut does not apply: [`Items::read`] has the last word.
 pub fn split_flawless(
@@ -147,6 +147,7 @@ pub fn split_flawless(
     counts: impl ExactSizeIterator<Item = usize>,
 ) -> Option<(Summary, Vec<Range<usize>>)> {
     const LIST_START: &[u8] = b"\"items\":[";
+    const UPDATE: &[u8] = b"{\"update\"";
     const LONGEST_HEAD: usize = 128;
     static SEAM: LazyLock<Finder> = LazyLock::new(|| Finder::new(b"}},{\""));
 
@@ -159,11 +160,15 @@ pub fn split_flawless(
         return None;
     }
     // A quote before a letter always opens a string, so no id or index name can fake a seam.
-    // A returned `_source` can, but then the count is off.
+    let (mut last, mut has_update) = (first, list[first..].starts_with(UPDATE));
     let mut ends = SEAM
         .find_iter(list)
         .map(|seam| seam + "}}".len())
         .filter(|end| starts_item(&list[end + 1..]))
+        .inspect(|end| {
+            last = end + 1;
+            has_update |= list[last..].starts_with(UPDATE);
+        })
         .chain([list.len()]);
     let mut start = first;
     let mut runs = Vec::with_capacity(counts.len());
@@ -172,7 +177,12 @@ pub fn split_flawless(
         runs.push(start..end);
         start = end + 1;
     }
-    ends.next().is_none().then_some((summary, runs))
+    // An update's returned `_source` can fake a seam, and so make up for a missing item.
+    if ends.next().is_some() || (has_update && memchr::memmem::find(list, b"\"get\":{").is_some()) {
+        return None;
+    }
+    // A reply that stops inside an id can still end in the right brackets.
+    Item::read(str::from_utf8(&list[last..]).ok()?).map(|_| (summary, runs))
 }
 
 fn starts_item(bytes: &[u8]) -> bool {

@@ -223,7 +223,11 @@ impl Shipper {
             Ok(Ok(reply)) => read_reply(reply.status, reply.body, actions),
             Ok(Err(Error::Lost(_))) => Attempt::Failed(Fate::Unknown, "connection lost".into()),
             Ok(Err(_)) => Attempt::Failed(Fate::Unknown, "unreadable reply".into()),
-            Err(_) => Attempt::Failed(Fate::Unknown, "timeout".into()),
+            Err(_) => {
+                // At once, as real shippers do: a reply to an open connection counts as delivered.
+                self.connection = None;
+                Attempt::Failed(Fate::Unknown, "timeout".into())
+            }
         }
     }
 }

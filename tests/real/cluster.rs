@@ -46,6 +46,19 @@ impl Cluster {
         self.call(Request::new("PUT", format!("/{name}")).json(&settings)).await;
     }
 
+    pub async fn delete(self, target: &str) {
+        self.call(Request::new("DELETE", format!("/{target}"))).await;
+    }
+
+    /// Fails unless a get by id finds every one of `ids`.
+    pub async fn assert_holds(self, index: &str, ids: &[String]) {
+        let target = format!("/{index}/_mget?_source=false");
+        let found = self.call(Request::new("POST", target).json(&json!({"ids": ids}))).await;
+        let documents = found["docs"].as_array().expect("documents");
+        assert_eq!(documents.len(), ids.len());
+        documents.iter().for_each(|document| assert_eq!(document["found"], true, "{document}"));
+    }
+
     /// Every document in the indices that `pattern` matches, as search hits.
     pub async fn hits(self, pattern: &str, mut search: Value) -> Vec<Value> {
         self.call(Request::new("POST", format!("/{pattern}/_refresh"))).await;
@@ -71,6 +84,7 @@ pub enum Port {
     FullQueue = 2,
     FullMemory = 3,
     Restart = 4,
+    Chaos = 5,
 }
 
 /// A node for one test that needs special settings or kills it. Removed on drop.

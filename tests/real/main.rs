@@ -3,7 +3,11 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod chaos;
 mod cluster;
 mod differential;
 mod pressure;
 mod restart;
+mod steering;
+mod targets;
+mod writer;

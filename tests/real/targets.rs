@@ -1,0 +1,276 @@
+//! Every kind of target stores through the proxy what it would direct, and gets ids only if safe.
+
+use serde_json::{Value, json};
+
+use crate::cluster::{Cluster, unique_name};
+use crate::support::{Gateway, Proxy, Reply, Request, ndjson};
+
+/// In every text of a case, `$I` stands for a name that is unique to one run.
+#[derive(Clone)]
+struct Case {
+    /// Paths and bodies of PUT calls.
+    setup: Vec<(String, Value)>,
+    op: &'static str,
+    metadata: Value,
+    query: &'static str,
+}
+
+/// What a client sees, and what the cluster holds afterwards.
+#[derive(Debug, PartialEq)]
+struct Outcome {
+    status: u16,
+    answers: Vec<Value>,
+    stored: Vec<String>,
+}
+
+impl Case {
+    fn new(op: &'static str, target: &str) -> Self {
+        Self { setup: Vec::new(), op, metadata: json!({"_index": target}), query: "" }
+    }
+
+    fn index(settings: Value) -> Self {
+        Self::new("index", "$I").put("/$I", json!({"settings": settings}))
+    }
+
+    fn stream(op: &'static str, settings: Value) -> Self {
+        let template = json!({
+            "index_patterns": ["$I"], "data_stream": {}, "template": {"settings": settings},
+        });
+        Self::new(op, "$I").put("/_index_template/$I", template)
+    }
+
+    fn put(mut self, path: &str, body: Value) -> Self {
+        self.setup.push((path.into(), body));
+        self
+    }
+
+    /// Adds the pipeline `$I-{name}`, ahead of whatever uses it.
+    fn pipeline(mut self, name: &str, processor: Value) -> Self {
+        let path = format!("/_ingest/pipeline/$I-{name}");
+        self.setup.insert(0, (path, json!({"processors": [processor]})));
+        self
+    }
+
+    /// `$I-hazard` removes duplicates, unless a document comes with an id.
+    fn with_hazard(self) -> Self {
+        let set = json!({"field": "_id", "value": "key-{{key}}", "override": false});
+        self.pipeline("hazard", json!({"set": set}))
+    }
+
+    fn with(mut self, key: &str, value: impl Into<Value>) -> Self {
+        self.metadata[key] = value.into();
+        self
+    }
+}
+
+/// One case, set up under a name of its own.
+struct Run<'a> {
+    case: &'a Case,
+    cluster: Cluster,
+    name: String,
+}
+
+impl<'a> Run<'a> {
+    async fn set_up(case: &'a Case) -> Self {
+        let run = Self { case, cluster: Cluster::shared(), name: unique_name("target") };
+        for (path, body) in &case.setup {
+            let request = Request::new("PUT", run.fill(path));
+            let request = match body {
+                Value::Null => request,
+                _ => request.json(body).body(run.fill(&body.to_string())),
+            };
+            run.cluster.call(request).await;
+        }
+        run
+    }
+
+    fn fill(&self, text: &str) -> String {
+        text.replace("$I", &self.name)
+    }
+
+    fn target(&self) -> String {
+        self.fill(self.case.metadata["_index"].as_str().unwrap())
+    }
+
+    fn request(&self, keys: &[u32]) -> Request {
+        let action = json!({self.case.op: self.case.metadata});
+        let document = |key| json!({"@timestamp": "2027-01-01T00:00:00Z", "key": key});
+        let body = ndjson(keys.iter().flat_map(|key| [action.clone(), document(key)]));
+        Request::bulk(self.fill(&format!("/_bulk{}", self.case.query)), self.fill(&body))
+    }
+
+    async fn hits(&self) -> Vec<Value> {
+        self.cluster.hits(&format!("{}*", self.name), json!({})).await
+    }
+
+    /// The second request meets the index that the first may have made.
+    async fn outcomes(&self, to: std::net::SocketAddr) -> [Outcome; 2] {
+        let first = self.outcome(self.request(&[1, 1, 2]).send(to).await).await;
+        [first, self.outcome(self.request(&[2]).send(to).await).await]
+    }
+
+    async fn outcome(&self, reply: Reply) -> Outcome {
+        let answers = if reply.status == 200 { reply.items() } else { vec![reply.json()] };
+        let answer = |it: &Value| json!([it["status"], it["result"], it["error"]["type"]]);
+        let describe = |hit: &Value| {
+            let chosen_id = hit["_id"].as_str().filter(|id| id.len() != 20);
+            let parts = json!([hit["_index"], chosen_id, hit["_version"], hit["_source"]]);
+            parts.to_string().replace(&self.name, "$I")
+        };
+        let mut stored: Vec<_> = self.hits().await.iter().map(describe).collect();
+        stored.sort();
+        Outcome { status: reply.status, answers: answers.iter().map(answer).collect(), stored }
+    }
+
+    async fn tear_down(self) {
+        // By name, because a cluster may forbid deleting by wildcard.
+        let found = self.cluster.call(Request::get(self.fill("/_resolve/index/$I*"))).await;
+        for (kind, prefix) in [("data_streams", "_data_stream/"), ("indices", "")] {
+            for entry in found[kind].as_array().unwrap() {
+                self.cluster.delete(&format!("{prefix}{}", entry["name"].as_str().unwrap())).await;
+            }
+        }
+        for (path, _) in self.case.setup.iter().rev() {
+            if path.starts_with("/_") && !path.starts_with("/_data_stream") {
+                self.cluster.delete(&self.fill(&path[1..])).await;
+            }
+        }
+    }
+}
+
+enum Expect {
+    /// A lost reply makes no second copy.
+    Protected,
+    /// `/status` gives this cause, and a lost reply is not retried.
+    Exposed(&'static str),
+    /// Only the comparison: these writes fail, or store nothing.
+    Same,
+}
+
+async fn check(cases: impl IntoIterator<Item = (&str, Case, Expect)>) {
+    let cluster = Cluster::shared();
+    let gateway = Gateway::start(&cluster.url());
+    let proxy = Proxy::start(&gateway.url()).await;
+    for (title, case, expect) in cases {
+        let (direct, run) = tokio::join!(Run::set_up(&case), Run::set_up(&case));
+        let outcomes = tokio::join!(run.outcomes(proxy.addr), direct.outcomes(cluster.addr));
+        assert_eq!(outcomes.0, outcomes.1, "{title}");
+        println!("{title}: {}", outcomes.0[0].answers[0]);
+
+        let answer = match expect {
+            Expect::Protected => Some((201, "")),
+            Expect::Exposed(cause) => Some((500, cause)),
+            Expect::Same => None,
+        };
+        if let Some((item_status, cause)) = answer {
+            let status = proxy.target(&run.target()).await;
+            assert!(status["cause"].to_string().contains(cause), "{title}: {status}");
+            assert!(status["protected"] == true || item_status == 500, "{title}: {status}");
+            let before = run.hits().await.len();
+            gateway.drop_next_reply();
+            let reply = run.request(&[3]).send(proxy.addr).await;
+            assert_eq!(reply.item_statuses(), [item_status], "{title}: {reply:?}");
+            assert_eq!(run.hits().await.len(), before + 1, "{title}");
+        }
+        tokio::join!(direct.tear_down(), run.tear_down());
+    }
+}
+
+#[tokio::test]
+async fn indices_aliases_and_data_streams() {
+    let alias = |is_write: bool| json!({"aliases": {"$I": {"is_write_index": is_write}}});
+    let aliased = Case::new("index", "$I").put("/$I-1", alias(false)).put("/$I-2", alias(true));
+    let stream = |op| Case::stream(op, json!({})).put("/_data_stream/$I", Value::Null);
+    let append_only = Case::index(json!({"append_only.enabled": true}));
+    let routed = json!({"mappings": {"_routing": {"required": true}}});
+    let routed = Case::new("index", "$I").put("/$I", routed);
+    let plain = || Case::index(json!({}));
+    check([
+        ("index", plain(), Expect::Protected),
+        ("new index", Case::new("create", "$I"), Expect::Protected),
+        ("write alias", aliased, Expect::Protected),
+        // A format that gives the same name in every run.
+        ("date math", Case::new("index", "<$I-{now{'era'}}>"), Expect::Protected),
+        ("data stream", stream("create"), Expect::Protected),
+        ("new data stream", Case::stream("create", json!({})), Expect::Protected),
+        ("index into a data stream", stream("index"), Expect::Same),
+        ("backing index", stream("create").with("_index", ".ds-$I-000001"), Expect::Same),
+        ("append-only, create", Case { op: "create", ..append_only.clone() }, Expect::Protected),
+        ("append-only, index", append_only, Expect::Exposed("append-only")),
+        ("routing missing", routed.clone(), Expect::Same),
+        ("routing required", routed.with("routing", "r"), Expect::Exposed("requires routing")),
+        ("version", plain().with("version", 5).with("version_type", "external"), Expect::Same),
+        ("compare and set", plain().with("if_seq_no", 0).with("if_primary_term", 1), Expect::Same),
+    ])
+    .await;
+}
+
+#[tokio::test]
+async fn pipelines() {
+    let running = |processor| {
+        Case::index(json!({"default_pipeline": "$I-first"})).pipeline("first", processor)
+    };
+    let set = |field, value| running(json!({"set": {"field": field, "value": value}}));
+    let hazard_as = |setting: &str| Case::index(json!({setting: "$I-hazard"})).with_hazard();
+    let plain = || Case::index(json!({})).with_hazard();
+    let uses_id = || Expect::Exposed("uses `_id`");
+    check([
+        ("harmless", set("user_id", "u"), Expect::Protected),
+        ("sets the id", set("_id", "key-{{key}}"), uses_id()),
+        ("reads the id", set("copy", "was {{_id}}"), uses_id()),
+        ("sets the index", set("_index", "$I-moved"), Expect::Exposed("uses `_index`")),
+        ("drops", running(json!({"drop": {"if": "ctx.key == 1"}})), Expect::Protected),
+        ("default", hazard_as("default_pipeline"), uses_id()),
+        ("final", hazard_as("final_pipeline"), uses_id()),
+        ("skipped", hazard_as("default_pipeline").with("pipeline", "_none"), Expect::Protected),
+        ("nested", running(json!({"pipeline": {"name": "$I-hazard"}})).with_hazard(), uses_id()),
+        ("in the action", plain().with("pipeline", "$I-hazard"), uses_id()),
+        ("in the URL", Case { query: "?pipeline=$I-hazard", ..plain() }, uses_id()),
+        ("missing", plain().with("pipeline", "$I-missing"), Expect::Same),
+    ])
+    .await;
+}
+
+#[tokio::test]
+async fn templates_of_indices_that_do_not_exist_yet() {
+    let risky = json!({"default_pipeline": "$I-hazard"});
+    let new = |target| Case::new("index", target).with_hazard();
+    let legacy = json!({"index_patterns": ["$I*"], "settings": risky});
+    let composed = new("$I")
+        .put("/_component_template/$I", json!({"template": {"settings": risky}}))
+        .put("/_index_template/$I", json!({"index_patterns": ["$I"], "composed_of": ["$I"]}));
+    let dated = json!({"index_patterns": ["$I-era"], "template": {"settings": risky}});
+    let dated = new("<$I-{now{'era'}}>").put("/_index_template/$I", dated);
+    let uses_id = || Expect::Exposed("uses `_id`");
+    check([
+        ("composable", composed, uses_id()),
+        ("legacy", new("$I").put("/_template/$I", legacy), uses_id()),
+        ("date math", dated, uses_id()),
+        ("data stream", Case::stream("create", risky).with_hazard(), uses_id()),
+    ])
+    .await;
+}
+
+#[tokio::test]
+async fn a_rollover_brings_new_facts() {
+    let case = Case::stream("create", json!({})).with_hazard();
+    let run = Run::set_up(&case).await;
+    let proxy = Proxy::start(&run.cluster.url()).await;
+    let is_protected_after_a_write = async |key| {
+        run.request(&[key]).send(proxy.addr).await.assert_items(&[201]);
+        proxy.target(&run.name).await["protected"] == true
+    };
+    assert!(is_protected_after_a_write(1).await);
+
+    // Only the write index counts, and not the one that has been rolled over.
+    for (key, pipeline) in [(2, "$I-hazard"), (4, "_none")] {
+        let (path, template) =
+            &Case::stream("create", json!({"default_pipeline": pipeline})).setup[0];
+        let change = Request::new("PUT", run.fill(path)).json(template);
+        run.cluster.call(change.body(run.fill(&template.to_string()))).await;
+        let rollover = Request::new("POST", run.fill("/$I/_rollover")).send(proxy.addr).await;
+        assert_eq!(rollover.status, 200, "{rollover:?}");
+        assert_eq!(is_protected_after_a_write(key).await, pipeline == "_none");
+    }
+    run.tear_down().await;
+}

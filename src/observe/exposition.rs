@@ -57,6 +57,7 @@ impl Exposition {
             "bulkweir_rollover_repeats_total",
             "Repeats that a rollover may have turned into second copies"
         );
+        describe_gauge!("bulkweir_node_up", "0 while a node is ejected");
         describe_gauge!("bulkweir_connections", "Open connections from clients");
         let upkeep = handle.clone();
         tokio::spawn(async move {

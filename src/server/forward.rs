@@ -7,7 +7,6 @@ use std::task::{Context, Poll};
 
 use http::header::{EXPECT, HOST, TRANSFER_ENCODING};
 use http::{Request, Response, StatusCode};
-use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use metrics::{Counter, counter};
 
@@ -66,7 +65,7 @@ impl Shared {
             method: head.method,
             path_and_query: head.uri.path_and_query().map_or("/", |both| both.as_str()),
             headers: head.headers,
-            body: body.map_err(Into::into).boxed_unsync(),
+            body: body.into(),
         };
         let (mut head, body) = self.upstream.stream(call).await?.into_parts();
         remove_hop_by_hop(&mut head.headers);
@@ -81,7 +80,7 @@ impl Shared {
         }
         let (kind, reason) = match error {
             CallError::NeverSent(_) => ("bulkweir_unreachable_exception", error.to_string()),
-            CallError::MaybeSent(_) => (
+            CallError::MaybeSent(_) | CallError::TimedOut(_) => (
                 "bulkweir_unknown_outcome_exception",
                 format!("the call may have taken effect: {error}"),
             ),

@@ -1,32 +1,32 @@
 //! The cluster: its nodes, the connections to them, and what comes back.
 
+mod body;
 mod lookup;
+mod nodes;
 mod tls;
 
-use std::convert::Infallible;
 use std::error::Error;
-use std::pin::Pin;
-use std::sync::OnceLock;
-use std::task::{Context, Poll};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use bytes::Bytes;
 use http::header::USER_AGENT;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Response};
-use http_body_util::combinators::UnsyncBoxBody;
-use http_body_util::{BodyExt, Limited};
-use hyper::body::{Body, Frame, Incoming, SizeHint};
+use hyper::body::Incoming;
 use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
-use hyper_util::client::legacy::Client;
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::{TokioExecutor, TokioTimer};
+use metrics::gauge;
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
+pub use self::body::RequestBody;
 pub use self::lookup::{Found, LibraryCache, Lookup, Miss};
+use self::nodes::{Lease, Node, Nodes};
 pub use self::tls::TlsError;
 use crate::bulk::Reply;
-use crate::config::{NodeUrl, Settings};
-use crate::engine::{Batch, BatchBody, Delivery, Doubt};
+use crate::config::Settings;
+use crate::engine::{Batch, Delivery, Doubt};
 
+const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// Shorter than the idle timeout of common gateways. A write on a connection that the other side
 /// has just closed has an unknown outcome.
@@ -38,7 +38,7 @@ const AGENT: HeaderValue =
     HeaderValue::from_static(concat!("bulkweir/", env!("CARGO_PKG_VERSION")));
 const PRODUCT: HeaderName = HeaderName::from_static("x-elastic-product");
 
-pub type RequestBody = UnsyncBoxBody<Bytes, Box<dyn Error + Send + Sync>>;
+type Client = hyper_util::client::legacy::Client<HttpsConnector<HttpConnector>, RequestBody>;
 
 /// The text is for people, and holds nothing that a client sent.
 #[derive(Debug, thiserror::Error)]
@@ -47,9 +47,12 @@ pub enum CallError {
     NeverSent(String),
     #[error("no whole reply from {0}")]
     MaybeSent(String),
+    #[error("no reply from {0} in time")]
+    TimedOut(String),
 }
 
 /// A call to whichever node is chosen.
+#[derive(Clone, Default)]
 pub struct Call<'a> {
     pub method: Method,
     pub path_and_query: &'a str,
@@ -58,8 +61,8 @@ pub struct Call<'a> {
 }
 
 pub struct Upstream {
-    client: Client<HttpsConnector<HttpConnector>, RequestBody>,
-    nodes: Vec<NodeUrl>,
+    client: Client,
+    nodes: Nodes,
     attempt_timeout: Duration,
     max_reply_bytes: usize,
     /// From the first reply that names it.
@@ -78,13 +81,17 @@ impl Upstream {
         .https_or_http()
         .enable_http1()
         .wrap_connector(tcp);
-        let client = (Client::builder(TokioExecutor::new()))
+        let client = (hyper_util::client::legacy::Client::builder(TokioExecutor::new()))
             .pool_timer(TokioTimer::new())
             .pool_idle_timeout(IDLE_TIMEOUT)
             .build(connector);
+        settings
+            .nodes
+            .iter()
+            .for_each(|url| gauge!("bulkweir_node_up", "node" => url.to_string()).set(1));
         Ok(Self {
             client,
-            nodes: settings.nodes.clone(),
+            nodes: Nodes::new(&settings.nodes),
             attempt_timeout: settings.attempt_timeout,
             max_reply_bytes: settings.request_memory,
             product: OnceLock::new(),
@@ -93,17 +100,7 @@ impl Upstream {
 
     /// The pool opens a connection when none is idle, so no call ever queues behind another.
     pub async fn stream(&self, call: Call<'_>) -> Result<Response<Incoming>, CallError> {
-        let node = &self.nodes[0];
-        let mut request = Request::new(call.body);
-        *request.uri_mut() = node
-            .join(call.path_and_query)
-            .map_err(|error| CallError::NeverSent(describe(node, &error)))?;
-        *request.method_mut() = call.method;
-        *request.headers_mut() = call.headers;
-        self.client.request(request).await.map_err(|error| match error.is_connect() {
-            true => CallError::NeverSent(describe(node, &error)),
-            false => CallError::MaybeSent(describe(node, &error)),
-        })
+        Ok(self.send(call, None).await?.1)
     }
 
     /// Official clients discard a 200 that lacks the cluster's product header.
@@ -114,81 +111,145 @@ impl Upstream {
     }
 
     /// Makes a call in the proxy's own name, and reads its whole reply.
-    pub async fn fetch(&self, mut call: Call<'_>) -> Result<Reply, CallError> {
+    pub async fn fetch(&self, mut call: Call<'_>, patience: Duration) -> Result<Reply, CallError> {
         call.headers.entry(USER_AGENT).or_insert(AGENT);
-        let (head, body) = self.stream(call).await?.into_parts();
+        let deadline = Instant::now() + patience;
+        let (lease, response) = self.send(call, Some(deadline)).await?;
+        let (head, body) = response.into_parts();
         if let Some(product) = head.headers.get(PRODUCT) {
             self.product.get_or_init(|| product.clone());
         }
-        let body = read_whole(body, self.max_reply_bytes).await;
-        let body = body.map_err(|error| CallError::MaybeSent(describe(&"the cluster", &*error)))?;
-        Ok(Reply { status: head.status, headers: head.headers, body })
+        let error = match timeout_at(deadline, body::read_whole(body, self.max_reply_bytes)).await {
+            Ok(Ok(body)) => return Ok(Reply { status: head.status, headers: head.headers, body }),
+            Ok(Err(error)) => CallError::MaybeSent(describe(&lease.0, &*error)),
+            Err(_) => CallError::TimedOut(lease.0.url.to_string()),
+        };
+        self.eject(&lease.0, &error);
+        Err(error)
     }
 
     pub async fn deliver(&self, batch: &Batch) -> Delivery {
         let route = batch.route();
         let mut headers = route.headers.clone();
         headers.extend(batch.tracing_headers().iter().cloned());
+        let path_and_query = &route.endpoint.path_and_query;
         let call = Call {
             method: route.method.clone(),
-            path_and_query: &route.endpoint.path_and_query,
+            path_and_query,
             headers,
-            body: Pieces(batch.body()).map_err(Into::into).boxed_unsync(),
+            body: batch.body().into(),
         };
-        let timeout = match route.endpoint.waits_for_refresh {
+        let patience = match route.endpoint.waits_for_refresh {
             true => self.attempt_timeout.max(REFRESH_TIMEOUT),
             false => self.attempt_timeout,
         };
-        match tokio::time::timeout(timeout, self.fetch(call)).await {
-            Ok(Ok(reply)) => Delivery::Replied(reply),
-            Ok(Err(error @ CallError::NeverSent(_))) => Delivery::NeverSent(error.to_string()),
-            Ok(Err(error)) => Delivery::MaybeSent(Doubt::ReplyLost, error.to_string()),
-            Err(_) => {
-                let timeout = humantime::format_duration(timeout);
-                Delivery::MaybeSent(
-                    Doubt::StillRunning,
-                    format!("no reply within `attempt_timeout`, {timeout}"),
-                )
+        match self.fetch(call, patience).await {
+            Ok(reply) => Delivery::Replied(reply),
+            Err(error @ CallError::NeverSent(_)) => Delivery::NeverSent(error.to_string()),
+            Err(error @ CallError::MaybeSent(_)) => {
+                Delivery::MaybeSent(Doubt::ReplyLost, error.to_string())
+            }
+            Err(error @ CallError::TimedOut(_)) => {
+                Delivery::MaybeSent(Doubt::StillRunning, error.to_string())
             }
         }
     }
+
+    /// Moves on to another node only with a call that was never sent. What else may be repeated
+    /// is for the engine to say.
+    async fn send(
+        &self,
+        call: Call<'_>,
+        deadline: Option<Instant>,
+    ) -> Result<(Lease, Response<Incoming>), CallError> {
+        for _ in 1..self.nodes.all.len() {
+            match self.send_once(call.clone(), deadline).await {
+                Err(CallError::NeverSent(_)) if self.nodes.has_healthy() => {}
+                result => return result,
+            }
+        }
+        self.send_once(call, deadline).await
+    }
+
+    async fn send_once(
+        &self,
+        call: Call<'_>,
+        deadline: Option<Instant>,
+    ) -> Result<(Lease, Response<Incoming>), CallError> {
+        let lease = self.nodes.lease();
+        let node = &lease.0;
+        let response = request(&self.client, node, call);
+        let result = match deadline {
+            Some(deadline) => timeout_at(deadline, response)
+                .await
+                .unwrap_or_else(|_| Err(CallError::TimedOut(node.url.to_string()))),
+            None => response.await,
+        };
+        match &result {
+            // A forwarded call can also break because its client did.
+            Err(CallError::MaybeSent(_)) if deadline.is_none() => {}
+            Err(error) => self.eject(node, error),
+            Ok(response) if is_gateway_failure(response) => self.eject(node, &response.status()),
+            Ok(_) => {}
+        }
+        Ok((lease, result?))
+    }
+
+    /// Keeps calls off a node until it answers a probe. No write is risked on finding out.
+    fn eject(&self, node: &Arc<Node>, cause: &dyn std::fmt::Display) {
+        if self.nodes.all.len() == 1 || !node.eject() {
+            return;
+        }
+        tracing::warn!(node = %node.url, "ejected: {cause}");
+        let is_up = gauge!("bulkweir_node_up", "node" => node.url.to_string());
+        is_up.set(0);
+        let (client, node) = (self.client.clone(), node.clone());
+        tokio::spawn(async move {
+            loop {
+                sleep(PROBE_INTERVAL).await;
+                let probe = Call { method: Method::HEAD, path_and_query: "/", ..Call::default() };
+                // It has no credentials, so a 401 is as good as a 200.
+                let reply = timeout(CONNECT_TIMEOUT, request(&client, &node, probe)).await;
+                if matches!(reply, Ok(Ok(response)) if !response.status().is_server_error()) {
+                    break;
+                }
+            }
+            node.readmit();
+            is_up.set(1);
+            tracing::info!(node = %node.url, "back in use");
+        });
+    }
 }
 
-/// Copies frames as they come, so that a large reply is not held once in frames and once whole.
-async fn read_whole(body: Incoming, limit: usize) -> Result<Bytes, Box<dyn Error + Send + Sync>> {
-    let mut whole = Vec::with_capacity(limit.min(body.size_hint().lower() as usize));
-    let mut body = Limited::new(body, limit);
-    while let Some(frame) = body.frame().await {
-        whole.extend_from_slice(frame?.data_ref().map_or(&[], |data| data));
-    }
-    Ok(whole.into())
+/// Each new connection resolves the node's name again.
+async fn request(
+    client: &Client,
+    node: &Node,
+    call: Call<'_>,
+) -> Result<Response<Incoming>, CallError> {
+    let mut request = Request::new(call.body);
+    *request.uri_mut() = node
+        .url
+        .join(call.path_and_query)
+        .map_err(|error| CallError::NeverSent(describe(node, &error)))?;
+    *request.method_mut() = call.method;
+    *request.headers_mut() = call.headers;
+    client.request(request).await.map_err(|error| match error.is_connect() {
+        true => CallError::NeverSent(describe(node, &error)),
+        false => CallError::MaybeSent(describe(node, &error)),
+    })
+}
+
+/// The cluster's own 503s are JSON, and may be about one index only.
+fn is_gateway_failure(response: &Response<Incoming>) -> bool {
+    let content_type =
+        response.headers().get(http::header::CONTENT_TYPE).and_then(|it| it.to_str().ok());
+    matches!(response.status().as_u16(), 502..=504)
+        && !content_type.is_some_and(|it| it.contains("json"))
 }
 
 /// The outer errors only say that there was one.
-fn describe(node: &dyn std::fmt::Display, error: &(dyn Error + 'static)) -> String {
+fn describe(node: &Node, error: &(dyn Error + 'static)) -> String {
     let root = std::iter::successors(Some(error), |&error| error.source()).last().unwrap_or(error);
-    format!("{node}: {root}")
-}
-
-struct Pieces(BatchBody);
-
-impl Body for Pieces {
-    type Data = Bytes;
-    type Error = Infallible;
-
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        _: &mut Context,
-    ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
-        Poll::Ready(self.0.next().map(|piece| Ok(Frame::data(piece))))
-    }
-
-    fn is_end_stream(&self) -> bool {
-        self.0.remaining_bytes() == 0
-    }
-
-    /// With a length, a body that is too large is refused before any of it is written.
-    fn size_hint(&self) -> SizeHint {
-        SizeHint::with_exact(self.0.remaining_bytes() as u64)
-    }
+    format!("{}: {root}", node.url)
 }

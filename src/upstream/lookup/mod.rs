@@ -9,7 +9,6 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use http::{HeaderMap, Method, StatusCode};
-use http_body_util::{BodyExt, Empty};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::Value;
 use tokio::sync::Mutex;
@@ -189,11 +188,15 @@ impl Lookup<'_> {
         path: &str,
         what: &'static str,
     ) -> Result<(StatusCode, Value), Miss> {
-        let body = Empty::new().map_err(Into::into).boxed_unsync();
-        let call = Call { method, path_and_query: path, headers: self.credentials.clone(), body };
-        let reply = match tokio::time::timeout(CALL_TIMEOUT, self.upstream.fetch(call)).await {
-            Ok(Ok(reply)) => reply,
-            Ok(Err(CallError::NeverSent(_))) => return Err(Miss::Unreachable),
+        let call = Call {
+            method,
+            path_and_query: path,
+            headers: self.credentials.clone(),
+            ..Call::default()
+        };
+        let reply = match self.upstream.fetch(call, CALL_TIMEOUT).await {
+            Ok(reply) => reply,
+            Err(CallError::NeverSent(_)) => return Err(Miss::Unreachable),
             _ => return Err(Miss::NoAnswer),
         };
         let json = || serde_json::from_slice(&reply.body).ok().filter(Value::is_object);

@@ -6,7 +6,7 @@ use clap::{Args, CommandFactory, Parser};
 use serde::Deserialize;
 
 use super::ConfigError;
-use super::rules::{IndexRule, ProfileRule};
+use super::rules::{IndexRule, ProfileRule, ShareRule};
 use super::values::{Address, Count, Header, Level, Pattern, Size, Span, one_or_many};
 
 const PREFIX: &str = "BULKWEIR_";
@@ -67,6 +67,8 @@ pub struct Layer {
     pub index: Vec<IndexRule>,
     #[arg(skip)]
     pub profile: Vec<ProfileRule>,
+    #[arg(skip)]
+    pub share: Vec<ShareRule>,
 }
 
 #[derive(Parser)]

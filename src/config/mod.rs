@@ -14,7 +14,7 @@ use tracing::level_filters::LevelFilter;
 
 pub use self::layer::Layer;
 pub use self::node_url::NodeUrl;
-pub use self::rules::{Ids, IndexRules, Profiles};
+pub use self::rules::{Ids, IndexRules, Profiles, Shares};
 use crate::engine::Limits;
 
 const MIB: usize = 1024 * 1024;
@@ -49,6 +49,7 @@ pub struct Settings {
     pub harmless_headers: Vec<HeaderName>,
     pub indices: IndexRules,
     pub profiles: Profiles,
+    pub shares: Shares,
 }
 
 impl Settings {
@@ -107,6 +108,7 @@ impl Settings {
             harmless_headers,
             indices: IndexRules { rules: layer.index, steered: layer.steer.unwrap_or_default() },
             profiles: Profiles::new(layer.profile),
+            shares: Shares(layer.share),
         })
     }
 }

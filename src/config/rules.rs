@@ -1,4 +1,4 @@
-//! Settings that apply by pattern: to indices, and to kinds of client. The first match wins.
+//! Settings that apply by pattern: to indices, to clients and to kinds of client. The first match wins.
 
 use std::time::Duration;
 
@@ -6,8 +6,9 @@ use http::StatusCode;
 use serde::Deserialize;
 use wildmatch::WildMatchPattern;
 
-use super::values::{Pattern, Refusal, Span};
-use crate::engine::Profile;
+use super::values::{Count, Pattern, Refusal, Span};
+use crate::bulk::{Actions, Target};
+use crate::engine::{Cap, Profile, Share};
 
 #[derive(Clone, Copy, Debug, Default, Deserialize, Eq, PartialEq)]
 #[serde(rename_all = "lowercase")]
@@ -40,6 +41,40 @@ impl IndexRules {
 
     pub fn is_steered(&self, target: &str) -> bool {
         self.steered.iter().any(|pattern| pattern.0.matches(target))
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ShareRule {
+    client: Option<Pattern>,
+    index: Option<Pattern>,
+    weight: Option<Count>,
+    /// Documents per second, for all that the rule matches together.
+    rate: Option<Count>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Shares(pub(super) Vec<ShareRule>);
+
+impl Shares {
+    pub fn of(&self, client: &str, actions: &Actions) -> Share {
+        let matches = |pattern: &Option<Pattern>, name: &str| {
+            pattern.as_ref().is_none_or(|it| it.0.matches(name))
+        };
+        let apply = |(number, rule): (usize, &ShareRule)| {
+            let is_matched = |target: &Target| matches(&rule.index, &target.name);
+            let matched: Vec<bool> = actions.targets.iter().map(is_matched).collect();
+            let documents = actions.list.iter().filter(|action| matched[action.target()]).count();
+            // A request that is not understood counts as one document, of no index.
+            let cost = |rate: &Count| Duration::from_secs(documents.max(1) as u64) / rate.0 as u32;
+            (documents > 0 || rule.index.is_none()).then(|| Share {
+                weight: rule.weight.as_ref().map_or(1, |weight| weight.0 as u32),
+                cap: rule.rate.as_ref().map(|rate| Cap { rule: number, cost: cost(rate) }),
+            })
+        };
+        let mut rules = self.0.iter().enumerate().filter(|(_, rule)| matches(&rule.client, client));
+        rules.find_map(apply).unwrap_or_default()
     }
 }
 

@@ -3,8 +3,11 @@
 //! A request reserves memory as its body arrives, so a client that announces a body and sends
 //! nothing holds nothing. Readers that each hold a part could then starve one another. So they
 //! share a limited pool, except for one, the lead, which goes before all others until it is done.
+//!
+//! A lane that holds half of the budget begins no further request, so that a stalled index leaves
+//! the other half to the rest.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use foldhash::HashMap;
 use slotmap::SlotMap;
@@ -39,11 +42,24 @@ pub enum Grant {
 
 type Place = (u64, HolderId);
 
+#[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
+enum Account {
+    Client(Digest),
+    Lane(u64),
+}
+
 struct Holder<W> {
-    account: Digest,
+    client: Digest,
+    lane: Option<u64>,
     bytes: usize,
     is_pooled: bool,
     waiting: Option<(Ask, Place, W)>,
+}
+
+impl<W> Holder<W> {
+    fn accounts(&self) -> impl Iterator<Item = Account> + use<W> {
+        self.lane.map(Account::Lane).into_iter().chain([Account::Client(self.client)])
+    }
 }
 
 /// `W` is whatever the driver needs to wake a waiter. Follow each change with
@@ -53,11 +69,13 @@ pub struct Budget<W> {
     used: usize,
     pooled: usize,
     holders: SlotMap<HolderId, Holder<W>>,
-    accounts: HashMap<Digest, usize>,
+    accounts: HashMap<Account, usize>,
     lead: Option<HolderId>,
     /// Whoever holds least goes first. Places count from `granted`, so waiting earns priority.
     line: BTreeSet<Place>,
     granted: u64,
+    /// Out of the line until their account is down to half of the budget.
+    parked: BTreeMap<Account, BTreeSet<Place>>,
     /// An evicted holder that has not let go yet.
     evicted: Option<HolderId>,
 }
@@ -73,6 +91,7 @@ impl<W> Budget<W> {
             lead: None,
             line: BTreeSet::new(),
             granted: 0,
+            parked: BTreeMap::new(),
             evicted: None,
         }
     }
@@ -87,11 +106,28 @@ impl<W> Budget<W> {
     }
 
     pub fn waiters(&self) -> usize {
-        self.line.len() + usize::from(self.lead_ask().is_some())
+        let parked: usize = self.parked.values().map(BTreeSet::len).sum();
+        parked + self.line.len() + usize::from(self.lead_ask().is_some())
     }
 
-    pub fn open(&mut self, account: Digest) -> HolderId {
-        self.holders.insert(Holder { account, bytes: 0, is_pooled: false, waiting: None })
+    pub fn open(&mut self, client: Digest) -> HolderId {
+        self.holders.insert(Holder {
+            client,
+            lane: None,
+            bytes: 0,
+            is_pooled: false,
+            waiting: None,
+        })
+    }
+
+    /// Until a holder's lane is known, its client stands in for it.
+    pub fn set_lane(&mut self, id: HolderId, lane: Option<u64>) {
+        let holder = &mut self.holders[id];
+        let (before, bytes) = (std::mem::replace(&mut holder.lane, lane), holder.bytes);
+        if before != lane {
+            before.into_iter().for_each(|lane| self.book(Account::Lane(lane), bytes, 0));
+            lane.into_iter().for_each(|lane| self.book(Account::Lane(lane), 0, bytes));
+        }
     }
 
     /// Counts memory that is in use already, such as a reply, even beyond the total.
@@ -103,8 +139,11 @@ impl<W> Budget<W> {
     pub fn try_ask(&mut self, id: HolderId, ask: Ask) -> bool {
         let holder = &self.holders[id];
         let more = ask.bytes.saturating_sub(holder.bytes);
-        let is_light = self.held_by(holder.account) + more <= self.total / LIGHT_DIVISOR;
-        let is_first = self.lead == Some(id) || self.waiters() == 0;
+        let is_light = self.is_light(id, ask);
+        let is_first = self.lead == Some(id) || (self.line.is_empty() && self.lead_ask().is_none());
+        if more > 0 && self.overdrawn_account(id, ask).is_some() {
+            return false;
+        }
         let fits = more == 0
             || (is_light && self.fits(id, ask, self.total / RESERVE_DIVISOR))
             || (is_first && self.fits(id, ask, 0));
@@ -115,7 +154,7 @@ impl<W> Budget<W> {
     }
 
     pub fn wait(&mut self, id: HolderId, ask: Ask, waiter: W) {
-        let holds = self.held_by(self.holders[id].account) + ask.bytes;
+        let holds = self.held_by(Account::Client(self.holders[id].client)) + ask.bytes;
         let place = (self.granted + holds as u64, id);
         self.holders[id].waiting = Some((ask, place, waiter));
         if self.lead != Some(id) {
@@ -131,6 +170,7 @@ impl<W> Budget<W> {
     }
 
     pub fn poll_grant(&mut self) -> Option<(W, Grant)> {
+        self.sort_out_parked();
         let first = self.line.first().map(|(_, id)| *id);
         if let (None, Some(first)) = (self.lead, first) {
             self.promote(first);
@@ -157,7 +197,50 @@ impl<W> Budget<W> {
         Some(self.holders[self.lead?].waiting.as_ref()?.0)
     }
 
-    fn held_by(&self, account: Digest) -> usize {
+    fn is_light(&self, id: HolderId, ask: Ask) -> bool {
+        let holder = &self.holders[id];
+        self.held_by(Account::Client(holder.client)) - holder.bytes + ask.bytes
+            <= self.total / LIGHT_DIVISOR
+    }
+
+    /// Only a holder that has nothing yet is stopped, so that none is parked with memory.
+    fn overdrawn_account(&self, id: HolderId, ask: Ask) -> Option<Account> {
+        let holder = &self.holders[id];
+        let account = holder.accounts().next().filter(|_| holder.bytes == 0)?;
+        let held = self.held_by(account);
+        // A small write still passes a backfill of the same index.
+        let is_over =
+            held > self.total / 2 && (held > self.total / 4 * 3 || !self.is_light(id, ask));
+        is_over.then_some(account)
+    }
+
+    /// Lets one holder of each account that has room back into the line, and parks whoever is
+    /// first in line without room.
+    fn sort_out_parked(&mut self) {
+        self.parked.retain(|account, places| {
+            if self.accounts.get(account).is_none_or(|held| *held <= self.total / 2) {
+                self.line.extend(places.pop_first());
+            }
+            !places.is_empty()
+        });
+        while let Some(&place @ (_, id)) = self.line.first()
+            && let Some((ask, ..)) = self.holders[id].waiting
+            && let Some(account) = self.overdrawn_account(id, ask)
+        {
+            self.line.remove(&place);
+            self.parked.entry(account).or_default().insert(place);
+        }
+    }
+
+    fn book(&mut self, account: Account, before: usize, after: usize) {
+        let held = self.accounts.entry(account).or_default();
+        *held = *held - before + after;
+        if *held == 0 {
+            self.accounts.remove(&account);
+        }
+    }
+
+    fn held_by(&self, account: Account) -> usize {
         self.accounts.get(&account).copied().unwrap_or(0)
     }
 
@@ -182,6 +265,7 @@ impl<W> Budget<W> {
     fn stop_waiting(&mut self, id: HolderId) -> Option<W> {
         let (_, place, waiter) = self.holders[id].waiting.take()?;
         self.line.remove(&place);
+        self.parked.values_mut().for_each(|places| _ = places.remove(&place));
         Some(waiter)
     }
 
@@ -196,10 +280,6 @@ impl<W> Budget<W> {
         self.pooled += if holder.is_pooled { ask.bytes } else { 0 };
         self.used = self.used - before + ask.bytes;
         self.granted += ask.bytes.saturating_sub(before) as u64;
-        let held = self.accounts.entry(holder.account).or_default();
-        *held = *held - before + ask.bytes;
-        if *held == 0 {
-            self.accounts.remove(&holder.account);
-        }
+        holder.accounts().for_each(|account| self.book(account, before, ask.bytes));
     }
 }

@@ -22,6 +22,8 @@ pub struct Memory {
 pub struct Permit {
     budget: Shared,
     account: Digest,
+    /// Takes effect with the next ask.
+    pub lane: Option<u64>,
     /// Opened by the first ask, to save a small request one turn at the lock.
     holder: Option<HolderId>,
 }
@@ -33,7 +35,7 @@ impl Memory {
     }
 
     pub fn permit(&self, account: Digest) -> Permit {
-        Permit { budget: self.budget.clone(), account, holder: None }
+        Permit { budget: self.budget.clone(), account, lane: None, holder: None }
     }
 
     /// Counts `excess` bytes for as long as any slice of `bytes` lives.
@@ -57,6 +59,7 @@ impl Permit {
     pub fn ask(&mut self, ask: Ask) -> Option<oneshot::Receiver<Grant>> {
         let mut budget = self.budget.lock();
         let holder = *self.holder.get_or_insert_with(|| budget.open(self.account));
+        budget.set_lane(holder, self.lane);
         let wait = (!budget.try_ask(holder, ask)).then(|| {
             let (sender, receiver) = oneshot::channel();
             budget.wait(holder, ask, sender);

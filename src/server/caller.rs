@@ -8,6 +8,7 @@ use base64::engine::general_purpose::STANDARD;
 use http::header::{AUTHORIZATION, USER_AGENT};
 use http::request::Parts;
 use http::{HeaderMap, HeaderName};
+use parking_lot::Mutex;
 
 use super::Proxy;
 use crate::bulk::{Call, Route, Shape, is_signed};
@@ -21,6 +22,7 @@ pub(super) struct Caller {
     /// `None` if the request has to be forwarded as it came, whatever its body holds.
     pub route: Option<Arc<Route>>,
     pub shape: Shape,
+    pub last_lane: Mutex<Option<u64>>,
 }
 
 /// A connection mostly repeats one URL and one set of headers, so they are worked out once.
@@ -75,7 +77,12 @@ impl Callers {
             .or_else(|| user_or_key_id(&head.headers))
             .unwrap_or_else(|| format!("{} {agent}", self.peer));
         let client = Client::new(name.trim_end(), proxy.profiles.of(&agent));
-        Some(Caller { client: Arc::new(client), route: route.map(Arc::new), shape })
+        Some(Caller {
+            client: Arc::new(client),
+            route: route.map(Arc::new),
+            shape,
+            last_lane: Mutex::default(),
+        })
     }
 }
 

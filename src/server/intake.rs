@@ -54,6 +54,10 @@ impl Intake {
         Self { permit: memory.permit(client.key), max_request: memory.max_request, hold_ends }
     }
 
+    pub fn set_lane(&mut self, lane: Option<u64>) {
+        self.permit.lane = lane;
+    }
+
     pub async fn read(&mut self, body: &mut Incoming) -> Result<Vec<u8>, Refusal> {
         let announced = usize::try_from(body.size_hint().lower()).unwrap_or(usize::MAX);
         self.check_size(announced)?;

@@ -29,7 +29,7 @@ use self::changes::NoticeChanges;
 use self::forward::Forward;
 pub use self::listener::Listener;
 use crate::bulk::Harmless;
-use crate::config::{Profiles, Settings};
+use crate::config::{Profiles, Settings, Shares};
 use crate::ingest::Ingest;
 use crate::upstream::Upstream;
 
@@ -40,6 +40,7 @@ pub struct Proxy {
     forward: NoticeChanges<Forward>,
     harmless: Harmless,
     profiles: Profiles,
+    shares: Shares,
     request_seconds: Histogram,
 }
 
@@ -53,6 +54,7 @@ impl Proxy {
             upstream,
             harmless: Harmless { configured: settings.harmless_headers.clone() },
             profiles: settings.profiles.clone(),
+            shares: settings.shares.clone(),
             request_seconds: histogram!("bulkweir_request_duration_seconds"),
         })
     }

@@ -52,6 +52,8 @@ async fn admit(
     arrived: Instant,
 ) -> Result<Payload, Refusal> {
     let mut intake = Intake::new(&proxy.ingest.memory, &caller.client, arrived);
+    // The lane is known only once the body is read, but it is mostly that of the last request.
+    intake.set_lane(*caller.last_lane.lock());
     let mut body = intake.read(body).await?;
     let mut actions = Actions::default();
     if let Some(route) = caller.route.clone()
@@ -68,18 +70,22 @@ async fn admit(
         })
         .await;
     }
+    let lane = (!actions.list.is_empty()).then(|| actions.targets_hash());
+    *caller.last_lane.lock() = lane;
+    intake.set_lane(lane);
     let allowance = ALLOWANCE_PER_REQUEST
         + actions.list.len() * ALLOWANCE_PER_ACTION
         + actions.targets.len() * ALLOWANCE_PER_TARGET;
     let bytes = body.len() + allowance;
     let body = intake.finish(body, bytes).await?;
 
-    let client = caller.client.clone();
-    let Some(route) = caller.route.clone().filter(|_| !actions.list.is_empty()) else {
-        return Ok(Payload::new(client, Arc::new(Route::verbatim(&head)), body, actions));
+    let (route, tracing_headers) = match caller.route.clone().filter(|_| !actions.list.is_empty()) {
+        Some(route) => (route, tracing_headers(&head)),
+        None => (Arc::new(Route::verbatim(&head)), Vec::new()),
     };
-    let mut payload = Payload::new(client, route, body, actions);
-    payload.tracing_headers = tracing_headers(&head);
+    let mut payload = Payload::new(caller.client.clone(), route, body, actions);
+    payload.share = proxy.shares.of(&caller.client.name, &payload.actions);
+    payload.tracing_headers = tracing_headers;
     Ok(payload)
 }
 

@@ -54,7 +54,7 @@ impl Room {
 impl<W> Engine<W> {
     /// Returns the requests in the order of their actions, and their size.
     pub(super) fn board(&mut self, now: Instant, lane: LaneKey) -> (Vec<RequestId>, usize) {
-        let max_bytes = self.limiter.batch_bytes(now);
+        let max_bytes = self.batch_bytes(now);
         let mut room = Room {
             requests: 0,
             bytes: 0,

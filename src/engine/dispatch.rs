@@ -18,6 +18,13 @@ const OVERDUE_PER_LANE: usize = 2;
 const PATIENCE: Duration = Duration::from_secs(1);
 /// Slots are opened for such lanes only after this long without a rejection.
 const CALM: Duration = Duration::from_secs(30);
+/// The express place, being beside the limit, is closed for this long after a rejection.
+const EXPRESS_CALM: Duration = Duration::from_secs(2);
+/// For this long after a small write, at most this part of a backfill is in flight, unless its
+/// batches would be smaller than this.
+const EXPRESS_MEMORY: Duration = Duration::from_secs(5);
+const BACKFILL_DIVISOR: usize = 6;
+const BACKFILL_FLOOR_BYTES: usize = 256 * 1024;
 
 /// On what terms a batch is in flight.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -34,6 +41,7 @@ pub(super) enum Seat {
 #[derive(Default)]
 pub(super) struct Seats {
     is_express_taken: bool,
+    last_express: Option<Instant>,
     refreshing: usize,
 }
 
@@ -45,7 +53,9 @@ impl<W> Engine<W> {
             Seat::Slot => self.limiter.take_slot(now, bytes),
             _ => self.limiter.bypass(now, bytes),
         };
-        self.seats.is_express_taken |= seat == Seat::Express;
+        if seat == Seat::Express {
+            (self.seats.is_express_taken, self.seats.last_express) = (true, Some(now));
+        }
         self.seats.refreshing += usize::from(seat == Seat::Refreshing);
         self.queue.lane(lane).flights += 1;
         let id = self.flights.insert(Flight { lane, ticket, seat });
@@ -75,6 +85,23 @@ impl<W> Engine<W> {
         None
     }
 
+    /// A small write still queues in the cluster behind the batches in flight. So while there are
+    /// such writes, most of a backfill waits on our side.
+    pub(super) fn batch_bytes(&self, now: Instant) -> usize {
+        let limit = self.limiter.batch_bytes(now);
+        if self.seats.last_express.is_none_or(|at| now >= at + EXPRESS_MEMORY) {
+            return limit;
+        }
+        limit.min(
+            (self.queue.bytes() / BACKFILL_DIVISOR / self.limiter.slots())
+                .max(BACKFILL_FLOOR_BYTES),
+        )
+    }
+
+    fn was_rejected_within(&self, now: Instant, span: Duration) -> bool {
+        self.last_rejection.is_some_and(|at| now < at + span)
+    }
+
     fn may_send(&self, lane: &Lane) -> bool {
         lane.flights < self.limiter.slots() + OVERDUE_PER_LANE
     }
@@ -82,7 +109,7 @@ impl<W> Engine<W> {
     fn lane_for_express(&self, now: Instant) -> Option<LaneKey> {
         if self.seats.is_express_taken
             || !self.queue.has_small_lane_waiting()
-            || self.is_troubled(now)
+            || self.was_rejected_within(now, EXPRESS_CALM)
         {
             return None;
         }
@@ -94,7 +121,7 @@ impl<W> Engine<W> {
         if !self.limiter.has_free_slot() {
             return None;
         }
-        let batch_bytes = self.limiter.batch_bytes(now);
+        let batch_bytes = self.batch_bytes(now);
         for (key, lane) in self.queue.waiting_lanes() {
             if !self.may_send(lane) {
                 continue;
@@ -165,7 +192,7 @@ impl<W> Engine<W> {
 
     /// For work that cannot merge, on a cluster that rejects nothing, the limit only adds delay.
     pub(super) fn make_room_for_starving_lanes(&mut self, now: Instant) {
-        if self.last_rejection.is_some_and(|at| now < at + CALM) || self.is_troubled(now) {
+        if self.was_rejected_within(now, CALM) || self.is_troubled(now) {
             return;
         }
         let has_starved = |first| now >= self.requests[first].arrived + PATIENCE;

@@ -177,6 +177,11 @@ impl Queue {
         self.virtual_time = self.virtual_time.max(turn.virtual_finish);
     }
 
+    /// The size of all requests that are not answered yet.
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
     pub fn is_empty(&self) -> bool {
         self.heads.is_empty()
     }

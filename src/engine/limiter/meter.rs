@@ -5,7 +5,8 @@
 
 use std::time::{Duration, Instant};
 
-use super::search::{Dial, PerDial};
+use super::Ticket;
+use super::trial::{Dial, PerDial};
 
 const MIN_WINDOW: Duration = Duration::from_millis(100);
 const MIN_ROUND_TRIPS: f64 = 2.0;
@@ -37,6 +38,9 @@ struct Window {
 pub(super) struct Meter {
     /// Batches sent before this ran under another setting.
     since: Instant,
+    /// Batches sent since then that are back.
+    settling: usize,
+    peak_slots: usize,
     window: Option<Window>,
     bytes_in_flight: usize,
     last_change: Instant,
@@ -44,11 +48,18 @@ pub(super) struct Meter {
 
 impl Meter {
     pub fn new(now: Instant) -> Self {
-        Self { since: now, window: None, bytes_in_flight: 0, last_change: now }
+        Self {
+            since: now,
+            settling: 0,
+            peak_slots: 0,
+            window: None,
+            bytes_in_flight: 0,
+            last_change: now,
+        }
     }
 
     pub fn restart(&mut self, now: Instant) {
-        (self.since, self.window) = (now, None);
+        (self.since, self.settling, self.peak_slots, self.window) = (now, 0, 0, None);
     }
 
     pub fn set_bytes_in_flight(&mut self, now: Instant, bytes: usize) {
@@ -60,6 +71,9 @@ impl Meter {
     }
 
     pub fn note(&mut self, dial: Dial, Usage { peak, was_limited }: Usage) {
+        if dial == Dial::Slots {
+            self.peak_slots = self.peak_slots.max(peak);
+        }
         if let Some(window) = &mut self.window {
             let usage = &mut window.usage[dial as usize];
             *usage =
@@ -68,18 +82,22 @@ impl Meter {
     }
 
     /// Call it after [`Self::set_bytes_in_flight`]. `served` is the part that needs no retry.
+    /// The window is `stretch` times the shortest.
     pub fn record(
         &mut self,
         now: Instant,
-        sent_at: Instant,
-        bytes: usize,
+        ticket: &Ticket,
         served: f64,
+        stretch: u32,
     ) -> Option<Reading> {
+        let Ticket { sent_at, bytes, .. } = *ticket;
         if sent_at < self.since {
             return None;
         }
         let Some(window) = &mut self.window else {
-            self.window = Some(Window::new(now));
+            // The first round after a change meets a queue that is still that of the old setting.
+            self.settling += 1;
+            self.window = (self.settling >= self.peak_slots).then(|| Window::new(now));
             return None;
         };
         window.replied_bytes += bytes as f64;
@@ -87,9 +105,8 @@ impl Meter {
         window.byte_seconds_replied += bytes as f64 * now.duration_since(sent_at).as_secs_f64();
         let latency = window.byte_seconds_replied / window.replied_bytes;
         let length = now.duration_since(window.start);
-        if length < MIN_WINDOW
-            || !(latency > 0.0 && length.as_secs_f64() >= MIN_ROUND_TRIPS * latency)
-        {
+        let shortest = MIN_WINDOW.as_secs_f64().max(MIN_ROUND_TRIPS * latency);
+        if !(latency > 0.0 && length.as_secs_f64() >= shortest * f64::from(stretch)) {
             return None;
         }
         let in_flight = window.byte_seconds_in_flight / length.as_secs_f64();

@@ -2,18 +2,20 @@
 
 mod meter;
 mod search;
+mod trial;
 
 use std::time::{Duration, Instant};
 
 use self::meter::{Meter, Usage};
-use self::search::{Dial, Search};
+use self::search::Search;
+use self::trial::Dial;
 use super::Limits;
 use super::verdict::{Doubt, Pressure, Verdict};
 
 const FIRST_SLOTS: usize = 2;
 const FIRST_BATCH_BYTES: usize = 1024 * 1024;
 const MAX_SPREAD: usize = 1024;
-/// After a full queue, slots stay below what filled it for this long, or this many round trips.
+/// After a full queue, the slot that filled it is not tried for this long, or this many round trips.
 const KEEP_AWAY: (Duration, u32) = (Duration::from_secs(2), 100);
 const MIN_BYTES: usize = 16 * 1024;
 /// How long a 413 bounds the size of batches.
@@ -95,7 +97,7 @@ impl Limiter {
     pub fn new(now: Instant, limits: &Limits) -> Self {
         let bounds = [limits.in_flight.clone(), 1..=MAX_SPREAD, limits.batch_bytes.clone()];
         Self {
-            search: Search::new([FIRST_SLOTS, 1, FIRST_BATCH_BYTES], bounds),
+            search: Search::new(now, [FIRST_SLOTS, 1, FIRST_BATCH_BYTES], bounds),
             slots_taken: 0,
             bytes_in_flight: 0,
             bytes_cut: None,
@@ -161,7 +163,7 @@ impl Limiter {
     pub fn widen(&mut self, now: Instant, more: usize) {
         let wanted = self.slots_taken + more;
         if wanted > self.slots() {
-            self.search.set(Dial::Slots, wanted);
+            self.search.set_slots(now, wanted);
             self.last_move = Move::Starving;
             self.meter.restart(now);
         }
@@ -199,7 +201,8 @@ impl Limiter {
 
     /// For a batch that held its slot to the end. `served` is the part that needs no retry.
     pub fn measure(&mut self, now: Instant, ticket: &Ticket, served: f64) {
-        let Some(reading) = self.meter.record(now, ticket.sent_at, ticket.bytes, served) else {
+        let Some(reading) = self.meter.record(now, ticket, served, self.search.reading_length())
+        else {
             return;
         };
         let before = self.search.values();
@@ -226,7 +229,10 @@ impl Limiter {
                 self.size_limit = Some((bytes / 2, now + SIZE_LIMIT_MEMORY));
                 Move::TooLarge
             }
-            Signal::Unreachable => return self.meter.restart(now),
+            Signal::Unreachable => {
+                self.search.interrupt();
+                return self.meter.restart(now);
+            }
             _ => return,
         };
         self.last_cut = Some(now);

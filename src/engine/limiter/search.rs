@@ -1,42 +1,14 @@
-//! Seeks the smallest settings that give the best goodput, by trying their neighbours.
-//!
-//! Readings under the settled values and under one changed value alternate, so that a drift in the
-//! load or in the cluster hits both alike. A clear difference decides at once; an unclear one is
-//! measured again.
+//! Seeks the smallest settings that give the best goodput, by trying their neighbours in turn.
 
 use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
 use super::Move;
 use super::meter::Reading;
+use super::trial::{Dial, Direction, Finding, PerDial, Step, Trial};
 
-/// As natural logarithms of a ratio of goodputs. Growth has to pay for the queueing that it adds,
-/// or proxies that share a cluster would outbid one another.
-const GAIN_TO_GROW: f64 = 0.04;
-const LOSS_TO_SHRINK: f64 = 0.015;
-const MAX_PAIRS: u32 = 4;
-const SMALL_STEP: f64 = 1.5;
-const LARGEST_STEP: f64 = 4.0;
-const REST: Duration = Duration::from_secs(2);
-
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub(super) enum Dial {
-    Slots,
-    /// The shards that a steered batch is spread over.
-    Spread,
-    BatchBytes,
-}
-
-/// One value for each [`Dial`].
-pub(super) type PerDial<T> = [T; 3];
-
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
-enum Direction {
-    Up,
-    Down,
-}
-
-const TRIALS: [(Dial, Direction); 6] = [
+/// In order of precedence. Each one's opposite is three places on.
+const KINDS: [(Dial, Direction); 6] = [
     (Dial::Slots, Direction::Up),
     (Dial::Spread, Direction::Up),
     (Dial::BatchBytes, Direction::Up),
@@ -44,6 +16,16 @@ const TRIALS: [(Dial, Direction); 6] = [
     (Dial::Spread, Direction::Down),
     (Dial::BatchBytes, Direction::Down),
 ];
+const MORE_SLOTS: usize = 0;
+const MORE_SPREAD: usize = 1;
+/// A trial that failed is not repeated until it has cost at most this share of goodput, and has
+/// taken at most this share of the time.
+const LOSS_SHARE: f64 = 0.01;
+const TIME_SHARE: f64 = 0.2;
+const REST: RangeInclusive<Duration> = Duration::from_secs(2)..=Duration::from_secs(60);
+/// A change in goodput of this much, beyond the noise, means that the world has changed.
+const SURPRISE: f64 = 0.2;
+const RELIEF: f64 = 0.05;
 
 #[derive(Clone, Copy)]
 struct Probe {
@@ -51,53 +33,52 @@ struct Probe {
     baseline: f64,
 }
 
-struct Trial {
-    /// A position in [`TRIALS`].
+struct Running {
+    /// A position in [`KINDS`].
     kind: usize,
-    step: f64,
-    pairs: u32,
-    total_gain: f64,
+    trial: Trial,
+    began: Instant,
     probe: Option<Probe>,
-}
-
-impl Trial {
-    fn new(kind: usize, step: f64) -> Self {
-        Self { kind: kind % TRIALS.len(), step, pairs: 0, total_gain: 0.0, probe: None }
-    }
 }
 
 pub(super) struct Search {
     bounds: PerDial<RangeInclusive<usize>>,
     settled: PerDial<usize>,
-    trial: Trial,
-    /// The trials that have failed in a row.
-    failures: usize,
-    rest_until: Option<Instant>,
+    running: Option<Running>,
+    /// When each kind of trial may next run.
+    due: [Instant; KINDS.len()],
     /// The usual difference between two readings of the same settings.
     noise: f64,
     last_baseline: Option<f64>,
-    /// Slots from which the cluster has rejected, and until when they are not tried again.
-    ceiling: Option<(usize, Instant)>,
+    /// The goodput at which more slots last did not help.
+    last_refusal: f64,
+    /// After a full queue, slots and spread grow by at most this much at a time.
+    caution: usize,
 }
 
 impl Search {
-    pub fn new(start: PerDial<usize>, bounds: PerDial<RangeInclusive<usize>>) -> Self {
+    pub fn new(
+        now: Instant,
+        start: PerDial<usize>,
+        bounds: PerDial<RangeInclusive<usize>>,
+    ) -> Self {
         Self {
             settled: std::array::from_fn(|at| {
                 start[at].clamp(*bounds[at].start(), *bounds[at].end())
             }),
             bounds,
-            trial: Trial::new(0, SMALL_STEP),
-            failures: 0,
-            rest_until: None,
-            noise: 0.05,
+            running: None,
+            due: [now; KINDS.len()],
+            noise: 0.03,
             last_baseline: None,
-            ceiling: None,
+            last_refusal: f64::INFINITY,
+            caution: usize::MAX,
         }
     }
 
     pub fn value(&self, dial: Dial) -> usize {
-        let probe = self.trial.probe.filter(|_| TRIALS[self.trial.kind].0 == dial);
+        let probe =
+            self.running.as_ref().filter(|it| it.trial.dial == dial).and_then(|it| it.probe);
         probe.map_or(self.settled[dial as usize], |probe| probe.value)
     }
 
@@ -105,109 +86,161 @@ impl Search {
         [Dial::Slots, Dial::Spread, Dial::BatchBytes].map(|dial| self.value(dial))
     }
 
-    /// Moves a dial for a reason other than goodput.
-    pub fn set(&mut self, dial: Dial, value: usize) {
-        let bounds = &self.bounds[dial as usize];
-        self.settled[dial as usize] = value.clamp(*bounds.start(), *bounds.end());
-        (self.trial, self.last_baseline) = (Trial::new(self.trial.kind, SMALL_STEP), None);
+    /// How many times longer than the shortest the next reading should be.
+    pub fn reading_length(&self) -> u32 {
+        self.running.as_ref().map_or(1, |it| it.trial.length())
+    }
+
+    /// Forgets the trial under way, whose readings no longer compare.
+    pub fn interrupt(&mut self) {
+        (self.running, self.last_baseline) = (None, None);
+    }
+
+    /// Sets the slots for a reason other than goodput.
+    pub fn set_slots(&mut self, now: Instant, slots: usize) {
+        let bounds = &self.bounds[Dial::Slots as usize];
+        self.settled[Dial::Slots as usize] = slots.clamp(*bounds.start(), *bounds.end());
+        self.due[MORE_SLOTS] = now;
+        self.interrupt();
     }
 
     /// The cluster's queue was full with `in_flight` batches of ours.
     pub fn cut(&mut self, now: Instant, in_flight: usize, keep_away: Duration) {
         let settled = self.settled[Dial::Slots as usize];
-        let probe_is_to_blame =
-            self.values().iter().zip(self.settled).any(|(value, settled)| *value > settled);
-        self.set(
-            Dial::Slots,
-            if probe_is_to_blame { settled } else { settled.min(in_flight) * 7 / 10 },
-        );
-        self.trial = Trial::new(self.trial.kind + usize::from(probe_is_to_blame), SMALL_STEP);
-        self.ceiling = Some((in_flight, now + keep_away));
+        match self
+            .running
+            .take()
+            .filter(|it| it.probe.is_some() && it.trial.direction == Direction::Up)
+        {
+            Some(to_blame) => self.due[to_blame.kind] = now + *REST.start(),
+            None => self.set_slots(now, settled.min(in_flight) * 7 / 10),
+        }
+        let halfway = in_flight.saturating_sub(self.settled[Dial::Slots as usize]) / 2;
+        (self.caution, self.last_refusal) =
+            (halfway.max(1), self.last_baseline.unwrap_or(f64::INFINITY));
+        if halfway == 0 {
+            (self.due[MORE_SLOTS], self.due[MORE_SPREAD]) = (now + keep_away, now + keep_away);
+        }
     }
 
     pub fn take(&mut self, now: Instant, reading: &Reading) -> Option<Move> {
         let goodput = reading.goodput.max(1.0);
-        let Some(probe) = self.trial.probe.take() else {
-            if let Some(last) = self.last_baseline.replace(goodput) {
-                self.noise += ((goodput / last).ln().abs().min(0.5) - self.noise) / 6.0;
-            }
+        let Some((running, probe)) =
+            self.running.as_mut().and_then(|it| it.probe.take().map(|probe| (it, probe)))
+        else {
+            self.take_baseline(now, goodput);
             self.start_probe(now, reading);
             return None;
         };
-        let (dial, direction) = TRIALS[self.trial.kind];
-        self.trial.pairs += 1;
-        self.trial.total_gain += (goodput / probe.baseline).ln();
-        let gain = self.trial.total_gain / f64::from(self.trial.pairs);
-        let lead = gain - if direction == Direction::Up { GAIN_TO_GROW } else { -LOSS_TO_SHRINK };
-        let margin = 2.0 * self.noise / f64::from(self.trial.pairs).sqrt();
-        if lead.abs() < margin && self.trial.pairs < MAX_PAIRS {
-            return None;
+        let Running { kind, began, trial: Trial { step, .. }, .. } = *running;
+        let finding = running.trial.weigh((goodput / probe.baseline).ln(), self.noise);
+        if kind == MORE_SLOTS && matches!(finding, Finding::Drop(_)) {
+            self.last_refusal = probe.baseline;
         }
-        if lead < 0.0 {
-            self.fail(now);
-            return None;
+        match finding {
+            Finding::Unclear => {}
+            Finding::Keep(gain) => {
+                self.due[(kind + 3) % KINDS.len()] = now + rest(now - began, -gain);
+                return Some(self.keep(now, kind, probe.value, gain, reading));
+            }
+            Finding::Drop(_) if step == Step::Stride => self.begin(now, kind, Step::Small),
+            Finding::Drop(gain) if gain > 0.0 && kind == MORE_SLOTS && step == Step::Small => {
+                self.begin(now, kind, Step::Leap)
+            }
+            Finding::Drop(gain) => {
+                (self.due[kind], self.running) = (now + rest(now - began, gain), None)
+            }
         }
+        None
+    }
+
+    fn take_baseline(&mut self, now: Instant, goodput: f64) {
+        let Some(last) = self.last_baseline.replace(goodput) else { return };
+        let change = (goodput / last).ln().abs();
+        let as_if_shortest = change.min(0.5) * f64::from(self.reading_length()).sqrt();
+        if change > SURPRISE + 3.0 * self.noise {
+            (self.running, self.due) = (None, [now; KINDS.len()]);
+        }
+        // The same slots giving more means a cluster with room, of which they may use too little.
+        if now < self.due[MORE_SLOTS]
+            && (goodput / self.last_refusal).ln() > RELIEF + 2.0 * self.noise
+        {
+            (self.running, self.due[MORE_SLOTS]) = (None, now);
+        }
+        self.noise += (as_if_shortest.min(4.0 * self.noise + 0.05) - self.noise) / 6.0;
+    }
+
+    fn keep(
+        &mut self,
+        now: Instant,
+        kind: usize,
+        value: usize,
+        gain: f64,
+        reading: &Reading,
+    ) -> Move {
+        let (dial, direction) = KINDS[kind];
+        let before = std::mem::replace(&mut self.settled[dial as usize], value);
         // Where goodput follows the setting closely, the best one is still far away.
-        let is_far = gain > self.trial.step.ln() / 2.0;
-        let step = if is_far { self.trial.step.powi(2).min(LARGEST_STEP) } else { SMALL_STEP };
-        self.settled[dial as usize] = probe.value;
-        (self.trial, self.failures, self.last_baseline) =
-            (Trial::new(self.trial.kind, step), 0, None);
+        let is_far = gain > (value as f64 / before as f64).ln().abs() / 2.0;
+        self.begin(now, kind, if is_far { Step::Stride } else { Step::Small });
+        self.last_baseline = None;
+        if direction == Direction::Up && dial != Dial::BatchBytes {
+            self.caution = self.caution.saturating_mul(2);
+        }
         if is_far {
             self.start_probe(now, reading);
         }
-        Some(if gain > GAIN_TO_GROW { Move::GoodputRose } else { Move::GoodputFlat })
+        if direction == Direction::Up || is_far { Move::GoodputRose } else { Move::GoodputFlat }
     }
 
+    fn begin(&mut self, now: Instant, kind: usize, step: Step) {
+        let (dial, direction) = KINDS[kind];
+        self.running = Some(Running {
+            kind,
+            trial: Trial::new(dial, direction, step),
+            began: now,
+            probe: None,
+        });
+    }
+
+    /// Goes on with the trial under way, or else begins the first that is due and could matter.
     fn start_probe(&mut self, now: Instant, reading: &Reading) {
-        while self.rest_until.is_none_or(|until| now >= until) {
-            if let Some(value) = self.neighbour(now, reading) {
-                self.trial.probe = Some(Probe { value, baseline: reading.goodput.max(1.0) });
+        let mut kinds = 0..KINDS.len();
+        loop {
+            let value = self.running.as_ref().and_then(|it| self.neighbour(&it.trial, reading));
+            if let Some((running, value)) = self.running.as_mut().zip(value) {
+                running.probe = Some(Probe { value, baseline: reading.goodput.max(1.0) });
                 return;
             }
-            self.fail(now);
+            self.running = None;
+            let Some(kind) = kinds.find(|kind| self.due[*kind] <= now) else { return };
+            self.begin(now, kind, Step::Small);
         }
     }
 
     /// `None` where a change could make no difference.
-    fn neighbour(&self, now: Instant, reading: &Reading) -> Option<usize> {
-        let (dial, direction) = TRIALS[self.trial.kind];
-        let (settled, bounds) = (self.settled[dial as usize], &self.bounds[dial as usize]);
-        let usage = reading.usage[dial as usize];
-        let mut value = match direction {
+    fn neighbour(&self, trial: &Trial, reading: &Reading) -> Option<usize> {
+        let at = trial.dial as usize;
+        let (settled, bounds, usage) = (self.settled[at], &self.bounds[at], reading.usage[at]);
+        let higher = (settled as f64 * trial.factor()).ceil() as usize;
+        let value = match (trial.direction, trial.dial) {
             // A limit that nothing reaches says nothing about a higher one.
-            Direction::Up if !usage.was_limited => return None,
-            Direction::Up => (settled as f64 * self.trial.step).ceil() as usize,
-            // Size is left alone until it is what ends a batch: a lower limit would gain nothing.
-            Direction::Down
-                if usage.peak == 0 || (dial == Dial::BatchBytes && !usage.was_limited) =>
-            {
+            (Direction::Up, _) | (_, Dial::BatchBytes) if !usage.was_limited => return None,
+            // While work waits, more slots use idle threads at no cost in shards touched.
+            (Direction::Up, Dial::Spread) if reading.usage[Dial::Slots as usize].was_limited => {
                 return None;
             }
-            Direction::Down => (settled.min(usage.peak) as f64 / self.trial.step) as usize,
+            (Direction::Down, _) if usage.peak == 0 => return None,
+            (Direction::Down, _) => (settled.min(usage.peak) as f64 / trial.factor()) as usize,
+            (Direction::Up, Dial::BatchBytes) => higher,
+            (Direction::Up, _) => higher.min(settled.saturating_add(self.caution)),
         };
-        if let Some((ceiling, _)) = self.ceiling.filter(|(_, until)| now < *until)
-            && direction == Direction::Up
-        {
-            // Both of these add to the cluster's queue.
-            value = match dial {
-                Dial::Slots => value.min(settled.midpoint(ceiling).max(settled)),
-                Dial::Spread => settled,
-                Dial::BatchBytes => value,
-            };
-        }
         Some(value.clamp(*bounds.start(), *bounds.end())).filter(|value| *value != settled)
     }
+}
 
-    fn fail(&mut self, now: Instant) {
-        if self.trial.step > SMALL_STEP {
-            self.trial = Trial::new(self.trial.kind, SMALL_STEP);
-            return;
-        }
-        self.trial = Trial::new(self.trial.kind + 1, SMALL_STEP);
-        self.failures += 1;
-        if self.failures == TRIALS.len() {
-            (self.failures, self.rest_until) = (0, Some(now + REST));
-        }
-    }
+/// How long to leave a trial that `took` this long and showed this `gain`.
+fn rest(took: Duration, gain: f64) -> Duration {
+    let loss = 1.0 - gain.min(0.0).exp();
+    took.mul_f64((loss / LOSS_SHARE).max(1.0 / TIME_SHARE)).clamp(*REST.start(), *REST.end())
 }

@@ -1,0 +1,99 @@
+//! One question, whether a changed value is better, and the evidence on it so far.
+//!
+//! Readings under the settled value and under the changed one alternate, so that a drift in the
+//! load or in the cluster hits both alike. A clear difference decides at once; an unclear one is
+//! measured again, for longer.
+
+const MAX_PAIRS: u32 = 3;
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(super) enum Dial {
+    Slots,
+    /// The shards that a steered batch is spread over.
+    Spread,
+    BatchBytes,
+}
+
+/// One value for each [`Dial`].
+pub(super) type PerDial<T> = [T; 3];
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(super) enum Direction {
+    Up,
+    Down,
+}
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(super) enum Step {
+    Small,
+    /// Follows a step that paid well.
+    Stride,
+    /// Follows a step that paid too little: small gains can add up, as they do where distance rules.
+    Leap,
+}
+
+#[derive(Debug, PartialEq)]
+pub(super) enum Finding {
+    Unclear,
+    /// With the mean gain, as the natural logarithm of a ratio of goodputs.
+    Keep(f64),
+    Drop(f64),
+}
+
+#[derive(Debug)]
+pub(super) struct Trial {
+    pub dial: Dial,
+    pub direction: Direction,
+    pub step: Step,
+    pairs: u32,
+    /// Each pair counts by its length.
+    weighted_gain: f64,
+    weight: f64,
+}
+
+impl Trial {
+    pub fn new(dial: Dial, direction: Direction, step: Step) -> Self {
+        Self { dial, direction, step, pairs: 0, weighted_gain: 0.0, weight: 0.0 }
+    }
+
+    pub fn factor(&self) -> f64 {
+        match self.step {
+            Step::Small => 1.5,
+            Step::Stride => 2.5,
+            Step::Leap => 4.0,
+        }
+    }
+
+    /// How many times longer than the shortest its next readings should be.
+    pub fn length(&self) -> u32 {
+        self.pairs + 1
+    }
+
+    fn needed_gain(&self) -> f64 {
+        match (self.dial, self.direction, self.step) {
+            // Neither size is a virtue, so it stays unless another is better.
+            (Dial::BatchBytes, ..) => 0.02,
+            // Growth has to pay for its queueing, or proxies on one cluster would outbid each other.
+            (_, Direction::Up, Step::Leap) => 0.06,
+            (_, Direction::Up, _) => 0.04,
+            (_, Direction::Down, _) => -0.015,
+        }
+    }
+
+    /// `noise` is the usual difference between two of the shortest readings of one setting.
+    pub fn weigh(&mut self, gain: f64, noise: f64) -> Finding {
+        self.weighted_gain += gain * f64::from(self.length());
+        self.weight += f64::from(self.length());
+        self.pairs += 1;
+        let gain = self.weighted_gain / self.weight;
+        let lead = gain - self.needed_gain();
+        let margin = 2.0 * noise / self.weight.sqrt();
+        // Doubt counts against growth, or noise alone would raise the settings.
+        let bar = if self.needed_gain() > 0.0 { margin / 2.0 } else { 0.0 };
+        match lead {
+            _ if lead.abs() < margin && self.pairs < MAX_PAIRS => Finding::Unclear,
+            _ if lead >= bar => Finding::Keep(gain),
+            _ => Finding::Drop(gain),
+        }
+    }
+}

@@ -1,0 +1,282 @@
+//! Writers, proxies and the simulated node in virtual time.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bulkweir::bulk::{Call, Harmless, Reply, Route, read_actions};
+use bulkweir::config::Settings;
+use bulkweir::engine::{
+    Batch, Client, Delivery, Engine, Epoch, Limits, Payload, Profile, Response, Share,
+};
+use bulkweir::targets::{Protection, ShardMap, Takes};
+use bulkweir_loadtest::message::{Outcome, Request};
+use bulkweir_loadtest::node::{self, Keep, Model, RequestId};
+use bytes::Bytes;
+use http::Method;
+
+/// Writers that each send one request, wait for its answer, and send the next.
+#[derive(Clone)]
+pub struct Writers {
+    pub count: usize,
+    pub documents: usize,
+    pub document_bytes: usize,
+    pub index: &'static str,
+    /// With a credential each, nothing can merge.
+    pub own_keys: bool,
+    pub share: Share,
+}
+
+#[derive(Clone)]
+pub struct Setup {
+    pub node: node::Settings,
+    pub shards: u32,
+    pub steered: bool,
+    /// Each group is one client.
+    pub groups: Vec<Writers>,
+    /// Writers are dealt out to the proxies. With none they write direct.
+    pub proxies: usize,
+    pub limits: Limits,
+    pub seed: u64,
+}
+
+impl Setup {
+    pub fn new(node: node::Settings, shards: u32, groups: &[Writers]) -> Self {
+        let limits = Settings::from_layer(Default::default()).unwrap().limits;
+        let node = node::Settings { keep: Keep::Counts, default_shards: shards, ..node };
+        let seed = std::env::var("SCENARIO_SEED").map_or(1, |seed| seed.parse().unwrap());
+        Self { node, shards, steered: false, groups: groups.to_vec(), proxies: 1, limits, seed }
+    }
+
+    pub fn direct(&self) -> Self {
+        Self { proxies: 0, ..self.clone() }
+    }
+}
+
+/// What happened in one stretch of time.
+#[derive(Default)]
+pub struct Stretch {
+    seconds: f64,
+    /// For each answered request: the writer's group and proxy, its documents and its latency.
+    answers: Vec<(usize, usize, usize, Duration)>,
+    pub errors: usize,
+    pub batches: u64,
+    pub rejected_batches: u64,
+}
+
+impl Stretch {
+    /// Documents per second.
+    pub fn goodput(&self) -> f64 {
+        self.goodput_of(|_, _| true)
+    }
+
+    pub fn goodput_of(&self, counts: impl Fn(usize, usize) -> bool) -> f64 {
+        let answers = self.answers.iter().filter(|(group, proxy, ..)| counts(*group, *proxy));
+        answers.map(|answer| answer.2).sum::<usize>() as f64 / self.seconds
+    }
+
+    pub fn latency(&self, group: usize, quantile: f64) -> Duration {
+        let mut all: Vec<_> =
+            self.answers.iter().filter(|it| it.0 == group).map(|it| it.3).collect();
+        all.sort();
+        all[((all.len() - 1) as f64 * quantile) as usize]
+    }
+}
+
+struct Writer {
+    group: usize,
+    proxy: usize,
+    client: Arc<Client>,
+    route: Arc<Route>,
+    body: Bytes,
+    sent_at: Instant,
+}
+
+enum Sender {
+    Writer(usize),
+    Proxy(usize, Batch),
+}
+
+pub struct World {
+    pub now: Instant,
+    pub node: Model,
+    pub is_reachable: bool,
+    setup: Setup,
+    protection: Protection,
+    engines: Vec<Engine<usize>>,
+    writers: Vec<Writer>,
+    due: BTreeSet<(Instant, usize)>,
+    in_flight: HashMap<RequestId, Sender>,
+    rng: fastrand::Rng,
+    stretch: Stretch,
+}
+
+impl World {
+    pub fn new(setup: &Setup) -> Self {
+        let now = Instant::now();
+        let mut rng = fastrand::Rng::with_seed(setup.seed);
+        let epoch = Epoch { instant: now, since_unix: Duration::from_secs(1_800_000_000) };
+        let engines = (0..setup.proxies)
+            .map(|_| Engine::new(setup.limits.clone(), epoch, rng.u64(..)))
+            .collect();
+        let members = setup
+            .groups
+            .iter()
+            .enumerate()
+            .flat_map(|(group, it)| (0..it.count).map(move |n| (group, it, n)));
+        let writers: Vec<_> =
+            members.map(|(group, it, n)| Writer::new(now, group, it, n, setup.proxies)).collect();
+        let slots = setup.shards << (1024 / setup.shards).ilog2();
+        let shards =
+            ShardMap::new("logs", setup.shards, slots).filter(|_| setup.steered).map(Arc::new);
+        Self {
+            now,
+            node: Model::new(setup.node.clone(), setup.seed),
+            is_reachable: true,
+            setup: setup.clone(),
+            protection: Protection { takes: Takes::Ids, shards },
+            engines,
+            due: (0..writers.len())
+                .map(|at| (now + Duration::from_micros(rng.u64(..5000)), at))
+                .collect(),
+            writers,
+            in_flight: HashMap::new(),
+            rng,
+            stretch: Stretch::default(),
+        }
+    }
+
+    pub fn limit(&self) -> usize {
+        self.engines[0].snapshot(self.now).limit
+    }
+
+    pub fn configure(&mut self, change: impl FnOnce(&mut node::Settings)) {
+        self.node.configure(self.now, change);
+    }
+
+    pub fn run(&mut self, seconds: f64) -> Stretch {
+        let end = self.now + Duration::from_secs_f64(seconds);
+        let before = self.node.stats();
+        while self.now < end {
+            let timers = self.engines.iter().map(Engine::poll_timeout);
+            let others = [self.node.poll_timeout(), self.due.first().map(|(at, _)| *at)];
+            self.now = timers.chain(others).flatten().fold(end, Instant::min).max(self.now);
+            self.step();
+        }
+        let after = self.node.stats();
+        let rejected = |stats: &node::Stats| stats.queue_rejections + stats.pressure_rejections;
+        let (batches, rejected_batches) =
+            (after.bulks - before.bulks, rejected(&after) - rejected(&before));
+        Stretch { seconds, batches, rejected_batches, ..std::mem::take(&mut self.stretch) }
+    }
+
+    fn step(&mut self) {
+        self.node.handle_timeout(self.now);
+        while let Some(&(_, writer)) = self.due.first().filter(|(at, _)| *at <= self.now) {
+            self.due.pop_first();
+            self.send(writer);
+        }
+        for proxy in 0..self.engines.len() {
+            if self.engines[proxy].poll_timeout().is_some_and(|due| due <= self.now) {
+                self.engines[proxy].handle_timeout(self.now);
+                self.drain(proxy);
+            }
+        }
+        while let Some((id, outcome)) = self.node.poll_reply() {
+            let Outcome::Reply(reply) = outcome else { unreachable!("no fault is scripted") };
+            match self.in_flight.remove(&id).unwrap() {
+                Sender::Writer(writer) => {
+                    let is_flawless =
+                        reply.status == 200 && !reply.body[..48].windows(4).any(|it| it == b"true");
+                    self.finish(writer, is_flawless);
+                }
+                Sender::Proxy(proxy, batch) => {
+                    let status = reply.status.try_into().unwrap();
+                    let reply = Reply { status, headers: reply.headers, body: reply.body };
+                    self.engines[proxy]
+                        .handle_report(self.now, batch.judge(Delivery::Replied(reply)));
+                    self.drain(proxy);
+                }
+            }
+        }
+    }
+
+    fn send(&mut self, at: usize) {
+        let writer = &mut self.writers[at];
+        writer.sent_at = self.now;
+        let (proxy, body) = (writer.proxy, writer.body.clone());
+        let Some(engine) = self.engines.get_mut(proxy) else {
+            let id = self.node.handle_request(self.now, Request::bulk(body));
+            self.in_flight.insert(id, Sender::Writer(at));
+            return;
+        };
+        let actions = read_actions(&body, None).unwrap();
+        let mut payload = Payload::new(writer.client.clone(), writer.route.clone(), body, actions);
+        payload.protections = vec![self.protection.clone()];
+        payload.share = self.setup.groups[writer.group].share;
+        engine.handle_request(self.now, self.now, payload, at);
+        self.drain(proxy);
+    }
+
+    fn drain(&mut self, proxy: usize) {
+        while let Some(batch) = self.engines[proxy].poll_batch(self.now) {
+            if self.is_reachable {
+                let body = batch.body().collect::<Vec<_>>().concat();
+                let id = self.node.handle_request(self.now, Request::bulk(body));
+                self.in_flight.insert(id, Sender::Proxy(proxy, batch));
+            } else {
+                self.engines[proxy]
+                    .handle_report(self.now, batch.judge(Delivery::NeverSent("refused".into())));
+            }
+        }
+        while let Some((writer, answer)) = self.engines[proxy].poll_answer() {
+            self.finish(
+                writer,
+                matches!(answer.response(), Response::Items { summary, .. } if !summary.errors),
+            );
+        }
+    }
+
+    fn finish(&mut self, at: usize, is_flawless: bool) {
+        let writer = &self.writers[at];
+        let mut pause = Duration::from_micros(self.rng.u64(100..500));
+        if is_flawless {
+            let documents = self.setup.groups[writer.group].documents;
+            self.stretch.answers.push((
+                writer.group,
+                writer.proxy,
+                documents,
+                self.now - writer.sent_at,
+            ));
+        } else {
+            self.stretch.errors += 1;
+            pause += Duration::from_secs(2);
+        }
+        self.due.insert((self.now + pause, at));
+    }
+}
+
+impl Writer {
+    fn new(now: Instant, group: usize, writers: &Writers, number: usize, proxies: usize) -> Self {
+        let mut request = Request::bulk("");
+        if writers.own_keys {
+            request = request.with_header("authorization", &format!("ApiKey {number}"));
+        }
+        let Call::Bulk(endpoint, _) = Call::read(&Method::POST, &"/_bulk".parse().unwrap()) else {
+            unreachable!()
+        };
+        let padding = "x".repeat(writers.document_bytes);
+        let action = format!(
+            "{{\"index\":{{\"_index\":\"{}\"}}}}\n{{\"a\":\"{padding}\"}}\n",
+            writers.index
+        );
+        Self {
+            group,
+            proxy: number % proxies.max(1),
+            client: Arc::new(Client::new(&group.to_string(), Profile::default())),
+            route: Arc::new(Route::new(endpoint, &request.headers, &Harmless::default()).unwrap()),
+            body: action.repeat(writers.documents).into(),
+            sent_at: now,
+        }
+    }
+}

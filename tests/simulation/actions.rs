@@ -65,6 +65,8 @@ pub struct Habits {
     pub targets: Vec<&'static str>,
     pub own_id_share: f64,
     pub documents: u8,
+    /// Does nothing with its own ids but index, as a crawler does. Such actions are repeated.
+    pub only_overwrites: bool,
     pub flaws: Vec<Flaw>,
 }
 
@@ -78,6 +80,7 @@ impl Habits {
         let has_id = cluster::takes_own_ids(target) && rng.f64() < self.own_id_share;
         let number = rng.u8(1..20);
         let kind = match rng.u8(..if has_id && flaw.is_none() { 12 } else { 4 }) {
+            _ if has_id && self.only_overwrites => Kind::Index,
             0..2 => Kind::Index,
             2 if has_id => Kind::Index,
             2 | 3 => Kind::Create,

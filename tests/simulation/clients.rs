@@ -70,6 +70,7 @@ impl Shipper {
             targets: (0..pick(rng, &[1, 3])).map(|_| pick(rng, &fashion.targets)).collect(),
             own_id_share: if one_in(rng, 4) { rng.f64() } else { fashion.own_id_share },
             documents: fashion.documents,
+            only_overwrites: one_in(rng, 3),
             flaws: (0..pick(rng, &[0, 0, 1, 2])).map(|_| pick(rng, &FLAWS)).collect(),
         };
         let url = match rng.u8(..24) {

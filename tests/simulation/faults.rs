@@ -92,7 +92,8 @@ pub struct Faults {
 
 impl Faults {
     pub fn new(now: Instant, mut rng: Rng, node: &mut Model) -> Self {
-        let size_limit = rng.usize(OVERSIZED_BYTES / 5..OVERSIZED_BYTES);
+        // The smallest takes any one action of the usual size, and cuts most requests.
+        let size_limit = pick(&mut rng, &[300, 300, 700, OVERSIZED_BYTES - 1]);
         let limit = rng.u8(..6);
         node.configure(now, |settings| {
             settings.queue_size = pick(&mut rng, &[0, 2, 10_000, 10_000]);

@@ -52,7 +52,7 @@ fn count_action(history: &History, place: Place, reach: &mut impl FnMut(&'static
     let is_unnamed = action.id.is_none();
     match call.claim(place.position) {
         Claim::Stored => {
-            let first = &history.writes[trace.writes[0]];
+            let Some(first) = trace.writes.first().map(|it| &history.writes[*it]) else { return };
             let is_repeat =
                 history.trips_of(place).any(|it| it.sent > history.trips[first.trip].sent);
             let is_assigned = is_unnamed && !first.at_node.generated_id;

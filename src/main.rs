@@ -8,6 +8,10 @@ use tokio::runtime;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
+/// Each request makes hyper allocate a new read buffer, which the system allocator is slow at.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// Merges bulk requests for Elasticsearch and OpenSearch, and answers truthfully
 #[derive(Parser)]
 #[command(version)]

@@ -62,6 +62,15 @@ impl Meter {
         (self.since, self.settling, self.peak_slots, self.window) = (now, 0, 0, None);
     }
 
+    /// For how long nothing has been in flight.
+    pub fn idle_time(&self, now: Instant) -> Duration {
+        if self.bytes_in_flight == 0 {
+            now.duration_since(self.last_change)
+        } else {
+            Duration::ZERO
+        }
+    }
+
     pub fn set_bytes_in_flight(&mut self, now: Instant, bytes: usize) {
         if let Some(window) = &mut self.window {
             let seconds = now.duration_since(self.last_change).as_secs_f64();

@@ -17,6 +17,7 @@ const FIRST_BATCH_BYTES: usize = 1024 * 1024;
 const MAX_SPREAD: usize = 1024;
 /// After a full queue, the slot that filled it is not tried for this long, or this many round trips.
 const KEEP_AWAY: (Duration, u32) = (Duration::from_secs(2), 100);
+const LULL: Duration = Duration::from_millis(50);
 const MIN_BYTES: usize = 16 * 1024;
 /// How long a 413 bounds the size of batches.
 const SIZE_LIMIT_MEMORY: Duration = Duration::from_secs(10 * 60);
@@ -170,6 +171,11 @@ impl Limiter {
     }
 
     pub fn take_slot(&mut self, now: Instant, bytes: usize) -> Ticket {
+        // A reading that spans a lull would measure the clients, not the cluster.
+        if self.meter.idle_time(now) > LULL.max(self.latency * 2) {
+            self.search.interrupt();
+            self.meter.restart(now);
+        }
         self.slots_taken += 1;
         self.meter.note(Dial::Slots, Usage { peak: self.slots_taken, was_limited: false });
         self.bytes_in_flight += bytes;

@@ -47,6 +47,7 @@ pub(super) struct Search {
     running: Option<Running>,
     /// When each kind of trial may next run.
     due: [Instant; KINDS.len()],
+    last_run: [Instant; KINDS.len()],
     /// The usual difference between two readings of the same settings.
     noise: f64,
     last_baseline: Option<f64>,
@@ -69,7 +70,8 @@ impl Search {
             bounds,
             running: None,
             due: [now; KINDS.len()],
-            noise: 0.03,
+            last_run: [now; KINDS.len()],
+            noise: 0.06,
             last_baseline: None,
             last_refusal: f64::INFINITY,
             caution: usize::MAX,
@@ -128,19 +130,23 @@ impl Search {
         let Some((running, probe)) =
             self.running.as_mut().and_then(|it| it.probe.take().map(|probe| (it, probe)))
         else {
+            // A pause in the cluster only ever lowers a reading, and would flatter the probe.
+            let baseline =
+                goodput.max(self.last_baseline.map_or(0.0, |last| last.midpoint(goodput)));
             self.take_baseline(now, goodput);
-            self.start_probe(now, reading);
+            self.start_probe(now, reading, baseline);
             return None;
         };
         let Running { kind, began, trial: Trial { step, .. }, .. } = *running;
-        let finding = running.trial.weigh((goodput / probe.baseline).ln(), self.noise);
+        let change = probe.value as f64 / self.settled[running.trial.dial as usize] as f64;
+        let finding = running.trial.weigh((goodput / probe.baseline).ln(), change, self.noise);
         if kind == MORE_SLOTS && matches!(finding, Finding::Drop(_)) {
             self.last_refusal = probe.baseline;
         }
         match finding {
             Finding::Unclear => {}
             Finding::Keep(gain) => {
-                self.due[(kind + 3) % KINDS.len()] = now + rest(now - began, -gain);
+                self.due[opposite(kind)] = now + rest(now - began, 0.0);
                 return Some(self.keep(now, kind, probe.value, gain, reading));
             }
             Finding::Drop(_) if step == Step::Stride => self.begin(now, kind, Step::Small),
@@ -148,7 +154,11 @@ impl Search {
                 self.begin(now, kind, Step::Leap)
             }
             Finding::Drop(gain) => {
-                (self.due[kind], self.running) = (now + rest(now - began, gain), None)
+                (self.due[kind], self.running) = (now + rest(now - began, gain), None);
+                // If more is much worse, less is likely to be better.
+                if KINDS[kind].1 == Direction::Up && gain < -SURPRISE {
+                    self.due[opposite(kind)] = now;
+                }
             }
         }
         None
@@ -188,7 +198,7 @@ impl Search {
             self.caution = self.caution.saturating_mul(2);
         }
         if is_far {
-            self.start_probe(now, reading);
+            self.start_probe(now, reading, reading.goodput.max(1.0));
         }
         if direction == Direction::Up || is_far { Move::GoodputRose } else { Move::GoodputFlat }
     }
@@ -203,13 +213,17 @@ impl Search {
         });
     }
 
-    /// Goes on with the trial under way, or else begins the first that is due and could matter.
-    fn start_probe(&mut self, now: Instant, reading: &Reading) {
-        let mut kinds = 0..KINDS.len();
+    /// Goes on with the trial under way, or else begins one that is due and could matter. They take
+    /// turns, or on a noisy cluster only growth would ever be tried.
+    fn start_probe(&mut self, now: Instant, reading: &Reading, baseline: f64) {
+        let mut kinds: [usize; KINDS.len()] = std::array::from_fn(|kind| kind);
+        kinds.sort_by_key(|kind| self.last_run[*kind]);
+        let mut kinds = kinds.into_iter();
         loop {
             let value = self.running.as_ref().and_then(|it| self.neighbour(&it.trial, reading));
             if let Some((running, value)) = self.running.as_mut().zip(value) {
-                running.probe = Some(Probe { value, baseline: reading.goodput.max(1.0) });
+                running.probe = Some(Probe { value, baseline });
+                self.last_run[running.kind] = now;
                 return;
             }
             self.running = None;
@@ -237,6 +251,10 @@ impl Search {
         };
         Some(value.clamp(*bounds.start(), *bounds.end())).filter(|value| *value != settled)
     }
+}
+
+fn opposite(kind: usize) -> usize {
+    (kind + KINDS.len() / 2) % KINDS.len()
 }
 
 /// How long to leave a trial that `took` this long and showed this `gain`.

@@ -5,6 +5,8 @@
 //! measured again, for longer.
 
 const MAX_PAIRS: u32 = 3;
+/// With more noise than this, one pair of readings moves nothing.
+const QUIET: f64 = 0.08;
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(super) enum Dial {
@@ -80,8 +82,15 @@ impl Trial {
         }
     }
 
+    /// `change` is the ratio of the tried value to the settled one.
     /// `noise` is the usual difference between two of the shortest readings of one setting.
-    pub fn weigh(&mut self, gain: f64, noise: f64) -> Finding {
+    pub fn weigh(&mut self, gain: f64, change: f64, noise: f64) -> Finding {
+        // Goodput cannot rise more than the setting has moved. Something else has changed.
+        let most = change.ln().abs();
+        if gain > most * 1.5 {
+            return Finding::Unclear;
+        }
+        let gain = gain.clamp(-most, most);
         self.weighted_gain += gain * f64::from(self.length());
         self.weight += f64::from(self.length());
         self.pairs += 1;
@@ -91,6 +100,7 @@ impl Trial {
         // Doubt counts against growth, or noise alone would raise the settings.
         let bar = if self.needed_gain() > 0.0 { margin / 2.0 } else { 0.0 };
         match lead {
+            _ if self.pairs == 1 && noise > QUIET && lead > 0.0 => Finding::Unclear,
             _ if lead.abs() < margin && self.pairs < MAX_PAIRS => Finding::Unclear,
             _ if lead >= bar => Finding::Keep(gain),
             _ => Finding::Drop(gain),

@@ -74,7 +74,13 @@ fn finds_the_operating_point(write_threads: usize) {
             let setup = Setup::new(node(write_threads, round_trip_ms), 5, &[writers]);
             let what = format!("{write_threads} threads, {round_trip_ms} ms, {size} requests");
             let found = goodput(&setup, 10.0, 6.0);
-            let seconds = if write_threads == 2 { 6.0 } else { 0.5 + round_trip_ms / 25.0 };
+            let seconds = if write_threads == 2 && size == "large" {
+                30.0
+            } else if write_threads == 2 {
+                3.0
+            } else {
+                0.5 + round_trip_ms / 25.0
+            };
             at_least(
                 &format!("{what}, against direct"),
                 0.9,

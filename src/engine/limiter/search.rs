@@ -47,12 +47,15 @@ pub(super) struct Search {
     running: Option<Running>,
     /// When each kind of trial may next run.
     due: [Instant; KINDS.len()],
+    leap_due: Instant,
     last_run: [Instant; KINDS.len()],
     /// The usual difference between two readings of the same settings.
     noise: f64,
+    /// Over how many readings that is averaged. It starts short, to leave the first guess soon.
+    noise_memory: f64,
     last_baseline: Option<f64>,
     /// The goodput at which more slots last did not help.
-    last_refusal: f64,
+    last_refusal: Option<f64>,
     /// After a full queue, slots and spread grow by at most this much at a time.
     caution: usize,
 }
@@ -70,10 +73,12 @@ impl Search {
             bounds,
             running: None,
             due: [now; KINDS.len()],
+            leap_due: now,
             last_run: [now; KINDS.len()],
             noise: 0.06,
+            noise_memory: 2.0,
             last_baseline: None,
-            last_refusal: f64::INFINITY,
+            last_refusal: None,
             caution: usize::MAX,
         }
     }
@@ -118,8 +123,7 @@ impl Search {
             None => self.set_slots(now, settled.min(in_flight) * 7 / 10),
         }
         let halfway = in_flight.saturating_sub(self.settled[Dial::Slots as usize]) / 2;
-        (self.caution, self.last_refusal) =
-            (halfway.max(1), self.last_baseline.unwrap_or(f64::INFINITY));
+        (self.caution, self.last_refusal) = (halfway.max(1), None);
         if halfway == 0 {
             (self.due[MORE_SLOTS], self.due[MORE_SPREAD]) = (now + keep_away, now + keep_away);
         }
@@ -141,7 +145,7 @@ impl Search {
         let change = probe.value as f64 / self.settled[running.trial.dial as usize] as f64;
         let finding = running.trial.weigh((goodput / probe.baseline).ln(), change, self.noise);
         if kind == MORE_SLOTS && matches!(finding, Finding::Drop(_)) {
-            self.last_refusal = probe.baseline;
+            self.last_refusal = Some(probe.baseline);
         }
         match finding {
             Finding::Unclear => {}
@@ -150,7 +154,11 @@ impl Search {
                 return Some(self.keep(now, kind, probe.value, gain, reading));
             }
             Finding::Drop(_) if step == Step::Stride => self.begin(now, kind, Step::Small),
-            Finding::Drop(gain) if gain > 0.0 && kind == MORE_SLOTS && step == Step::Small => {
+            Finding::Drop(gain) if step == Step::Leap => {
+                self.leap_due = now + rest(now - began, gain);
+                (self.due[kind], self.running) = (now + rest(now - began, 0.0), None);
+            }
+            Finding::Drop(gain) if gain > 0.0 && kind == MORE_SLOTS && now >= self.leap_due => {
                 self.begin(now, kind, Step::Leap)
             }
             Finding::Drop(gain) => {
@@ -172,12 +180,17 @@ impl Search {
             (self.running, self.due) = (None, [now; KINDS.len()]);
         }
         // The same slots giving more means a cluster with room, of which they may use too little.
-        if now < self.due[MORE_SLOTS]
-            && (goodput / self.last_refusal).ln() > RELIEF + 2.0 * self.noise
-        {
-            (self.running, self.due[MORE_SLOTS]) = (None, now);
+        let is_cautious = self.caution < usize::MAX;
+        if (goodput / *self.last_refusal.get_or_insert(goodput)).ln() > RELIEF + 2.0 * self.noise {
+            (self.due[MORE_SLOTS], self.last_refusal) = (now, None);
+            if is_cautious {
+                self.caution = self.caution.max(self.settled[Dial::Slots as usize] / 2);
+                self.begin(now, MORE_SLOTS, Step::Small);
+            }
         }
-        self.noise += (as_if_shortest.min(4.0 * self.noise + 0.05) - self.noise) / 6.0;
+        self.noise +=
+            (as_if_shortest.min(4.0 * self.noise + 0.05) - self.noise) / self.noise_memory;
+        self.noise_memory = (self.noise_memory + 1.0).min(6.0);
     }
 
     fn keep(
@@ -193,9 +206,9 @@ impl Search {
         // Where goodput follows the setting closely, the best one is still far away.
         let is_far = gain > (value as f64 / before as f64).ln().abs() / 2.0;
         self.begin(now, kind, if is_far { Step::Stride } else { Step::Small });
-        self.last_baseline = None;
+        (self.last_baseline, self.last_refusal) = (None, None);
         if direction == Direction::Up && dial != Dial::BatchBytes {
-            self.caution = self.caution.saturating_mul(2);
+            self.caution = if self.caution > value { usize::MAX } else { self.caution * 2 };
         }
         if is_far {
             self.start_probe(now, reading, reading.goodput.max(1.0));
@@ -236,7 +249,7 @@ impl Search {
     fn neighbour(&self, trial: &Trial, reading: &Reading) -> Option<usize> {
         let at = trial.dial as usize;
         let (settled, bounds, usage) = (self.settled[at], &self.bounds[at], reading.usage[at]);
-        let higher = (settled as f64 * trial.factor()).ceil() as usize;
+        let higher = ((settled as f64 * trial.factor()) as usize).max(settled + 1);
         let value = match (trial.direction, trial.dial) {
             // A limit that nothing reaches says nothing about a higher one.
             (Direction::Up, _) | (_, Dial::BatchBytes) if !usage.was_limited => return None,

@@ -48,7 +48,12 @@ pub async fn serve(settings: Settings, stop: CancellationToken) -> Result<(), St
     let (operators, admin) = bind("admin", settings.admin, MAX_ADMIN_CONNECTIONS)?;
     let ingest = Ingest::start(&settings, upstream.clone());
     let proxy = Proxy::new(&settings, ingest.clone(), upstream);
-    let pages = Admin { ingest: ingest.clone(), exposition, draining: stop.clone() };
+    let pages = Admin {
+        ingest: ingest.clone(),
+        exposition,
+        splits: proxy.splits.clone(),
+        draining: stop.clone(),
+    };
     let nodes: Vec<_> = settings.nodes.iter().map(ToString::to_string).collect();
     info!(%listen, %admin, upstream = %nodes.join(","), "ready");
 

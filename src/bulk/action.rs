@@ -91,6 +91,12 @@ pub struct Target {
     pub pipeline: Option<Box<str>>,
 }
 
+impl Target {
+    pub fn key(&self) -> u64 {
+        FixedState::default().hash_one(self)
+    }
+}
+
 #[derive(Debug, Default)]
 pub struct Actions {
     pub list: Vec<Action>,
@@ -108,8 +114,6 @@ pub struct Actions {
 impl Actions {
     /// The same for the same targets in any order.
     pub fn targets_hash(&self) -> u64 {
-        self.targets
-            .iter()
-            .fold(0, |sum, target| sum.wrapping_add(FixedState::default().hash_one(target)))
+        self.targets.iter().fold(0, |sum, target| sum.wrapping_add(target.key()))
     }
 }

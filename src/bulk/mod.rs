@@ -18,7 +18,7 @@ pub use call::{Call, Endpoint};
 pub use filter::Filter;
 pub use inflate::{Encoding, InflateError, Inflated, Inflater};
 pub use metadata::Document;
-pub use read::{Unreadable, count_lines, read_actions};
+pub use read::{Unreadable, count_lines, first_target, read_actions};
 pub use render::{Shape, Summary, error_body, error_object, write_created, write_failed};
 pub use reply::{ErrorDetail, Item, Items, Reply, split_flawless};
 pub use route::{Digest, Harmless, Route, is_signed, remove_hop_by_hop};

@@ -32,6 +32,15 @@ pub fn count_lines(body: &[u8]) -> usize {
     memchr::memchr_iter(b'\n', body).count()
 }
 
+/// The target of the first action, from the start of a body that is still arriving.
+pub fn first_target(start: &[u8], default_index: Option<&str>) -> Option<Target> {
+    let line = read_action_line(start.trim_ascii_start().split(|byte| *byte == b'\n').next()?)?;
+    Some(Target {
+        name: line.index.as_deref().or(default_index)?.into(),
+        pipeline: line.pipeline.map(Into::into),
+    })
+}
+
 /// `default_index` is the one in the URL, if any.
 pub fn read_actions(body: &[u8], default_index: Option<&str>) -> Result<Actions, Unreadable> {
     u32::try_from(body.len()).map_err(|_| Unreadable::TooLong)?;

@@ -82,7 +82,8 @@ impl Layer {
     pub fn from_file(path: &Path) -> Result<Self, ConfigError> {
         let failure = |cause: String| ConfigError::File { path: path.into(), cause };
         let text = std::fs::read_to_string(path).map_err(|error| failure(error.to_string()))?;
-        let mut layer: Self = toml::from_str(&text).map_err(|error| failure(error.to_string()))?;
+        let mut layer: Self =
+            toml::from_str(&text).map_err(|error| failure(describe(&text, &error)))?;
         layer.ca_file = layer.ca_file.map(|file| path.parent().unwrap_or(path).join(file));
         Ok(layer)
     }
@@ -135,6 +136,17 @@ impl Layer {
             ..lower
         }
     }
+}
+
+/// Names the line and its key. The library's own text quotes the value, which may be a secret.
+fn describe(text: &str, error: &toml::de::Error) -> String {
+    let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
+    let number = before.matches('\n').count();
+    let line = text.lines().nth(number).unwrap_or_default().trim();
+    let key =
+        line.split_once('=').map(|(key, _)| key.trim()).or(line.starts_with("[[").then_some(line));
+    let key = key.map(|key| format!(", `{key}`")).unwrap_or_default();
+    format!("line {}{key}: {}", number + 1, error.message())
 }
 
 /// Kubernetes sets such variables in every pod, for each Service whose name starts `bulkweir`.

@@ -20,6 +20,8 @@ use crate::engine::Limits;
 const MIB: usize = 1024 * 1024;
 /// The limiter leaves batches at least this large. Only a rejection takes them lower.
 const SMALLEST_USEFUL_BATCH: usize = 128 * 1024;
+const CREDENTIAL_WORDS: [&str; 8] =
+    ["auth", "cookie", "api-key", "apikey", "token", "security", "impersonate", "proxy-user"];
 /// The ids that are remembered for re-sends get this part of the memory budget.
 const RESEND_DIVISOR: usize = 16;
 
@@ -81,7 +83,8 @@ impl Settings {
         require(!urls.is_empty(), "upstream", "at least one URL")?;
         let harmless_headers: Vec<_> =
             layer.harmless_header.into_iter().flatten().map(|name| name.0).collect();
-        let is_credential = |name: &HeaderName| matches!(name.as_str(), "authorization" | "cookie");
+        let is_credential =
+            |name: &HeaderName| CREDENTIAL_WORDS.iter().any(|word| name.as_str().contains(word));
         require(
             !harmless_headers.iter().any(is_credential),
             "harmless_header",
@@ -90,10 +93,17 @@ impl Settings {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let loopback = |port| SocketAddr::from((Ipv4Addr::LOCALHOST, port));
         let resend_bytes = memory / RESEND_DIVISOR;
+        let listen = layer.listen.map_or(loopback(9201), |address| address.0);
+        let nodes = NodeUrl::parse_all(&urls)?;
+        require(
+            !nodes.iter().any(|node| node.is_at(listen)),
+            "upstream",
+            "the cluster's address, not that of `listen`",
+        )?;
         Ok(Self {
-            listen: layer.listen.map_or(loopback(9201), |address| address.0),
+            listen,
             admin: layer.admin.map_or(loopback(9202), |address| address.0),
-            nodes: NodeUrl::parse_all(&urls)?,
+            nodes,
             ca_file: layer.ca_file,
             request_memory: memory - resend_bytes,
             limits: Limits {

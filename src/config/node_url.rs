@@ -1,6 +1,7 @@
 //! The address of one node of the cluster.
 
 use std::fmt;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use http::Uri;
 use http::uri::{Authority, Scheme};
@@ -47,6 +48,18 @@ impl NodeUrl {
 
     pub fn is_https(&self) -> bool {
         self.scheme == Scheme::HTTPS
+    }
+
+    /// Whether calls to it would plainly come back to a listener on `address`.
+    pub(super) fn is_at(&self, address: SocketAddr) -> bool {
+        let host = match self.authority.host().trim_matches(['[', ']']) {
+            "localhost" => Some(Ipv4Addr::LOCALHOST.into()),
+            host => host.parse::<IpAddr>().ok(),
+        };
+        let is_served = |host: IpAddr| {
+            host == address.ip() || (address.ip().is_unspecified() && host.is_loopback())
+        };
+        self.authority.port_u16() == Some(address.port()) && host.is_some_and(is_served)
     }
 
     pub fn join(&self, path_and_query: &str) -> Result<Uri, http::Error> {

@@ -94,7 +94,7 @@ const DROPS_ITEMS: bool = true;
 
 /// User-Agent, seconds of hold, the refusal that it retries, and what it does with item errors.
 /// Each hold ends a little before that client's default timeout.
-const BUILT_IN: [(&str, u64, StatusCode, bool); 17] = [
+const BUILT_IN: [(&str, u64, StatusCode, bool); 18] = [
     ("Logstash/*", 50, TOO_MANY, RETRIES_ITEMS),
     ("Elastic-*beat*", 80, TOO_MANY, RETRIES_ITEMS),
     ("Elastic-Agent*", 80, TOO_MANY, RETRIES_ITEMS),
@@ -102,6 +102,7 @@ const BUILT_IN: [(&str, u64, StatusCode, bool); 17] = [
     ("otelcol*", 80, TOO_MANY, RETRIES_ITEMS),
     ("Vector/*", 50, TOO_MANY, DROPS_ITEMS),
     ("Fluent-Bit*", 600, TOO_MANY, DROPS_ITEMS),
+    ("rsyslog*", 600, TOO_MANY, DROPS_ITEMS),
     ("syslog-ng*", 8, TOO_MANY, DROPS_ITEMS),
     ("elastic-web-crawler*", 8, TOO_MANY, RETRIES_ITEMS),
     // Fluentd goes by the name of its Ruby client.

@@ -40,7 +40,13 @@ value!(Address(SocketAddr), "a host and a port, such as 127.0.0.1:9201", |text| 
     text.to_socket_addrs().ok()?.min_by_key(SocketAddr::is_ipv6)
 });
 value!(Size(usize), "a size with its unit, such as 512KiB, 256MiB or 1GiB", |text| {
-    text.parse::<bytesize::ByteSize>().ok()?.as_u64().try_into().ok()
+    // A bare number may be meant as documents.
+    text.parse::<bytesize::ByteSize>()
+        .ok()
+        .filter(|_| text.ends_with(char::is_alphabetic))?
+        .as_u64()
+        .try_into()
+        .ok()
 });
 value!(
     Span(Duration),
@@ -55,10 +61,14 @@ value!(Level(LevelFilter), "off, error, warn, info or debug", |text| {
     text.parse().ok().filter(|_| names.iter().any(|name| text.eq_ignore_ascii_case(name)))
 });
 value!(Header(HeaderName), "a header name, such as x-trace-id", |text| text.parse().ok());
-value!(Pattern(WildMatchPattern<'*', '\0'>), "one name, in which * stands for any text", |text| {
-    (!text.is_empty() && !text.starts_with('['))
-        .then(|| WildMatchPattern::new_case_insensitive(text))
-});
+value!(
+    Pattern(WildMatchPattern<'*', '\0'>),
+    "one name without commas, in which * stands for any text",
+    |text| {
+        (!text.is_empty() && !text.starts_with('[') && !text.contains(','))
+            .then(|| WildMatchPattern::new_case_insensitive(text))
+    }
+);
 value!(Refusal(http::StatusCode), "429 or 503", |text| {
     text.parse().ok().filter(|_| matches!(text, "429" | "503"))
 });

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use bytes::Bytes;
 use http::HeaderMap;
 
+use super::failure::Failure;
 use super::payload::Payload;
-use super::progress::{Ending, Failure, Progress};
-use crate::bulk::{Reply, Summary};
+use super::progress::{Ending, Progress};
+use crate::bulk::{Action, Identity, Reply, Summary};
 
 pub(super) enum Outcome {
     AllStored {
@@ -15,8 +16,11 @@ pub(super) enum Outcome {
         items: Bytes,
         headers: Arc<HeaderMap>,
     },
-    /// The items are in the request's progress. Any still open end with their last setback.
-    Itemised,
+    /// The items are in the request's progress. Any still open fail with their last setback, or
+    /// else with `open`.
+    Itemised {
+        open: Option<Failure>,
+    },
     Relayed(Arc<Reply>),
     Refused(Failure),
     Unknown(Failure),
@@ -41,6 +45,7 @@ pub enum Response {
 }
 
 impl Answer {
+    /// Does work for each action, so it belongs outside the lock.
     pub fn response(&self) -> Response {
         match (&self.outcome, &self.progress) {
             (Outcome::AllStored { summary, items, headers }, _) => Response::Items {
@@ -48,13 +53,16 @@ impl Answer {
                 items: items.clone(),
                 headers: headers.clone(),
             },
-            (Outcome::Itemised, Some(progress)) => {
-                let endings = progress.standings.iter().filter_map(|it| it.ending.as_ref());
-                let items = endings.map(|(_, item)| &**item).collect::<Vec<_>>().join(&b',');
-                let headers = progress.headers.clone();
-                Response::Items { summary: progress.summary, items: items.into(), headers }
+            (Outcome::Itemised { open }, Some(progress)) => {
+                let summary = Summary {
+                    errors: progress.summary.errors || open.is_some(),
+                    ..progress.summary
+                };
+                let items =
+                    progress.items(&self.payload, open.as_ref().unwrap_or(&Failure::unknown(None)));
+                Response::Items { summary, items: items.into(), headers: progress.headers.clone() }
             }
-            (Outcome::Itemised, None) => Response::Unknown(Failure::unknown(None)),
+            (Outcome::Itemised { .. }, None) => Response::Unknown(Failure::unknown(None)),
             (Outcome::Relayed(reply), _) => Response::Relayed(reply.clone()),
             (Outcome::Refused(failure), _) => Response::Refused(failure.clone()),
             (Outcome::Unknown(failure), _) => Response::Unknown(failure.clone()),
@@ -72,7 +80,7 @@ impl Answer {
         let is_acknowledged = was_delivered
             && match self.outcome {
                 Outcome::AllStored { .. } => true,
-                Outcome::Itemised => standing.is_some_and(|standing| standing.is_stored()),
+                Outcome::Itemised { .. } => standing.is_some_and(|standing| standing.is_stored()),
                 _ => false,
             };
         let may_be_stored = self.is_all_stored()
@@ -100,12 +108,12 @@ impl Answer {
 }
 
 /// The answer for a request whose hold has run out.
-pub(super) fn give_up(payload: &Payload, progress: Option<&mut Progress>, why: &str) -> Outcome {
+pub(super) fn give_up(payload: &Payload, progress: Option<&Progress>, why: &str) -> Outcome {
     let own = Failure::own(429, "bulkweir_overloaded_exception", why, None);
     let Some(progress) = progress else { return Outcome::Refused(own) };
-    let is_harmless_to_resend = |(position, action): (usize, &crate::bulk::Action)| {
+    let is_harmless_to_resend = |(position, action): (usize, &Action)| {
         let standing = &progress.standings[position];
-        let has_own_id = matches!(action.identity, crate::bulk::Identity::Named(_));
+        let has_own_id = matches!(action.identity, Identity::Named(_));
         !standing.may_be_stored()
             || (payload.has_id(position) && !standing.without_id)
             || (has_own_id && action.effect.is_repeatable())
@@ -116,6 +124,5 @@ pub(super) fn give_up(payload: &Payload, progress: Option<&mut Progress>, why: &
     if refuses_whole {
         return Outcome::Refused(progress.setbacks.values().next().cloned().unwrap_or(own));
     }
-    progress.give_up(payload, &own);
-    Outcome::Itemised
+    Outcome::Itemised { open: Some(own) }
 }

@@ -16,6 +16,9 @@ use crate::targets::{Aim, ShardMap};
 /// A steered batch takes one more shard for each of these, so that no shard gets a huge part.
 const BYTES_PER_SHARD: usize = 1024 * 1024;
 
+/// An id adds 29 bytes to an action, which has at least 16.
+const MOST_GROWTH_BY_IDS: usize = 3;
+
 /// What the requests that have boarded allow of the rest.
 struct Room {
     requests: usize,
@@ -34,7 +37,7 @@ impl Room {
         let was_rejected = progress.is_some_and(|it| it.pressure == Some(Pressure::QueueFull));
         let max_requests = self.max_requests.min(progress.map_or(usize::MAX, |it| it.max_company));
         let max_bytes = match request.payload.actions.may_fail_parsing {
-            true => self.max_bytes.min(PARSED_WHOLE_BYTES * 3 / 4),
+            true => self.max_bytes.min(PARSED_WHOLE_BYTES / MOST_GROWTH_BY_IDS),
             false => self.max_bytes,
         };
         let (requests, bytes) = (self.requests + 1, self.bytes + request.bytes());
@@ -74,7 +77,8 @@ impl<W> Engine<W> {
                 break;
             }
             self.step_out(id);
-            self.requests[id].place = Place::InFlight;
+            let request = &mut self.requests[id];
+            (request.place, request.was_sent) = (Place::InFlight, true);
             boarded.push(id);
             for follower in self.order.followers(id) {
                 let on_board = awaited_on_board.entry(follower).or_default();
@@ -88,8 +92,8 @@ impl<W> Engine<W> {
                 }
             }
         }
-        if let Some(first) = boarded.first() {
-            self.queue.note_served(self.requests[*first].turn);
+        if let Some(latest) = boarded.iter().map(|id| self.requests[*id].turn).max() {
+            self.queue.note_served(latest);
         }
         (boarded, room.bytes)
     }

@@ -120,13 +120,16 @@ impl<W> Budget<W> {
         })
     }
 
-    /// Until a holder's lane is known, its client stands in for it.
+    /// A holder that is given no lane has its client stand in for it. Call it before any ask.
     pub fn set_lane(&mut self, id: HolderId, lane: Option<u64>) {
-        let holder = &mut self.holders[id];
-        let (before, bytes) = (std::mem::replace(&mut holder.lane, lane), holder.bytes);
-        if before != lane {
-            before.into_iter().for_each(|lane| self.book(Account::Lane(lane), bytes, 0));
-            lane.into_iter().for_each(|lane| self.book(Account::Lane(lane), 0, bytes));
+        self.holders[id].lane = lane;
+    }
+
+    /// A lead whose client sends slowly would hold up every other large request.
+    pub fn step_down(&mut self, id: HolderId) {
+        if self.lead == Some(id) {
+            self.lead = None;
+            self.set(id, Ask { bytes: self.holders[id].bytes, is_last: false });
         }
     }
 

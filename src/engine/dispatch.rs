@@ -2,11 +2,14 @@
 
 use std::time::{Duration, Instant};
 
+use foldhash::HashMap;
+
 use super::batch::Batch;
 use super::judge::Report;
 use super::limiter::Signal;
 use super::queue::{Lane, LaneKey};
 use super::{Engine, Flight};
+use crate::bulk::Digest;
 
 /// A batch is overdue when it has been out this long, and this many times longer than usual.
 const OVERDUE_AFTER: Duration = Duration::from_millis(250);
@@ -43,6 +46,8 @@ pub(super) struct Seats {
     is_express_taken: bool,
     last_express: Option<Instant>,
     refreshing: usize,
+    /// By client.
+    overdue: HashMap<Digest, usize>,
 }
 
 impl<W> Engine<W> {
@@ -57,8 +62,9 @@ impl<W> Engine<W> {
             (self.seats.is_express_taken, self.seats.last_express) = (true, Some(now));
         }
         self.seats.refreshing += usize::from(seat == Seat::Refreshing);
+        let client = self.requests[boarded[0]].payload.client.key;
         self.queue.lane(lane).flights += 1;
-        let id = self.flights.insert(Flight { lane, ticket, seat });
+        let id = self.flights.insert(Flight { lane, ticket, seat, client });
         Some(self.depart(now, id, &boarded))
     }
 
@@ -103,7 +109,13 @@ impl<W> Engine<W> {
     }
 
     fn may_send(&self, lane: &Lane) -> bool {
+        // Requests that go alone have a lane each, so only their client can bound them.
+        let is_crowded =
+            (self.flights.len() - self.seats.refreshing) * 4 >= *self.limits.in_flight.end() * 3;
+        let has_overdue =
+            |id| self.seats.overdue.contains_key(&self.requests[id].payload.client.key);
         lane.flights < self.limiter.slots() + OVERDUE_PER_LANE
+            && !(is_crowded && lane.first().is_some_and(has_overdue))
     }
 
     fn lane_for_express(&self, now: Instant) -> Option<LaneKey> {
@@ -144,7 +156,10 @@ impl<W> Engine<W> {
             Seat::Slot => self.limiter.free_slot(now, &flight.ticket),
             Seat::Express => self.seats.is_express_taken = false,
             Seat::Refreshing => self.seats.refreshing -= 1,
-            Seat::Overdue => {}
+            Seat::Overdue => {
+                self.seats.overdue.entry(flight.client).and_modify(|count| *count -= 1);
+                self.seats.overdue.retain(|_, count| *count > 0);
+            }
         }
         if report.signal == Signal::Served && matches!(flight.seat, Seat::Slot | Seat::Overdue) {
             // One stalled batch must not make stalls look usual, but a slower cluster has to.
@@ -187,6 +202,7 @@ impl<W> Engine<W> {
                 Seat::Overdue | Seat::Refreshing => continue,
             }
             flight.seat = Seat::Overdue;
+            *self.seats.overdue.entry(flight.client).or_default() += 1;
         }
     }
 
@@ -197,7 +213,9 @@ impl<W> Engine<W> {
         }
         let has_starved = |first| now >= self.requests[first].arrived + PATIENCE;
         let starving = (self.queue.waiting_lanes())
-            .filter(|(_, lane)| lane.flights == 0 && lane.first().is_some_and(has_starved))
+            .filter(|(_, lane)| {
+                lane.flights == 0 && self.may_send(lane) && lane.first().is_some_and(has_starved)
+            })
             .count();
         if starving > 0 {
             self.limiter.widen(now, starving);

@@ -10,6 +10,7 @@ use super::payload::{Payload, assigned_key};
 use super::queue::LaneKey;
 use super::verdict::Pressure;
 use super::{Engine, Place, Request, RequestId};
+use crate::bulk::Digest;
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(10);
 const MAX_BACKOFF: Duration = Duration::from_secs(1);
@@ -45,6 +46,7 @@ impl<W> Engine<W> {
             turn,
             arrived,
             place: Place::Blocked,
+            was_sent: false,
             progress: None,
             may_land_until: None,
         });
@@ -105,7 +107,8 @@ impl<W> Engine<W> {
         self.keep_sweeping(now);
     }
 
-    pub fn handle_report(&mut self, now: Instant, report: Report) {
+    pub fn handle_report(&mut self, now: Instant, mut report: Report) {
+        report.signal = self.interpret(now, &report);
         self.land(now, &report);
         if report.signal.is_rejection() || report.signal == Signal::Unreachable {
             self.last_trouble = Some(now);
@@ -125,10 +128,30 @@ impl<W> Engine<W> {
         }
     }
 
+    /// A gateway's 429 is about load only if no other credentials are getting through.
+    fn interpret(&mut self, now: Instant, report: &Report) -> Signal {
+        let credentials = self.requests[report.rulings[0].request].payload.route.credentials;
+        let is_others =
+            |(other, at): &(Digest, Instant)| *other != credentials && now < *at + MAX_BACKOFF;
+        match report.signal {
+            Signal::Throttled if self.served.iter().flatten().any(is_others) => {
+                return Signal::Nothing;
+            }
+            Signal::Throttled => return Signal::QueueFull,
+            Signal::Served => {
+                let other =
+                    self.served.into_iter().flatten().find(|(other, _)| *other != credentials);
+                self.served = [Some((credentials, now)), other];
+            }
+            _ => {}
+        }
+        report.signal
+    }
+
     fn apply(
         &mut self,
         now: Instant,
-        Ruling { request: id, progress, outcome }: Ruling,
+        Ruling { request: id, progress, outcome, done_with }: Ruling,
         jitter: f64,
     ) {
         let request = &mut self.requests[id];
@@ -138,13 +161,20 @@ impl<W> Engine<W> {
             return self.retire(now, id);
         }
         if let Some(outcome) = outcome {
-            if matches!(outcome, Outcome::Relayed(_)) && !request.payload.must_go_alone() {
+            let broke_the_server = request.progress.as_ref().is_some_and(|it| it.server_errors > 0);
+            if (broke_the_server || matches!(outcome, Outcome::Relayed(_)))
+                && !request.payload.must_go_alone()
+            {
                 self.offenders.strike(now, &request.payload);
             }
             return self.answer(now, id, outcome);
         }
         let setback = request.progress.as_ref().and_then(|it| Some((it.pressure?, it.failures)));
         let may_land_until = request.may_land_until.filter(|until| now < *until);
+        if !done_with.is_empty() {
+            let freed = self.order.release(id, |document| done_with.contains(&document));
+            self.line_up_freed(freed);
+        }
         match setback {
             // The rest of a cut request must not overtake a part that may still land.
             None if let Some(until) = may_land_until => self.pause(id, until),
@@ -212,8 +242,16 @@ impl<W> Engine<W> {
         }
         if let Some(request) = self.requests.remove(id) {
             self.queue.discharge(request.lane, &request.payload);
+            if !request.was_sent {
+                self.queue.refund(&request.payload);
+            }
         }
-        for freed in self.order.leave(id) {
+        let freed = self.order.leave(id);
+        self.line_up_freed(freed);
+    }
+
+    fn line_up_freed(&mut self, freed: Vec<RequestId>) {
+        for freed in freed {
             let request = &self.requests[freed];
             // One whose own report is still to be applied is in flight, and is lined up then.
             if request.place == Place::Blocked && request.waiter.is_some() {
@@ -232,7 +270,7 @@ impl<W> Engine<W> {
 
 fn backoff(pressure: Pressure, failures: u32) -> Duration {
     let first = match pressure {
-        Pressure::QueueFull | Pressure::Memory => FIRST_BACKOFF,
+        Pressure::QueueFull | Pressure::Memory | Pressure::Throttled => FIRST_BACKOFF,
         Pressure::Unavailable => FIRST_BACKOFF * 2,
         // A full disk does not go away in a hurry.
         Pressure::IndexBlocked => MAX_BACKOFF / 4,

@@ -11,6 +11,7 @@ mod budget;
 mod caps;
 mod client;
 mod dispatch;
+mod failure;
 mod judge;
 mod lifecycle;
 mod limiter;
@@ -38,18 +39,19 @@ use self::caps::Caps;
 pub use self::caps::{Cap, Share};
 pub use self::client::{Client, Profile};
 use self::dispatch::{Seat, Seats};
+pub use self::failure::Failure;
 pub use self::judge::{Delivery, Finding, Lesson, Report};
 use self::limiter::{Limiter, Ticket};
 pub use self::limiter::{Move, Signal};
 use self::order::Order;
 pub use self::payload::Payload;
 use self::poison::Offenders;
-pub use self::progress::Failure;
 use self::progress::Progress;
 use self::queue::{LaneKey, Queue, Turn};
 use self::resends::Resends;
 pub use self::tally::Tally;
 pub use self::verdict::Doubt;
+use crate::bulk::Digest;
 use crate::targets::{Minter, Steering};
 
 slotmap::new_key_type! {
@@ -95,6 +97,8 @@ pub struct Engine<W> {
     paused: BTreeSet<(Instant, RequestId)>,
     gathering_until: Option<Instant>,
     next_sweep: Option<Instant>,
+    /// The last two credentials that had a batch served, and when.
+    served: [Option<(Digest, Instant)>; 2],
     last_rejection: Option<Instant>,
     /// When the cluster last rejected a batch or was out of reach, or memory was short.
     last_trouble: Option<Instant>,
@@ -112,6 +116,7 @@ struct Request<W> {
     turn: Turn,
     arrived: Instant,
     place: Place,
+    was_sent: bool,
     /// With the batch while it is in flight.
     progress: Option<Box<Progress>>,
     /// An attempt may land until then, so later writes to its documents have to wait.
@@ -135,6 +140,8 @@ struct Flight {
     lane: LaneKey,
     ticket: Ticket,
     seat: Seat,
+    /// Of its first request.
+    client: Digest,
 }
 
 /// The engine's state at one moment.
@@ -181,6 +188,7 @@ impl<W> Engine<W> {
             paused: BTreeSet::new(),
             gathering_until: None,
             next_sweep: None,
+            served: [None; 2],
             last_rejection: None,
             last_trouble: None,
             last_call: None,

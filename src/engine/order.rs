@@ -56,10 +56,16 @@ impl Order {
 
     /// Returns the requests that no longer wait for anyone.
     pub fn leave(&mut self, request: RequestId) -> Vec<RequestId> {
+        self.release(request, |_| true)
+    }
+
+    /// Like [`Self::leave`], for some of the request's documents.
+    pub fn release(&mut self, request: RequestId, is_done: impl Fn(u64) -> bool) -> Vec<RequestId> {
         let mut freed = Vec::new();
-        let Some(member) = self.members.remove(&request) else { return freed };
-        for document in member.documents {
-            let Link { before, after } = member.links.get(&document).copied().unwrap_or_default();
+        let Some(mut member) = self.members.remove(&request) else { return freed };
+        for document in member.documents.extract_if(.., |document| is_done(*document)) {
+            let Link { before, after } = member.links.remove(&document).unwrap_or_default();
+            member.awaited -= usize::from(before.is_some());
             match (before, after) {
                 (None, None) => _ = self.last.remove(&document),
                 (Some(before), None) => {
@@ -77,6 +83,9 @@ impl Order {
                     freed.extend((next.awaited == 0).then_some(after));
                 }
             }
+        }
+        if !member.documents.is_empty() {
+            self.members.insert(request, member);
         }
         if self.last.is_empty() {
             // One huge request must not leave a huge table behind.

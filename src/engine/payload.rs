@@ -114,17 +114,21 @@ impl Payload {
     /// The documents on which this request has to wait its turn. Keys are per credential, so
     /// that nobody can hold up a document that they could not write.
     pub(super) fn documents(&self) -> Vec<u64> {
-        let mut keys: Vec<u64> = self.borrowed.iter().map(|(_, id)| assigned_key(id)).collect();
+        let borrowed = self.borrowed.iter().map(|(_, id)| assigned_key(id));
+        borrowed.chain(self.named_documents().map(|(_, key)| key)).collect()
+    }
+
+    /// The position and the order key of each action that has the client's own id.
+    pub(super) fn named_documents(&self) -> impl Iterator<Item = (usize, u64)> {
         // A wait for a refresh may never end, and would keep its documents from everyone.
-        if self.actions.has_named && !self.route.endpoint.waits_for_refresh {
-            let scope = |target: &Target| hash((self.route.credentials, &target.name));
-            let scopes: Vec<u64> = self.actions.targets.iter().map(scope).collect();
-            keys.extend(self.actions.list.iter().filter_map(|action| match action.identity {
-                Identity::Named(id) => Some(hash((scopes[action.target()], id))),
-                Identity::Unnamed { .. } => None,
-            }));
-        }
-        keys
+        let is_ordered = self.actions.has_named && !self.route.endpoint.waits_for_refresh;
+        let actions = if is_ordered { &*self.actions.list } else { &[] };
+        actions.iter().enumerate().filter_map(|(position, action)| match action.identity {
+            Identity::Named(id) => {
+                Some((position, hash((self.route.credentials, &self.target_of(action).name, id))))
+            }
+            Identity::Unnamed { .. } => None,
+        })
     }
 }
 

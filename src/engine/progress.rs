@@ -5,12 +5,13 @@ use std::sync::Arc;
 
 use http::HeaderMap;
 
+use super::failure::Failure;
 use super::payload::Payload;
 use super::verdict::Pressure;
-use crate::bulk::{Document, Summary, error_object, write_failed};
+use crate::bulk::{Document, Summary, write_failed};
 
-const UNKNOWN_REASON: &str =
-    "the write may have happened: the cluster did not confirm or refuse it";
+/// Items that the proxy words for one request give their causes up to this many.
+const DETAILED_ITEMS: usize = 16;
 
 /// How an action ends.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -27,8 +28,9 @@ pub(super) struct Standing {
     pub ending: Option<(Ending, Box<[u8]>)>,
     /// Some attempt's outcome is unknown. From then on the action ends only as stored or unknown.
     pub maybe_written: bool,
-    /// The target refused the id that the proxy gave.
     pub without_id: bool,
+    /// An error said that the target takes no id from the proxy.
+    pub was_id_refused: bool,
 }
 
 impl Standing {
@@ -38,24 +40,6 @@ impl Standing {
 
     pub fn may_be_stored(&self) -> bool {
         self.maybe_written || self.is_stored()
-    }
-}
-
-/// An error, as JSON, and the status that came with it.
-#[derive(Clone, Debug)]
-pub struct Failure {
-    pub status: u16,
-    pub error: Arc<str>,
-}
-
-impl Failure {
-    pub(super) fn own(status: u16, kind: &str, reason: &str, cause: Option<&Self>) -> Self {
-        let error = error_object(kind, reason, cause.map(|cause| &*cause.error));
-        Self { status, error: error.into() }
-    }
-
-    pub(super) fn unknown(cause: Option<&Self>) -> Self {
-        Self::own(500, "bulkweir_unknown_outcome_exception", UNKNOWN_REASON, cause)
     }
 }
 
@@ -84,6 +68,9 @@ pub(super) struct Progress {
     pub max_bytes: Option<usize>,
     pub next: Arc<[Pick]>,
     pub next_bytes: usize,
+    /// Every action before this has ended.
+    first_open: usize,
+    worded_items: usize,
 }
 
 impl Progress {
@@ -100,6 +87,8 @@ impl Progress {
             max_bytes: None,
             next: Arc::default(),
             next_bytes: payload.body.len(),
+            first_open: 0,
+            worded_items: 0,
         })
     }
 
@@ -115,32 +104,63 @@ impl Progress {
 
     /// Ends an action with an item in the proxy's words.
     pub fn fail(&mut self, payload: &Payload, position: usize, ending: Ending, failure: &Failure) {
-        let standing = &self.standings[position];
-        let (ending, failure) = match standing.maybe_written {
-            true => (Ending::Unknown, &Failure::unknown(Some(failure))),
-            false => (ending, failure),
+        let ending = if self.standings[position].maybe_written { Ending::Unknown } else { ending };
+        let mut item = Vec::new();
+        self.write_failed(&mut item, payload, position, failure, self.worded_items);
+        self.worded_items += 1;
+        self.end(position, ending, item.into());
+    }
+
+    /// All items, joined by commas. An action that is still open fails with its last setback.
+    pub fn items(&self, payload: &Payload, otherwise: &Failure) -> Vec<u8> {
+        let mut items = Vec::new();
+        let mut worded = self.worded_items;
+        for (position, standing) in self.standings.iter().enumerate() {
+            if let Some((_, item)) = &standing.ending {
+                items.extend_from_slice(item);
+            } else {
+                let failure = self
+                    .setbacks
+                    .get(&payload.actions.list[position].target())
+                    .unwrap_or(otherwise);
+                self.write_failed(&mut items, payload, position, failure, worded);
+                worded += 1;
+            }
+            items.push(b',');
+        }
+        items.pop();
+        items
+    }
+
+    fn write_failed(
+        &self,
+        out: &mut Vec<u8>,
+        payload: &Payload,
+        position: usize,
+        failure: &Failure,
+        nth: usize,
+    ) {
+        let (standing, action) = (&self.standings[position], &payload.actions.list[position]);
+        let is_detailed = nth < DETAILED_ITEMS;
+        let failure = if standing.maybe_written {
+            &Failure::unknown(is_detailed.then_some(failure))
+        } else {
+            failure
         };
-        let action = &payload.actions.list[position];
         let assigned =
             payload.id(position).filter(|_| standing.maybe_written && !standing.without_id);
         let id = match &assigned {
             Some(id) => Some(String::from_utf8_lossy(id)),
             None => Document::of(&payload.body[action.span()]).map(|document| document.id),
         };
-        let mut item = Vec::new();
-        let document = (&*payload.target_of(action).name, id.as_deref());
-        write_failed(&mut item, action.op, document, failure.status, &failure.error);
-        self.end(position, ending, item.into());
-    }
-
-    /// Ends every action that is still open.
-    pub fn give_up(&mut self, payload: &Payload, otherwise: &Failure) {
-        for (position, action) in payload.actions.list.iter().enumerate() {
-            if self.standings[position].ending.is_none() {
-                let failure = self.setbacks.get(&action.target()).unwrap_or(otherwise).clone();
-                self.fail(payload, position, Ending::NotWritten, &failure);
-            }
-        }
+        let error = if is_detailed { &failure.error } else { &failure.brief };
+        write_failed(
+            out,
+            action.op,
+            (&payload.target_of(action).name, id.as_deref()),
+            failure.status,
+            error,
+        );
     }
 
     /// Chooses the actions of the next attempt, and tells whether there are any. They are always
@@ -148,7 +168,7 @@ impl Progress {
     pub fn plan_next(&mut self, payload: &Payload) -> bool {
         let mut picks = Vec::new();
         let mut bytes = 0;
-        for (position, standing) in self.standings.iter().enumerate() {
+        for (position, standing) in self.standings.iter().enumerate().skip(self.first_open) {
             if standing.ending.is_some() {
                 continue;
             }
@@ -159,6 +179,7 @@ impl Progress {
             bytes += size;
             picks.push(Pick { position, with_id: !standing.without_id });
         }
+        self.first_open = picks.first().map_or(self.first_open, |pick| pick.position);
         (self.next, self.next_bytes) = (picks.into(), bytes);
         !self.next.is_empty()
     }

@@ -89,6 +89,12 @@ struct Account {
     requests: usize,
 }
 
+fn cost(payload: &Payload) -> u128 {
+    ((payload.body.len() as u64 + REQUEST_COST_BYTES) * COST_SCALE
+        / u64::from(payload.share.weight))
+    .into()
+}
+
 #[derive(Default)]
 pub(super) struct Queue {
     lanes: HashMap<LaneKey, Lane>,
@@ -106,10 +112,8 @@ impl Queue {
     pub fn take_turn(&mut self, payload: &Payload) -> Turn {
         let idle = Account { virtual_finish: 0, requests: 0 };
         let account = self.accounts.entry(payload.client.key).or_insert(idle);
-        let cost = (payload.body.len() as u64 + REQUEST_COST_BYTES) * COST_SCALE
-            / u64::from(payload.share.weight);
         account.requests += 1;
-        account.virtual_finish = account.virtual_finish.max(self.virtual_time) + u128::from(cost);
+        account.virtual_finish = account.virtual_finish.max(self.virtual_time) + cost(payload);
         self.requests += 1;
         self.bytes += payload.body.len();
         self.next_serial += 1;
@@ -143,6 +147,13 @@ impl Queue {
         }
     }
 
+    /// A client that times out and sends again would otherwise fall further behind each time.
+    pub fn refund(&mut self, payload: &Payload) {
+        if let Some(account) = self.accounts.get_mut(&payload.client.key) {
+            account.virtual_finish = account.virtual_finish.saturating_sub(cost(payload));
+        }
+    }
+
     pub fn lane(&mut self, key: LaneKey) -> &mut Lane {
         self.lanes.entry(key).or_default()
     }
@@ -173,7 +184,9 @@ impl Queue {
         }
     }
 
+    /// `turn` is the latest of a batch. Time does not pass anyone who is still waiting.
     pub fn note_served(&mut self, turn: Turn) {
+        let turn = self.heads.first().map_or(turn, |(first, _)| turn.min(*first));
         self.virtual_time = self.virtual_time.max(turn.virtual_finish);
     }
 

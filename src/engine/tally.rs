@@ -49,7 +49,7 @@ impl Tally {
             return;
         };
         *match answer.outcome {
-            Outcome::AllStored { .. } | Outcome::Itemised => &mut self.requests.itemised,
+            Outcome::AllStored { .. } | Outcome::Itemised { .. } => &mut self.requests.itemised,
             Outcome::Relayed(_) => &mut self.requests.relayed,
             Outcome::Refused(_) => &mut self.requests.refused,
             Outcome::Unknown(_) => &mut self.requests.unknown,

@@ -72,9 +72,7 @@ impl<W> Engine<W> {
             Place::Capped => "a `rate` in bulkweir's settings left",
             _ => "the cluster had",
         };
-        // Its size in the queue depends on its progress.
-        self.step_out(id);
-        let request = &mut self.requests[id];
+        let request = &self.requests[id];
         let why = match self.last_call {
             Some(_) => "not written: bulkweir is shutting down".into(),
             None => format!(
@@ -82,7 +80,7 @@ impl<W> Engine<W> {
                 humantime::format_duration(request.payload.client.profile.hold)
             ),
         };
-        let outcome = answer::give_up(&request.payload, request.progress.as_deref_mut(), &why);
+        let outcome = answer::give_up(&request.payload, request.progress.as_deref(), &why);
         self.answer(now, id, outcome);
     }
 

@@ -17,6 +17,8 @@ pub enum Pressure {
     /// Concerns one index, such as a full disk. It says nothing about load.
     IndexBlocked,
     Unavailable,
+    /// A 429 from a gateway, which may be about the load or about one client's quota.
+    Throttled,
     QueueFull,
     /// Indexing pressure or a circuit breaker: too many bytes at once.
     Memory,
@@ -79,6 +81,7 @@ pub(super) fn judge_whole(reply: &Reply, sent_bytes: usize) -> Verdict {
         // OpenSearch checks shard indexing pressure between dispatching one shard and the next.
         429 if error.says("shard_detail") => Verdict::Unknown(Doubt::StillRunning),
         429 if exceeds_memory_alone(&error) => Verdict::TooLarge,
+        429 if !is_from_cluster => Verdict::NotWritten(Pressure::Throttled),
         429 => judge_rejection(&error),
         400 if may_have_run_in_parts => Verdict::Unknown(Doubt::ServerError),
         // Every request of a batch has the same credentials and the same URL.
@@ -217,7 +220,7 @@ mod tests {
         let rejected = "rejected_execution_exception";
         for (reply, verdict) in [
             (reply(413, String::new()), TooLarge),
-            (reply(429, "slow down".into()), NotWritten(QueueFull)),
+            (reply(429, "slow down".into()), NotWritten(Throttled)),
             (reply(503, "<html>".into()), Unknown(StillRunning)),
             (reply(504, String::new()), Unknown(StillRunning)),
             (failure(429, rejected, OVER_LIMIT), TooLarge),

@@ -22,7 +22,7 @@ pub struct Memory {
 pub struct Permit {
     budget: Shared,
     account: Digest,
-    /// Takes effect with the next ask.
+    /// Counts only if it is set before the first ask.
     pub lane: Option<u64>,
     /// Opened by the first ask, to save a small request one turn at the lock.
     holder: Option<HolderId>,
@@ -58,8 +58,11 @@ impl Permit {
     /// `None` if the ask is granted at once. A caller that stops waiting must drop the permit.
     pub fn ask(&mut self, ask: Ask) -> Option<oneshot::Receiver<Grant>> {
         let mut budget = self.budget.lock();
-        let holder = *self.holder.get_or_insert_with(|| budget.open(self.account));
-        budget.set_lane(holder, self.lane);
+        let holder = *self.holder.get_or_insert_with(|| {
+            let holder = budget.open(self.account);
+            budget.set_lane(holder, self.lane);
+            holder
+        });
         let wait = (!budget.try_ask(holder, ask)).then(|| {
             let (sender, receiver) = oneshot::channel();
             budget.wait(holder, ask, sender);
@@ -67,6 +70,15 @@ impl Permit {
         });
         wake(&mut budget);
         wait
+    }
+
+    /// Lets other readers go first.
+    pub fn step_down(&self) {
+        if let Some(holder) = self.holder {
+            let mut budget = self.budget.lock();
+            budget.step_down(holder);
+            wake(&mut budget);
+        }
     }
 
     /// Ties the permit to the bytes that it is for.

@@ -154,7 +154,8 @@ impl Ingest {
             }
         }
         self.log.note_delivery(&batch, &delivery, started.elapsed());
-        let mut report = run_heavy(reply_bytes, move || batch.judge(delivery)).await;
+        let work = reply_bytes.max(batch.actions() * ALLOWANCE_PER_ACTION);
+        let mut report = run_heavy(work, move || batch.judge(delivery)).await;
         report.lessons.drain(..).for_each(|lesson| self.catalog.learn(lesson));
         self.log.note_signal(report.signal());
         self.drive(|engine, now| engine.handle_report(now, report));

@@ -1,7 +1,10 @@
 //! The `/status` page.
 
+use std::collections::BTreeMap;
+
 use serde::Serialize;
 
+use super::Splits;
 use crate::engine::Snapshot;
 use crate::targets::{Exposure, Protection, Takes};
 
@@ -11,16 +14,19 @@ pub struct Status {
     batches_in_flight: usize,
     waiting_requests: usize,
     oldest_wait_seconds: f64,
+    /// How often each has changed between one client's requests.
+    splitting_headers: BTreeMap<String, u64>,
     targets: Vec<TargetStatus>,
 }
 
 impl Status {
-    pub fn new(snapshot: &Snapshot, targets: Vec<TargetStatus>) -> Self {
+    pub fn new(snapshot: &Snapshot, splits: &Splits, targets: Vec<TargetStatus>) -> Self {
         Self {
             limit: snapshot.limit,
             batches_in_flight: snapshot.batches_in_flight,
             waiting_requests: snapshot.waiting_requests,
             oldest_wait_seconds: snapshot.oldest_wait.as_secs_f64(),
+            splitting_headers: splits.headers(),
             targets,
         }
     }

@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 use super::body::Body;
 use super::respond::build;
 use crate::ingest::Ingest;
-use crate::observe::{Exposition, Status};
+use crate::observe::{Exposition, Splits, Status};
 
 const TEXT: &str = "text/plain; charset=utf-8";
 const PROMETHEUS: &str = "text/plain; version=0.0.4; charset=utf-8";
@@ -22,6 +22,7 @@ const PROMETHEUS: &str = "text/plain; version=0.0.4; charset=utf-8";
 pub struct Admin {
     pub ingest: Arc<Ingest>,
     pub exposition: Arc<Exposition>,
+    pub splits: Arc<Splits>,
     pub draining: CancellationToken,
 }
 
@@ -37,7 +38,11 @@ impl Admin {
                 (StatusCode::OK, PROMETHEUS, page)
             }
             "/status" => {
-                let status = Status::new(&self.ingest.snapshot(), self.ingest.catalog.targets());
+                let status = Status::new(
+                    &self.ingest.snapshot(),
+                    &self.splits,
+                    self.ingest.catalog.targets(),
+                );
                 (
                     StatusCode::OK,
                     "application/json",

@@ -5,10 +5,9 @@ use std::sync::Arc;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use http::header::{AUTHORIZATION, USER_AGENT};
+use http::header::{AUTHORIZATION, CONTENT_TYPE, USER_AGENT};
 use http::request::Parts;
 use http::{HeaderMap, HeaderName};
-use parking_lot::Mutex;
 
 use super::Proxy;
 use crate::bulk::{Call, Route, Shape, is_signed};
@@ -22,7 +21,6 @@ pub(super) struct Caller {
     /// `None` if the request has to be forwarded as it came, whatever its body holds.
     pub route: Option<Arc<Route>>,
     pub shape: Shape,
-    pub last_lane: Mutex<Option<u64>>,
 }
 
 /// A connection mostly repeats one URL and one set of headers, so they are worked out once.
@@ -72,18 +70,22 @@ impl Callers {
             }
             Call::Bulk(..) | Call::Unusual => (None, Shape::default()),
         };
-        let agent = text(&head.headers, &USER_AGENT).unwrap_or_default();
+        let agent =
+            text(&head.headers, &USER_AGENT).unwrap_or_else(|| unnamed_agent(&head.headers).into());
         let name = text(&head.headers, &CLIENT_HEADER)
             .or_else(|| user_or_key_id(&head.headers))
             .unwrap_or_else(|| format!("{} {agent}", self.peer));
         let client = Client::new(name.trim_end(), proxy.profiles.of(&agent));
-        Some(Caller {
-            client: Arc::new(client),
-            route: route.map(Arc::new),
-            shape,
-            last_lane: Mutex::default(),
-        })
+        let route = route.map(Arc::new).inspect(|route| proxy.splits.note(client.key, route));
+        Some(Caller { client: Arc::new(client), route, shape })
     }
+}
+
+/// rsyslog sends no User-Agent, but it is alone in combining that with this content type.
+fn unnamed_agent(headers: &HeaderMap) -> &'static str {
+    let is_rsyslog =
+        headers.get(CONTENT_TYPE).is_some_and(|it| it == "application/json; charset=utf-8");
+    if is_rsyslog { "rsyslog" } else { "" }
 }
 
 fn text(headers: &HeaderMap, name: &HeaderName) -> Option<String> {

@@ -8,8 +8,9 @@ use http_body_util::BodyExt;
 use hyper::body::{Body, Incoming};
 use tokio::time::{timeout, timeout_at};
 
-use crate::bulk::{Encoding, InflateError, Inflated, Inflater};
-use crate::engine::{Ask, Client, Grant};
+use super::caller::Caller;
+use crate::bulk::{Encoding, InflateError, Inflated, Inflater, Target, first_target};
+use crate::engine::{Ask, Grant};
 use crate::ingest::{Memory, Permit, run_heavy};
 
 /// The servers' default `http.max_content_length`, which they too count after inflating.
@@ -19,6 +20,10 @@ const UNRESERVED_BYTES: usize = 16 * 1024;
 const STALL_TIMEOUT: Duration = Duration::from_secs(30);
 /// A client that sends less than this in [`STALL_TIMEOUT`] has stalled.
 const MIN_PROGRESS_BYTES: usize = 16 * 1024;
+/// A client that has kept its reader waiting this long lets other readers go first.
+const SLOW_AFTER: Duration = Duration::from_millis(500);
+/// Enough of a body for its first action line.
+const PEEK_BYTES: usize = 2048;
 /// No deflate stream grows more.
 const MAX_INFLATION: usize = 1032;
 
@@ -42,20 +47,27 @@ pub(super) enum Refusal {
     Corrupt(#[from] InflateError),
 }
 
-pub(super) struct Intake {
+pub(super) struct Intake<'a> {
+    caller: &'a Caller,
+    encoding: Encoding,
     permit: Permit,
+    has_reserved: bool,
     max_request: usize,
     hold_ends: Instant,
 }
 
-impl Intake {
-    pub fn new(memory: &Memory, client: &Client, arrived: Instant) -> Self {
-        let hold_ends = arrived + client.profile.hold;
-        Self { permit: memory.permit(client.key), max_request: memory.max_request, hold_ends }
-    }
-
-    pub fn set_lane(&mut self, lane: Option<u64>) {
-        self.permit.lane = lane;
+impl<'a> Intake<'a> {
+    pub fn new(memory: &Memory, caller: &'a Caller, encoding: Encoding, arrived: Instant) -> Self {
+        let (permit, hold_ends) =
+            (memory.permit(caller.client.key), arrived + caller.client.profile.hold);
+        Self {
+            caller,
+            encoding,
+            permit,
+            has_reserved: false,
+            max_request: memory.max_request,
+            hold_ends,
+        }
     }
 
     pub async fn read(&mut self, body: &mut Incoming) -> Result<Vec<u8>, Refusal> {
@@ -63,40 +75,45 @@ impl Intake {
         self.check_size(announced)?;
         // Pages that nothing has been written to cost nothing.
         let mut whole = Vec::with_capacity(announced);
-        let (mut mark, mut patience) = (0, STALL_TIMEOUT);
+        // Only time spent waiting for the client counts against it.
+        let (mut waited, mut step_down_at, mut progress) =
+            (Duration::ZERO, SLOW_AFTER, (0, Duration::ZERO));
         while !body.is_end_stream() {
-            let waiting_since = Instant::now();
-            let Some(frame) =
-                timeout(patience, body.frame()).await.map_err(|_| Refusal::Stalled)?
-            else {
-                break;
-            };
-            let Ok(data) = frame?.into_data() else { continue };
-            let length = whole.len() + data.len();
-            (mark, patience) = match length - mark {
-                MIN_PROGRESS_BYTES.. => (length, STALL_TIMEOUT),
-                _ => (mark, patience.saturating_sub(waiting_since.elapsed())),
-            };
-            self.check_size(length)?;
-            self.reserve(length).await?;
-            whole.extend_from_slice(&data);
+            let since = Instant::now();
+            let frame = timeout(step_down_at - waited, body.frame()).await;
+            waited += since.elapsed();
+            if waited >= step_down_at {
+                self.permit.step_down();
+                step_down_at = waited + SLOW_AFTER;
+            }
+            match frame {
+                Ok(Some(frame)) => {
+                    whole.extend_from_slice(frame?.data_ref().map_or(&[], |data| data))
+                }
+                Ok(None) => break,
+                Err(_) => {}
+            }
+            if whole.len() >= progress.0 + MIN_PROGRESS_BYTES {
+                progress = (whole.len(), waited);
+                self.check_size(whole.len())?;
+                self.reserve(whole.len(), &whole, self.encoding).await?;
+            } else if waited >= progress.1 + STALL_TIMEOUT {
+                return Err(Refusal::Stalled);
+            }
         }
+        self.check_size(whole.len())?;
         whole.shrink_to_fit();
         Ok(whole)
     }
 
     /// Replaces `body` with its plain form, or leaves it as it is and returns false.
-    pub async fn inflate(
-        &mut self,
-        encoding: Encoding,
-        body: &mut Vec<u8>,
-    ) -> Result<bool, Refusal> {
-        if encoding == Encoding::Plain {
+    pub async fn inflate(&mut self, body: &mut Vec<u8>) -> Result<bool, Refusal> {
+        if self.encoding == Encoding::Plain {
             return Ok(true);
         }
         let compressed = Bytes::from(std::mem::take(body));
-        let plain = match Inflater::new(encoding, &compressed) {
-            Some(inflater) => self.run_inflater(inflater, compressed.len()).await?,
+        let plain = match Inflater::new(self.encoding, &compressed) {
+            Some(inflater) => self.run_inflater(inflater, &compressed).await?,
             None => None,
         };
         let is_plain = plain.is_some();
@@ -107,14 +124,15 @@ impl Intake {
     async fn run_inflater(
         &mut self,
         mut inflater: Inflater,
-        compressed: usize,
+        input: &[u8],
     ) -> Result<Option<Vec<u8>>, Refusal> {
+        let compressed = input.len();
         let room = MAX_BODY_BYTES.min(self.max_request.saturating_sub(compressed + 1));
         let mut output = Vec::new();
         // A step that is not filled shows that the body has ended.
         let mut step = inflater.size_hint.min(compressed * MAX_INFLATION).max(1024).min(room) + 1;
         loop {
-            self.reserve(compressed + output.len() + step).await?;
+            self.reserve(compressed + output.len() + step, input, self.encoding).await?;
             let inflated;
             (inflater, output, inflated) = run_heavy(step, move || {
                 let inflated = inflater.inflate(&mut output, step);
@@ -133,16 +151,48 @@ impl Intake {
         }
     }
 
-    /// Raises the reservation to `bytes` in all.
-    pub async fn reserve(&mut self, bytes: usize) -> Result<(), Refusal> {
+    pub async fn reserve_for_plain(&mut self, body: &[u8], more: usize) -> Result<(), Refusal> {
+        self.reserve(body.len() + more, body, Encoding::Plain).await
+    }
+
+    /// Raises the reservation to `bytes` in all. `start` is the body so far.
+    async fn reserve(
+        &mut self,
+        bytes: usize,
+        start: &[u8],
+        encoding: Encoding,
+    ) -> Result<(), Refusal> {
         if bytes <= UNRESERVED_BYTES {
             return Ok(());
+        }
+        if !std::mem::replace(&mut self.has_reserved, true) {
+            self.permit.lane = self.peek(start, encoding).as_ref().map(Target::key);
         }
         self.ask(Ask { bytes, is_last: false }).await
     }
 
+    /// Memory is shared out by a request's first target, which is known before any is reserved.
+    fn peek(&self, start: &[u8], encoding: Encoding) -> Option<Target> {
+        let default_index = self.caller.route.as_ref()?.endpoint.default_index.as_deref();
+        let start = &start[..start.len().min(PEEK_BYTES)];
+        if encoding == Encoding::Plain {
+            return first_target(start, default_index);
+        }
+        let mut plain = Vec::new();
+        // The stream breaks off here, which is no fault.
+        _ = Inflater::new(encoding, &Bytes::copy_from_slice(start))?
+            .inflate(&mut plain, PEEK_BYTES);
+        first_target(&plain, default_index)
+    }
+
     /// Makes the last reservation, of `bytes` in all, which lasts as long as `body` does.
-    pub async fn finish(mut self, body: Vec<u8>, bytes: usize) -> Result<Bytes, Refusal> {
+    pub async fn finish(
+        mut self,
+        body: Vec<u8>,
+        bytes: usize,
+        first: Option<&Target>,
+    ) -> Result<Bytes, Refusal> {
+        self.permit.lane = first.map(Target::key);
         self.ask(Ask { bytes, is_last: true }).await?;
         Ok(self.permit.attach(body))
     }

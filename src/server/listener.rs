@@ -25,6 +25,9 @@ const BUFFER_BYTES: usize = 64 * 1024;
 /// For a request's head, and so for an idle connection. Logstash takes a connection that was
 /// closed under it for a dead host, so this is long.
 const HEAD_TIMEOUT: Duration = Duration::from_secs(10 * 60);
+/// A client that takes nothing of its reply for this long is dropped, which frees its memory.
+#[cfg(target_os = "linux")]
+const UNREAD_TIMEOUT: Duration = Duration::from_secs(60);
 const BACKLOG: u32 = 4096;
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
@@ -45,6 +48,8 @@ impl Listener {
         // Accepted connections inherit these.
         socket.set_nodelay(true)?;
         socket.set_keepalive(true)?;
+        #[cfg(target_os = "linux")]
+        socket2::SockRef::from(&socket).set_tcp_user_timeout(Some(UNREAD_TIMEOUT))?;
         socket.bind(address)?;
         Ok(Self {
             name,

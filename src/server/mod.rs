@@ -31,6 +31,7 @@ pub use self::listener::Listener;
 use crate::bulk::Harmless;
 use crate::config::{Profiles, Settings, Shares};
 use crate::ingest::Ingest;
+use crate::observe::Splits;
 use crate::upstream::Upstream;
 
 /// What every connection shares.
@@ -41,6 +42,7 @@ pub struct Proxy {
     harmless: Harmless,
     profiles: Profiles,
     shares: Shares,
+    pub splits: Arc<Splits>,
     request_seconds: Histogram,
 }
 
@@ -55,6 +57,7 @@ impl Proxy {
             harmless: Harmless { configured: settings.harmless_headers.clone() },
             profiles: settings.profiles.clone(),
             shares: settings.shares.clone(),
+            splits: Arc::default(),
             request_seconds: histogram!("bulkweir_request_duration_seconds"),
         })
     }

@@ -12,7 +12,7 @@ use super::caller::Caller;
 use super::intake::Refusal;
 use crate::bulk::{Reply, Shape, Summary, error_body, error_object, remove_hop_by_hop};
 use crate::engine::{self, Answer};
-use crate::ingest::run_heavy;
+use crate::ingest::{ALLOWANCE_PER_ACTION, run_heavy};
 
 /// Items are copied below this size, so that a slow client does not keep a whole batch's reply.
 const COPY_BELOW_BYTES: usize = 2 * 1024 * 1024;
@@ -46,12 +46,15 @@ pub(super) async fn to_answer(caller: &Arc<Caller>, answer: Option<Answer>) -> R
             reason,
         );
     };
+    let (caller, work) = (caller.clone(), answer.payload.actions.list.len() * ALLOWANCE_PER_ACTION);
+    run_heavy(work, move || render(&caller, &answer)).await
+}
+
+fn render(caller: &Caller, answer: &Answer) -> Response<Body> {
     match answer.response() {
         engine::Response::Items { summary, items, headers } => {
-            let (caller, request) = (caller.clone(), answer.payload.body.clone());
-            let body =
-                run_heavy(items.len(), move || items_body(&caller.shape, &summary, items, request));
-            build(StatusCode::OK, (*headers).clone(), body.await)
+            let body = items_body(&caller.shape, &summary, items, answer.payload.body.clone());
+            build(StatusCode::OK, (*headers).clone(), body)
         }
         // An opaque request went with its own `pretty`.
         engine::Response::Relayed(reply) if answer.payload.is_opaque() => {

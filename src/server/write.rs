@@ -51,17 +51,16 @@ async fn admit(
     body: &mut Incoming,
     arrived: Instant,
 ) -> Result<Payload, Refusal> {
-    let mut intake = Intake::new(&proxy.ingest.memory, &caller.client, arrived);
-    // The lane is known only once the body is read, but it is mostly that of the last request.
-    intake.set_lane(*caller.last_lane.lock());
+    let mut intake =
+        Intake::new(&proxy.ingest.memory, caller, Encoding::of(&head.headers), arrived);
     let mut body = intake.read(body).await?;
     let mut actions = Actions::default();
     if let Some(route) = caller.route.clone()
-        && intake.inflate(Encoding::of(&head.headers), &mut body).await?
+        && intake.inflate(&mut body).await?
     {
         head.headers.remove(CONTENT_ENCODING);
         let most_actions = count_lines(&body).min(body.len() / SHORTEST_ACTION);
-        intake.reserve(body.len() + most_actions * size_of::<Action>()).await?;
+        intake.reserve_for_plain(&body, most_actions * size_of::<Action>()).await?;
         (body, actions) = run_heavy(body.len(), move || {
             let actions = read_actions(&body, route.endpoint.default_index.as_deref());
             let unread =
@@ -70,14 +69,11 @@ async fn admit(
         })
         .await;
     }
-    let lane = (!actions.list.is_empty()).then(|| actions.targets_hash());
-    *caller.last_lane.lock() = lane;
-    intake.set_lane(lane);
     let allowance = ALLOWANCE_PER_REQUEST
         + actions.list.len() * ALLOWANCE_PER_ACTION
         + actions.targets.len() * ALLOWANCE_PER_TARGET;
     let bytes = body.len() + allowance;
-    let body = intake.finish(body, bytes).await?;
+    let body = intake.finish(body, bytes, actions.targets.first()).await?;
 
     let (route, tracing_headers) = match caller.route.clone().filter(|_| !actions.list.is_empty()) {
         Some(route) => (route, tracing_headers(&head)),

@@ -1,16 +1,26 @@
 //! The bodies of calls to the cluster.
 
-use std::error::Error;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use bytes::Bytes;
+use http::header::EXPECT;
+use http::{HeaderValue, Request};
 use http_body_util::{BodyExt, Limited};
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 use parking_lot::Mutex;
+use tokio_util::sync::{CancellationToken, DropGuard};
+use tower::BoxError;
+use tower_http::timeout::TimeoutBody;
 
 use crate::engine::BatchBody;
+
+/// How long a `100 Continue` is awaited. Some gateways never send one.
+const CONTINUE_TIMEOUT: Duration = Duration::from_secs(1);
+/// How long the client of a forwarded call may pause in its body.
+const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// A clone is the same body, not a copy. A connection that fails reads nothing of it, so the call
 /// can then be offered to another node.
@@ -18,36 +28,81 @@ use crate::engine::BatchBody;
 pub enum RequestBody {
     #[default]
     Empty,
-    Batch(Arc<Mutex<BatchBody>>),
-    Streamed(Arc<Mutex<Incoming>>),
+    Batch(Arc<Mutex<Gated>>),
+    Streamed(Arc<Mutex<Pin<Box<TimeoutBody<Incoming>>>>>),
 }
 
-impl From<BatchBody> for RequestBody {
-    fn from(body: BatchBody) -> Self {
-        Self::Batch(Arc::new(body.into()))
+pub struct Gated {
+    body: BatchBody,
+    gate: Option<Gate>,
+}
+
+struct Gate {
+    go_ahead: CancellationToken,
+    /// Gives `None` if the call has ended meanwhile.
+    opened: Pin<Box<dyn Future<Output = Option<()>> + Send>>,
+}
+
+impl RequestBody {
+    /// With `asks_first`, the body waits for a `100 Continue`, and is never sent once the guard
+    /// has been dropped.
+    pub(super) fn batch(body: BatchBody, asks_first: bool) -> (Self, Option<DropGuard>) {
+        let gate = asks_first.then(|| {
+            let (go_ahead, ended) = (CancellationToken::new(), CancellationToken::new());
+            let signal = go_ahead.clone();
+            let wait =
+                async move { _ = tokio::time::timeout(CONTINUE_TIMEOUT, signal.cancelled()).await };
+            (
+                Gate { go_ahead, opened: Box::pin(ended.clone().run_until_cancelled_owned(wait)) },
+                ended.drop_guard(),
+            )
+        });
+        let (gate, guard) = gate.unzip();
+        (Self::Batch(Arc::new(Gated { body, gate }.into())), guard)
     }
+}
+
+/// Makes the request ask for the go-ahead that its body waits for, if it does.
+pub(super) fn ask_first(request: &mut Request<RequestBody>) {
+    let RequestBody::Batch(gated) = request.body() else { return };
+    let Some(go_ahead) = gated.lock().gate.as_ref().map(|gate| gate.go_ahead.clone()) else {
+        return;
+    };
+    request.headers_mut().insert(EXPECT, HeaderValue::from_static("100-continue"));
+    hyper::ext::on_informational(request, move |_| go_ahead.cancel());
 }
 
 impl From<Incoming> for RequestBody {
     fn from(body: Incoming) -> Self {
-        if body.is_end_stream() { Self::Empty } else { Self::Streamed(Arc::new(body.into())) }
+        if body.is_end_stream() {
+            return Self::Empty;
+        }
+        Self::Streamed(Arc::new(Box::pin(TimeoutBody::new(STALL_TIMEOUT, body)).into()))
     }
 }
 
 impl Body for RequestBody {
     type Data = Bytes;
-    type Error = hyper::Error;
+    type Error = BoxError;
 
     fn poll_frame(
         self: Pin<&mut Self>,
         context: &mut Context,
-    ) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
+    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
         match &*self {
             Self::Empty => Poll::Ready(None),
-            Self::Batch(body) => {
-                Poll::Ready(body.lock().next().map(|piece| Ok(Frame::data(piece))))
+            Self::Batch(gated) => {
+                let Gated { body, gate } = &mut *gated.lock();
+                if let Some(Gate { opened, .. }) = gate {
+                    let is_wanted = ready!(opened.as_mut().poll(context)).is_some();
+                    *gate = None;
+                    if !is_wanted {
+                        return Poll::Ready(Some(Err("answered before it was sent".into())));
+                    }
+                }
+                Poll::Ready(body.next().map(|piece| Ok(Frame::data(piece))))
             }
-            Self::Streamed(body) => Pin::new(&mut *body.lock()).poll_frame(context),
+            Self::Streamed(body) => body.lock().as_mut().poll_frame(context),
         }
     }
 
@@ -59,17 +114,14 @@ impl Body for RequestBody {
         match self {
             Self::Empty => SizeHint::with_exact(0),
             // With a length, a batch that is too large is refused before any of it is written.
-            Self::Batch(body) => SizeHint::with_exact(body.lock().remaining_bytes() as u64),
+            Self::Batch(gated) => SizeHint::with_exact(gated.lock().body.remaining_bytes() as u64),
             Self::Streamed(body) => body.lock().size_hint(),
         }
     }
 }
 
 /// Copies frames as they come, so that a large reply is not held once in frames and once whole.
-pub(super) async fn read_whole(
-    body: Incoming,
-    limit: usize,
-) -> Result<Bytes, Box<dyn Error + Send + Sync>> {
+pub(super) async fn read_whole(body: Incoming, limit: usize) -> Result<Bytes, BoxError> {
     let mut whole = Vec::with_capacity(limit.min(body.size_hint().lower() as usize));
     let mut body = Limited::new(body, limit);
     while let Some(frame) = body.frame().await {

@@ -6,17 +6,22 @@ mod nodes;
 mod tls;
 
 use std::error::Error;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use http::header::USER_AGENT;
-use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Response};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Response, Uri};
 use hyper::body::Incoming;
-use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
+use hyper_rustls::{HttpsConnectorBuilder, MaybeHttpsStream};
 use hyper_util::client::legacy::connect::HttpConnector;
-use hyper_util::rt::{TokioExecutor, TokioTimer};
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use metrics::gauge;
+use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tower::BoxError;
+use tower::timeout::Timeout;
+use tower::util::BoxCloneSyncService;
 
 pub use self::body::RequestBody;
 pub use self::lookup::{Found, LibraryCache, Lookup, Miss};
@@ -27,6 +32,10 @@ use crate::config::Settings;
 use crate::engine::{Batch, Delivery, Doubt};
 
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
+const BUFFER_BYTES: usize = 256 * 1024;
+/// A body up to this size fits the socket's buffers, so a refusal of it is always read.
+const SAFE_BODY_BYTES: usize = 256 * 1024;
+/// For TCP and TLS together.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// Shorter than the idle timeout of common gateways. A write on a connection that the other side
 /// has just closed has an unknown outcome.
@@ -38,7 +47,8 @@ const AGENT: HeaderValue =
     HeaderValue::from_static(concat!("bulkweir/", env!("CARGO_PKG_VERSION")));
 const PRODUCT: HeaderName = HeaderName::from_static("x-elastic-product");
 
-type Client = hyper_util::client::legacy::Client<HttpsConnector<HttpConnector>, RequestBody>;
+type Connector = BoxCloneSyncService<Uri, MaybeHttpsStream<TokioIo<TcpStream>>, BoxError>;
+type Client = hyper_util::client::legacy::Client<Connector, RequestBody>;
 
 /// The text is for people, and holds nothing that a client sent.
 #[derive(Debug, thiserror::Error)]
@@ -65,6 +75,8 @@ pub struct Upstream {
     nodes: Nodes,
     attempt_timeout: Duration,
     max_reply_bytes: usize,
+    /// The largest body that the cluster is known to take.
+    proven_bytes: AtomicUsize,
     /// From the first reply that names it.
     product: OnceLock<HeaderValue>,
 }
@@ -84,7 +96,8 @@ impl Upstream {
         let client = (hyper_util::client::legacy::Client::builder(TokioExecutor::new()))
             .pool_timer(TokioTimer::new())
             .pool_idle_timeout(IDLE_TIMEOUT)
-            .build(connector);
+            .http1_max_buf_size(BUFFER_BYTES)
+            .build(Connector::new(Timeout::new(connector, CONNECT_TIMEOUT)));
         settings
             .nodes
             .iter()
@@ -94,6 +107,7 @@ impl Upstream {
             nodes: Nodes::new(&settings.nodes),
             attempt_timeout: settings.attempt_timeout,
             max_reply_bytes: settings.request_memory,
+            proven_bytes: SAFE_BODY_BYTES.into(),
             product: OnceLock::new(),
         })
     }
@@ -132,19 +146,26 @@ impl Upstream {
         let route = batch.route();
         let mut headers = route.headers.clone();
         headers.extend(batch.tracing_headers().iter().cloned());
+        let body = batch.body();
+        let bytes = body.remaining_bytes();
+        // Elasticsearch hangs up on a body that is too large, and its 413 is then often lost.
+        let (body, _asking) = RequestBody::batch(body, bytes > self.proven_bytes.load(Relaxed));
         let path_and_query = &route.endpoint.path_and_query;
-        let call = Call {
-            method: route.method.clone(),
-            path_and_query,
-            headers,
-            body: batch.body().into(),
-        };
+        let call = Call { method: route.method.clone(), path_and_query, headers, body };
         let patience = match route.endpoint.waits_for_refresh {
             true => self.attempt_timeout.max(REFRESH_TIMEOUT),
             false => self.attempt_timeout,
         };
         match self.fetch(call, patience).await {
-            Ok(reply) => Delivery::Replied(reply),
+            Ok(reply) => {
+                let proven = match reply.status.as_u16() {
+                    200 => self.proven_bytes.load(Relaxed).max(bytes),
+                    413 => SAFE_BODY_BYTES,
+                    _ => self.proven_bytes.load(Relaxed),
+                };
+                self.proven_bytes.store(proven, Relaxed);
+                Delivery::Replied(reply)
+            }
             Err(error @ CallError::NeverSent(_)) => Delivery::NeverSent(error.to_string()),
             Err(error @ CallError::MaybeSent(_)) => {
                 Delivery::MaybeSent(Doubt::ReplyLost, error.to_string())
@@ -234,6 +255,7 @@ async fn request(
         .map_err(|error| CallError::NeverSent(describe(node, &error)))?;
     *request.method_mut() = call.method;
     *request.headers_mut() = call.headers;
+    body::ask_first(&mut request);
     client.request(request).await.map_err(|error| match error.is_connect() {
         true => CallError::NeverSent(describe(node, &error)),
         false => CallError::MaybeSent(describe(node, &error)),

@@ -1,17 +1,21 @@
 //! Records one attempt in a request's progress, and sets the terms of the next.
 
+use foldhash::HashSet;
+
 use super::Ruling;
 use crate::engine::RequestId;
 use crate::engine::answer::Outcome;
 use crate::engine::batch::{Excerpt, Passenger};
+use crate::engine::failure::Failure;
 use crate::engine::payload::Payload;
-use crate::engine::progress::{Ending, Failure, Progress};
+use crate::engine::progress::{Ending, Pick, Progress};
 use crate::engine::verdict::{Doubt, Pressure, Verdict};
 
 /// How often a request that is alone may meet an unexplained server error.
 const MAX_SERVER_ERRORS: u32 = 3;
 /// From this many failures in a row, what is in the batch is as likely a cause as the cluster.
 const HALVE_FROM_FAILURES: u32 = 3;
+const SMALLEST_PART_BYTES: usize = 256 * 1024;
 
 pub(super) struct Attempt<'a> {
     request: RequestId,
@@ -56,7 +60,10 @@ impl<'a> Attempt<'a> {
     /// Leaves an action open for another attempt.
     pub fn retry(&mut self, position: usize, verdict: Verdict, failure: impl FnOnce() -> Failure) {
         self.note_reason(verdict);
-        self.progress.standings[position].without_id |= verdict == Verdict::IdRefused;
+        if verdict == Verdict::IdRefused {
+            let standing = &mut self.progress.standings[position];
+            (standing.without_id, standing.was_id_refused) = (true, true);
+        }
         if matches!(verdict, Verdict::NotWritten(_) | Verdict::Unknown(_)) {
             let target = self.payload().actions.list[position].target();
             self.progress.setbacks.entry(target).or_insert_with(failure);
@@ -77,7 +84,8 @@ impl<'a> Attempt<'a> {
     }
 
     pub fn answer(self, outcome: Outcome) -> Ruling {
-        Ruling { request: self.request, progress: Some(self.progress), outcome: Some(outcome) }
+        let (request, progress) = (self.request, Some(self.progress));
+        Ruling { request, progress, outcome: Some(outcome), done_with: HashSet::default() }
     }
 
     /// `failed_whole` tells that the batch got no items.
@@ -95,9 +103,31 @@ impl<'a> Attempt<'a> {
         }
         let payload = self.payload();
         if payload.is_opaque() || self.progress.plan_next(payload) {
-            return Ruling { request: self.request, progress: Some(self.progress), outcome: None };
+            let done_with = self.finished_documents();
+            return Ruling {
+                request: self.request,
+                progress: Some(self.progress),
+                outcome: None,
+                done_with,
+            };
         }
-        self.answer(Outcome::Itemised)
+        self.answer(Outcome::Itemised { open: None })
+    }
+
+    /// A request that waits on a blocked index must not keep others from its other documents.
+    fn finished_documents(&self) -> HashSet<u64> {
+        let (payload, standings) = (self.payload(), &self.progress.standings);
+        let has_ended = |pick: Pick| standings[pick.position].ending.is_some();
+        if self.progress.pressure.is_none() || !self.excerpt.picks().any(has_ended) {
+            return HashSet::default();
+        }
+        let mut finished: HashSet<u64> = payload.named_documents().map(|(_, key)| key).collect();
+        for (position, key) in payload.named_documents() {
+            if standings[position].ending.is_none() || standings[position].maybe_written {
+                finished.remove(&key);
+            }
+        }
+        finished
     }
 
     fn narrow(&mut self, verdict: Verdict, failed_whole: bool) {
@@ -111,7 +141,14 @@ impl<'a> Attempt<'a> {
             }
             Verdict::Unknown(Doubt::ServerError) => self.halve_company(),
             Verdict::Unknown(_) if keeps_failing => self.halve_company(),
-            Verdict::NotWritten(Pressure::Memory) if keeps_failing => self.shrink(),
+            Verdict::NotWritten(Pressure::Memory) if keeps_failing => {
+                // A breaker that stays open rejects any size, and must not leave crumbs behind.
+                if self.progress.next_bytes > 2 * SMALLEST_PART_BYTES {
+                    self.shrink()
+                } else {
+                    self.halve_company()
+                }
+            }
             _ => {}
         }
     }

@@ -7,8 +7,9 @@ use super::fates::{Fate, Sent, make_safe};
 use super::{Finding, Lesson, Report};
 use crate::bulk::{Item, Items, Reply, write_created};
 use crate::engine::batch::Batch;
+use crate::engine::failure::Failure;
 use crate::engine::limiter::Signal;
-use crate::engine::progress::{Ending, Failure};
+use crate::engine::progress::Ending;
 use crate::engine::verdict::{Pressure, Verdict, judge_item};
 use crate::targets::minted_at;
 
@@ -49,7 +50,7 @@ pub(super) fn judge(batch: Batch, reply: &Reply, items: &Items) -> Report {
         None => Signal::Served,
         Some(Pressure::QueueFull) => Signal::QueueFull,
         Some(Pressure::Memory) => Signal::MemoryPressure,
-        Some(Pressure::IndexBlocked | Pressure::Unavailable) => Signal::Nothing,
+        Some(_) => Signal::Nothing,
     };
     report.served =
         sent.iter().filter(|it| it.fate == Fate::End).count() as f64 / sent.len() as f64;
@@ -78,10 +79,11 @@ fn verdict_for(it: &Sent, item: &Item, attempt: &Attempt) -> Verdict {
 }
 
 fn finding(it: &Sent, item: &Item, attempt: &Attempt) -> Option<Finding> {
-    if it.verdict == Verdict::IdRefused {
+    let position = it.pick.position;
+    // An error can quote a document, so only a success without the id proves that it was the id.
+    if it.verdict == Verdict::Stored && attempt.progress.standings[position].was_id_refused {
         return Some(Finding::RefusedId);
     }
-    let position = it.pick.position;
     let is_repeat = attempt.progress.standings[position].maybe_written
         || it.payload.borrowed_id(position).is_some();
     if !is_repeat || item.result != Some("created") {
@@ -110,8 +112,7 @@ fn has_assigned_id(it: &Sent, item: &Item) -> bool {
 
 fn rule(attempt: &mut Attempt, it: &Sent, item: &Item) {
     let position = it.pick.position;
-    let failure =
-        || Failure { status: item.status, error: item.error.map_or("{}", |e| e.get()).into() };
+    let failure = || Failure::relayed(item.status, item.error.map_or("{}", |error| error.get()));
     let standing = &mut attempt.progress.standings[position];
     standing.maybe_written |= matches!(it.verdict, Verdict::Unknown(_));
     match (it.fate, it.verdict) {

@@ -9,6 +9,7 @@ mod whole;
 use std::sync::Arc;
 use std::time::Duration;
 
+use foldhash::HashSet;
 use http::header::{CONTENT_ENCODING, CONTENT_LENGTH, DATE, SET_COOKIE};
 use http::{HeaderMap, StatusCode};
 
@@ -45,6 +46,8 @@ pub(super) struct Ruling {
     pub progress: Option<Box<Progress>>,
     /// `None` if the request needs another attempt.
     pub outcome: Option<Outcome>,
+    /// The documents that its next attempt will not touch.
+    pub done_with: HashSet<u64>,
 }
 
 /// Something that a reply showed about a target of an id-less action.
@@ -116,7 +119,12 @@ impl Batch {
         report.rulings.extend(self.passengers.into_iter().zip(runs).map(|(passenger, run)| {
             let items = reply.body.slice(run);
             let outcome = Outcome::AllStored { summary, items, headers: headers.clone() };
-            Ruling { request: passenger.request, progress: None, outcome: Some(outcome) }
+            Ruling {
+                request: passenger.request,
+                progress: None,
+                outcome: Some(outcome),
+                done_with: HashSet::default(),
+            }
         }));
         report
     }

@@ -10,8 +10,8 @@ use super::{Delivery, Report};
 use crate::bulk::Reply;
 use crate::engine::answer::Outcome;
 use crate::engine::batch::Batch;
+use crate::engine::failure::Failure;
 use crate::engine::limiter::Signal;
-use crate::engine::progress::Failure;
 use crate::engine::verdict::{Doubt, Pressure, Verdict, judge_whole};
 
 /// An error that is copied into every item must not multiply the reply's size.
@@ -54,7 +54,7 @@ fn failure_of(reply: &Reply) -> Failure {
     let status = if reply.status.as_u16() < 400 { 502 } else { reply.status.as_u16() };
     let error = (reply.status != StatusCode::OK).then(|| reply.error()).flatten();
     match error.filter(|error| error.get().len() <= MAX_ERROR_BYTES) {
-        Some(error) => Failure { status, error: error.get().into() },
+        Some(error) => Failure::relayed(status, error.get()),
         None => {
             let reason = format!("the cluster, or a gateway before it, answered {}", reply.status);
             Failure::own(status, "bulkweir_upstream_exception", &reason, None)

@@ -28,6 +28,8 @@ const BYTES_REGROWTH: f64 = 1.1;
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum Signal {
     Served,
+    /// The engine decides whether this is a full queue or nothing.
+    Throttled,
     QueueFull,
     MemoryPressure,
     TooLarge {
@@ -44,6 +46,7 @@ impl Signal {
             Verdict::Stored => Self::Served,
             Verdict::TooLarge => Self::TooLarge { bytes },
             Verdict::NotWritten(Pressure::QueueFull) => Self::QueueFull,
+            Verdict::NotWritten(Pressure::Throttled) => Self::Throttled,
             Verdict::NotWritten(Pressure::Memory) => Self::MemoryPressure,
             Verdict::NotWritten(Pressure::Unavailable)
             | Verdict::Unknown(Doubt::ReplyLost | Doubt::StillRunning | Doubt::Failover) => {
@@ -54,7 +57,7 @@ impl Signal {
     }
 
     pub fn is_rejection(self) -> bool {
-        matches!(self, Self::QueueFull | Self::MemoryPressure)
+        matches!(self, Self::Throttled | Self::QueueFull | Self::MemoryPressure)
     }
 }
 

@@ -7,7 +7,7 @@ mod survey;
 use std::hash::BuildHasher;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
-use std::time::{Instant, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use foldhash::HashSet;
 use foldhash::quality::RandomState;
@@ -27,6 +27,8 @@ use crate::upstream::Upstream;
 
 const MAX_TARGETS: NonZeroUsize = NonZeroUsize::new(8192).unwrap();
 const MAX_TENANTS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
+const MAX_NEWCOMERS: usize = 256;
+const NEWCOMER_PERIOD: Duration = Duration::from_secs(30);
 const MAX_LOOKUPS_AT_ONCE: usize = 16;
 /// No index has a longer name, even in date math, and no pipeline in practice.
 const MAX_NAME_BYTES: usize = 512;
@@ -45,7 +47,25 @@ struct State {
     /// By the hash of the key, so that a write can find its entry without allocating.
     entries: LruCache<u64, Entry>,
     tenants: LruCache<Digest, Arc<Tenant>>,
+    /// For each client, since when it has brought how many new credentials.
+    newcomers: LruCache<Digest, (Instant, usize)>,
     library_changed: Instant,
+}
+
+impl State {
+    /// A header that changes with each request makes each a new tenant, and would cost the
+    /// cluster's master a look-up for every write.
+    fn admits(&mut self, now: Instant, payload: &Payload) -> bool {
+        if self.tenants.contains(&payload.route.credentials) {
+            return true;
+        }
+        let (since, count) = self.newcomers.get_or_insert_mut(payload.client.key, || (now, 0));
+        if now >= *since + NEWCOMER_PERIOD {
+            (*since, *count) = (now, 0);
+        }
+        *count += 1;
+        *count <= MAX_NEWCOMERS
+    }
 }
 
 impl Catalog {
@@ -55,7 +75,12 @@ impl Catalog {
         entries.resize(MAX_TARGETS);
         tenants.resize(MAX_TENANTS);
         Arc::new(Self {
-            state: Mutex::new(State { entries, tenants, library_changed: Instant::now() }),
+            state: Mutex::new(State {
+                entries,
+                tenants,
+                newcomers: LruCache::new(MAX_TENANTS),
+                library_changed: Instant::now(),
+            }),
             hasher: RandomState::default(),
             rules,
             upstream,
@@ -85,13 +110,13 @@ impl Catalog {
         // Every look-up is started before any is awaited.
         for (at, target) in actions.targets.iter().enumerate().filter(|(at, _)| needs_ids[*at]) {
             let wait;
-            (protections[at], wait) = self.consult(&payload.route, target);
+            (protections[at], wait) = self.consult(payload, target);
             waits.extend(wait.map(|_| at));
         }
         for at in waits {
             loop {
                 let wait;
-                (protections[at], wait) = self.consult(&payload.route, &actions.targets[at]);
+                (protections[at], wait) = self.consult(payload, &actions.targets[at]);
                 let Some((mut looking, until)) = wait.filter(|_| Instant::now() < deadline) else {
                     break;
                 };
@@ -104,9 +129,10 @@ impl Catalog {
     /// What is known now, and the look-up that is worth waiting for, if any.
     fn consult(
         self: &Arc<Self>,
-        route: &Arc<Route>,
+        payload: &Payload,
         target: &Target,
     ) -> (Protection, Option<(watch::Receiver<()>, Instant)>) {
+        let route = &payload.route;
         let pipeline = pipeline_of(route, target);
         if target.name.len().max(pipeline.map_or(0, str::len)) > MAX_NAME_BYTES {
             return (Protection::default(), None);
@@ -118,10 +144,13 @@ impl Catalog {
                 && key.target == target.name
                 && key.pipeline.as_deref() == pipeline
         };
-        let mut state = self.state.lock();
+        let state = &mut *self.state.lock();
         let entry = match state.entries.get_mut(&slot).filter(is_its) {
             Some(entry) => entry,
             None => {
+                if !state.admits(now, payload) {
+                    return (Protection::default(), None);
+                }
                 let key = Key {
                     credentials: route.credentials,
                     target: target.name.clone(),

@@ -48,7 +48,7 @@ impl Route {
             .filter(|(name, _)| !harmless.contains(name) && ![CONTENT_TYPE, ACCEPT].contains(name))
             .collect();
         pairs.sort_by_key(|(name, _)| name.as_str());
-        let mut headers = HeaderMap::new();
+        let mut headers = HeaderMap::with_capacity(pairs.len() + 1);
         for (name, value) in pairs {
             headers.append(name, secret_copy(value)?);
         }

@@ -27,13 +27,12 @@ pub(super) struct Caller {
 pub(super) struct Callers {
     peer: IpAddr,
     last: Option<Arc<Caller>>,
-    last_head: Vec<u8>,
-    head: Vec<u8>,
+    last_head: Box<[u8]>,
 }
 
 impl Callers {
     pub fn new(peer: IpAddr) -> Self {
-        Self { peer, last: None, last_head: Vec::new(), head: Vec::new() }
+        Self { peer, last: None, last_head: Box::default() }
     }
 
     /// `None` if it is not a bulk request.
@@ -44,20 +43,18 @@ impl Callers {
         let matters = |name: &HeaderName| {
             [USER_AGENT, CLIENT_HEADER].contains(name) || !proxy.harmless.contains(name)
         };
-        let headers = head.headers.iter().filter(|(name, _)| matters(name));
+        let headers = || head.headers.iter().filter(|(name, _)| matters(name));
         let line = [head.method.as_str(), head.uri.path(), head.uri.query().unwrap_or("")]
             .map(str::as_bytes);
-        self.head.clear();
-        for part in line
-            .into_iter()
-            .chain(headers.flat_map(|(name, value)| [name.as_ref(), value.as_bytes()]))
-        {
-            self.head.extend_from_slice(part);
-            self.head.push(b'\n');
-        }
-        if self.head != self.last_head {
+        let parts = || {
+            line.into_iter()
+                .chain(headers().flat_map(|(name, value)| [name.as_ref(), value.as_bytes()]))
+        };
+        let rest = parts()
+            .try_fold(&*self.last_head, |rest, part| rest.strip_prefix(part)?.strip_prefix(b"\n"));
+        if rest != Some(&[]) {
             self.last = self.identify(head, proxy).map(Arc::new);
-            std::mem::swap(&mut self.head, &mut self.last_head);
+            self.last_head = parts().flat_map(|part| [part, b"\n"]).flatten().copied().collect();
         }
         self.last.clone()
     }

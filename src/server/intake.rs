@@ -73,8 +73,7 @@ impl<'a> Intake<'a> {
     pub async fn read(&mut self, body: &mut Incoming) -> Result<Vec<u8>, Refusal> {
         let announced = usize::try_from(body.size_hint().lower()).unwrap_or(usize::MAX);
         self.check_size(announced)?;
-        // Pages that nothing has been written to cost nothing.
-        let mut whole = Vec::with_capacity(announced);
+        let mut whole = Vec::with_capacity(announced.min(UNRESERVED_BYTES));
         // Only time spent waiting for the client counts against it.
         let (mut waited, mut step_down_at, mut progress) =
             (Duration::ZERO, SLOW_AFTER, (0, Duration::ZERO));
@@ -93,10 +92,13 @@ impl<'a> Intake<'a> {
                 Ok(None) => break,
                 Err(_) => {}
             }
-            if whole.len() >= progress.0 + MIN_PROGRESS_BYTES {
+            if whole.len() > progress.0 + MIN_PROGRESS_BYTES {
                 progress = (whole.len(), waited);
                 self.check_size(whole.len())?;
                 self.reserve(whole.len(), &whole, self.encoding).await?;
+                // Pages that nothing has been written to cost nothing. Taking them before the
+                // first reservation would keep those that wait from reusing what others free.
+                whole.reserve_exact(announced.saturating_sub(whole.len()));
             } else if waited >= progress.1 + STALL_TIMEOUT {
                 return Err(Refusal::Stalled);
             }

@@ -21,7 +21,7 @@ use super::body::Body;
 use crate::observe::Summarised;
 
 /// Caps a connection's read buffer, and so the size of a request's head.
-const BUFFER_BYTES: usize = 64 * 1024;
+const BUFFER_BYTES: usize = 48 * 1024;
 /// For a request's head, and so for an idle connection. Logstash takes a connection that was
 /// closed under it for a dead host, so this is long.
 const HEAD_TIMEOUT: Duration = Duration::from_secs(10 * 60);
@@ -84,7 +84,9 @@ impl Listener {
                 Ok((stream, peer)) => {
                     let connection =
                         http.serve_connection(TokioIo::new(stream), connect(peer.ip()));
-                    let (connection, open) = (connections.watch(connection), open.clone());
+                    // Unboxed, the task would have room for it twice.
+                    let (connection, open) =
+                        (Box::pin(connections.watch(connection)), open.clone());
                     open.increment(1);
                     tokio::spawn(async move {
                         // A client that breaks off is no news to the operator.

@@ -18,6 +18,8 @@ const MAX_SPREAD: usize = 1024;
 /// After a full queue, the slot that filled it is not tried for this long, or this many round trips.
 const KEEP_AWAY: (Duration, u32) = (Duration::from_secs(2), 100);
 const LULL: Duration = Duration::from_millis(50);
+/// What comes after a pause this long may be another kind of load.
+const NEW_LOAD_AFTER: Duration = Duration::from_secs(2);
 const MIN_BYTES: usize = 16 * 1024;
 /// How long a 413 bounds the size of batches.
 const SIZE_LIMIT_MEMORY: Duration = Duration::from_secs(10 * 60);
@@ -175,7 +177,11 @@ impl Limiter {
 
     pub fn take_slot(&mut self, now: Instant, bytes: usize) -> Ticket {
         // A reading that spans a lull would measure the clients, not the cluster.
-        if self.meter.idle_time(now) > LULL.max(self.latency * 2) {
+        let idle_time = self.meter.idle_time(now);
+        if idle_time > NEW_LOAD_AFTER {
+            self.search.reconsider(now);
+        }
+        if idle_time > LULL.max(self.latency * 2) {
             self.search.interrupt();
             self.meter.restart(now);
         }

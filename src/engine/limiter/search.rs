@@ -103,6 +103,11 @@ impl Search {
         (self.running, self.last_baseline) = (None, None);
     }
 
+    /// Ends every rest.
+    pub fn reconsider(&mut self, now: Instant) {
+        (self.running, self.due) = (None, [now; KINDS.len()]);
+    }
+
     /// Sets the slots for a reason other than goodput.
     pub fn set_slots(&mut self, now: Instant, slots: usize) {
         let bounds = &self.bounds[Dial::Slots as usize];
@@ -177,7 +182,7 @@ impl Search {
         let change = (goodput / last).ln().abs();
         let as_if_shortest = change.min(0.5) * f64::from(self.reading_length()).sqrt();
         if change > SURPRISE + 3.0 * self.noise {
-            (self.running, self.due) = (None, [now; KINDS.len()]);
+            self.reconsider(now);
         }
         // The same slots giving more means a cluster with room, of which they may use too little.
         let is_cautious = self.caution < usize::MAX;

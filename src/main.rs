@@ -12,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 /// Freed blocks of this size go back to the system at once, or they would count beside the budget.
-const PURGE_AT_ONCE_KIB: std::ffi::c_long = 2048;
+const PURGE_AT_ONCE_KIB: std::ffi::c_long = 1024;
 
 /// Merges bulk requests for Elasticsearch and OpenSearch, and answers truthfully
 #[derive(Parser)]

@@ -1,30 +1,19 @@
-//! Accepts connections and serves HTTP/1.1 on them, until told to stop.
+//! Accepts connections, until told to stop.
 
-use std::convert::Infallible;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::{Request, Response};
-use hyper::body::Incoming;
-use hyper::server::conn::http1;
-use hyper::service::Service;
-use hyper_util::rt::{TokioIo, TokioTimer};
-use hyper_util::server::graceful::GracefulShutdown;
 use metrics::gauge;
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
 
-use super::body::Body;
+use super::session::{self, Handler};
 use crate::observe::Summarised;
 
-/// Caps a connection's read buffer, and so the size of a request's head.
-const BUFFER_BYTES: usize = 48 * 1024;
-/// For a request's head, and so for an idle connection. Logstash takes a connection that was
-/// closed under it for a dead host, so this is long.
-const HEAD_TIMEOUT: Duration = Duration::from_secs(10 * 60);
 /// A client that takes nothing of its reply for this long is dropped, which frees its memory.
 #[cfg(target_os = "linux")]
 const UNREAD_TIMEOUT: Duration = Duration::from_secs(60);
@@ -63,18 +52,8 @@ impl Listener {
     }
 
     /// After `stop`, returns once every request that was begun has been answered.
-    pub async fn serve<S>(self, stop: &CancellationToken, connect: impl Fn(IpAddr) -> S)
-    where
-        S: Service<Request<Incoming>, Response = Response<Body>, Error = Infallible>
-            + Send
-            + 'static,
-        S::Future: Send,
-    {
-        let mut http = http1::Builder::new();
-        http.timer(TokioTimer::new()).header_read_timeout(HEAD_TIMEOUT).max_buf_size(BUFFER_BYTES);
-        // Some clients look for `X-Elastic-Product` in exactly that case.
-        http.title_case_headers(true);
-        let connections = GracefulShutdown::new();
+    pub async fn serve<S: Handler>(self, stop: &CancellationToken, connect: impl Fn(IpAddr) -> S) {
+        let connections = TaskTracker::new();
         let open = gauge!("bulkweir_connections", "port" => self.name);
         let failures = Summarised::default();
         let accept =
@@ -82,15 +61,10 @@ impl Listener {
         while let Some((place, accepted)) = stop.run_until_cancelled(accept()).await {
             match accepted {
                 Ok((stream, peer)) => {
-                    let connection =
-                        http.serve_connection(TokioIo::new(stream), connect(peer.ip()));
-                    // Unboxed, the task would have room for it twice.
-                    let (connection, open) =
-                        (Box::pin(connections.watch(connection)), open.clone());
+                    let (handler, stop, open) = (connect(peer.ip()), stop.clone(), open.clone());
                     open.increment(1);
-                    tokio::spawn(async move {
-                        // A client that breaks off is no news to the operator.
-                        _ = connection.await;
+                    connections.spawn(async move {
+                        session::run(stream, &handler, &stop).await;
                         open.decrement(1);
                         drop(place);
                     });
@@ -104,6 +78,7 @@ impl Listener {
             }
         }
         drop(self.socket);
-        connections.shutdown().await;
+        connections.close();
+        connections.wait().await;
     }
 }

@@ -8,6 +8,7 @@ mod forward;
 mod intake;
 mod listener;
 mod respond;
+mod session;
 mod write;
 
 use std::convert::Infallible;

@@ -13,6 +13,7 @@ mod duplicates;
 mod fidelity;
 mod forwarding;
 mod holding;
+mod idle;
 mod ids;
 mod logs;
 mod memory;

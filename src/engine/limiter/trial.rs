@@ -48,6 +48,7 @@ pub(super) struct Trial {
     pub direction: Direction,
     pub step: Step,
     pairs: u32,
+    has_seen_outlier: bool,
     /// Each pair counts by its length.
     weighted_gain: f64,
     weight: f64,
@@ -55,7 +56,15 @@ pub(super) struct Trial {
 
 impl Trial {
     pub fn new(dial: Dial, direction: Direction, step: Step) -> Self {
-        Self { dial, direction, step, pairs: 0, weighted_gain: 0.0, weight: 0.0 }
+        Self {
+            dial,
+            direction,
+            step,
+            pairs: 0,
+            has_seen_outlier: false,
+            weighted_gain: 0.0,
+            weight: 0.0,
+        }
     }
 
     pub fn factor(&self) -> f64 {
@@ -85,9 +94,9 @@ impl Trial {
     /// `change` is the ratio of the tried value to the settled one.
     /// `noise` is the usual difference between two of the shortest readings of one setting.
     pub fn weigh(&mut self, gain: f64, change: f64, noise: f64) -> Finding {
-        // Goodput cannot rise more than the setting has moved. Something else has changed.
+        // Goodput hardly rises more than the setting has moved, so that has to be seen twice.
         let most = change.ln().abs();
-        if gain > most * 1.5 {
+        if gain > most * 1.5 && !std::mem::replace(&mut self.has_seen_outlier, true) {
             return Finding::Unclear;
         }
         let gain = gain.clamp(-most, most);

@@ -11,8 +11,6 @@ use tokio_util::sync::CancellationToken;
 /// Each request makes hyper allocate a new read buffer, which the system allocator is slow at.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
-/// Freed blocks of this size go back to the system at once, or they would count beside the budget.
-const PURGE_AT_ONCE_KIB: std::ffi::c_long = 1024;
 
 /// Merges bulk requests for Elasticsearch and OpenSearch, and answers truthfully
 #[derive(Parser)]
@@ -26,7 +24,6 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    mimalloc::option_set(mimalloc::sys::mi_option_arena_purge_immediate_size, PURGE_AT_ONCE_KIB);
     let Command::Serve(flags) = Command::parse();
     let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
     let variables = std::env::vars_os().map(|(name, value)| (text(name), text(value)));

@@ -3,12 +3,18 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use mimalloc::sys::{mi_option_arena_purge_immediate_size, mi_option_purge_delay};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use crate::bulk::Digest;
 use crate::engine::{Ask, Budget, Grant, HolderId};
 use crate::observe::MemoryUsage;
+
+/// Memory that the allocator keeps for reuse counts beside the budget. So large blocks go back to
+/// the system at once, and while memory is short all do, which costs page faults.
+const PURGE_AT_ONCE_KIB: std::ffi::c_long = 1024;
+const PURGE_DELAY_MS: std::ffi::c_long = 1000;
 
 type Shared = Arc<Mutex<Budget<oneshot::Sender<Grant>>>>;
 
@@ -30,6 +36,7 @@ pub struct Permit {
 
 impl Memory {
     pub fn new(total: usize) -> Self {
+        mimalloc::option_set(mi_option_arena_purge_immediate_size, PURGE_AT_ONCE_KIB);
         let budget = Budget::new(total);
         Self { total, max_request: budget.max_request(), budget: Arc::new(Mutex::new(budget)) }
     }
@@ -46,6 +53,13 @@ impl Memory {
         budget.charge(holder, excess);
         drop(budget);
         permit.attach(bytes)
+    }
+
+    /// Tells whether requests are waiting for memory, and sets the allocator to match.
+    pub fn check_shortage(&self) -> bool {
+        let is_short = self.budget.lock().waiters() > 0;
+        mimalloc::option_set(mi_option_purge_delay, if is_short { 0 } else { PURGE_DELAY_MS });
+        is_short
     }
 
     pub fn usage(&self) -> MemoryUsage {

@@ -170,9 +170,9 @@ impl Ingest {
             };
             if tokio::time::timeout_at(alarm.into(), self.timer_moved.notified()).await.is_err() {
                 self.state.lock().alarm = None;
-                let waiters = self.memory.usage().waiters;
+                let is_short = self.memory.check_shortage();
                 self.drive(|engine, now| {
-                    if waiters > 0 {
+                    if is_short {
                         engine.handle_memory_shortage(now);
                     }
                     engine.handle_timeout(now);

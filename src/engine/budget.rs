@@ -4,8 +4,8 @@
 //! nothing holds nothing. Readers that each hold a part could then starve one another. So they
 //! share a limited pool, except for one, the lead, which goes before all others until it is done.
 //!
-//! A lane that holds half of the budget begins no further request, so that a stalled index leaves
-//! the other half to the rest.
+//! A lane that holds half of the budget gets no more, so that a stalled index leaves the other
+//! half to the rest.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -48,11 +48,26 @@ enum Account {
     Lane(u64),
 }
 
+#[derive(Clone, Copy, Default)]
+struct Balance {
+    held: usize,
+    /// By requests that are fully read, and so will let go without asking for more.
+    complete: usize,
+}
+
+impl Balance {
+    /// Readers alone never make it so, or they could wait for one another.
+    fn is_over_half(self, total: usize) -> bool {
+        self.held > total / 2 && self.complete > total / POOL_DIVISOR
+    }
+}
+
 struct Holder<W> {
     client: Digest,
     lane: Option<u64>,
     bytes: usize,
     is_pooled: bool,
+    is_complete: bool,
     waiting: Option<(Ask, Place, W)>,
 }
 
@@ -69,7 +84,7 @@ pub struct Budget<W> {
     used: usize,
     pooled: usize,
     holders: SlotMap<HolderId, Holder<W>>,
-    accounts: HashMap<Account, usize>,
+    accounts: HashMap<Account, Balance>,
     lead: Option<HolderId>,
     /// Whoever holds least goes first. Places count from `granted`, so waiting earns priority.
     line: BTreeSet<Place>,
@@ -116,6 +131,7 @@ impl<W> Budget<W> {
             lane: None,
             bytes: 0,
             is_pooled: false,
+            is_complete: false,
             waiting: None,
         })
     }
@@ -206,22 +222,18 @@ impl<W> Budget<W> {
             <= self.total / LIGHT_DIVISOR
     }
 
-    /// Only a holder that has nothing yet is stopped, so that none is parked with memory.
     fn overdrawn_account(&self, id: HolderId, ask: Ask) -> Option<Account> {
-        let holder = &self.holders[id];
-        let account = holder.accounts().next().filter(|_| holder.bytes == 0)?;
-        let held = self.held_by(account);
+        let account = self.holders[id].accounts().next().filter(|_| self.lead != Some(id))?;
+        let balance = self.accounts.get(&account).filter(|it| it.is_over_half(self.total))?;
         // A small write still passes a backfill of the same index.
-        let is_over =
-            held > self.total / 2 && (held > self.total / 4 * 3 || !self.is_light(id, ask));
-        is_over.then_some(account)
+        (balance.held > self.total / 4 * 3 || !self.is_light(id, ask)).then_some(account)
     }
 
     /// Lets one holder of each account that has room back into the line, and parks whoever is
     /// first in line without room.
     fn sort_out_parked(&mut self) {
         self.parked.retain(|account, places| {
-            if self.accounts.get(account).is_none_or(|held| *held <= self.total / 2) {
+            if self.accounts.get(account).is_none_or(|balance| !balance.is_over_half(self.total)) {
                 self.line.extend(places.pop_first());
             }
             !places.is_empty()
@@ -235,16 +247,8 @@ impl<W> Budget<W> {
         }
     }
 
-    fn book(&mut self, account: Account, before: usize, after: usize) {
-        let held = self.accounts.entry(account).or_default();
-        *held = *held - before + after;
-        if *held == 0 {
-            self.accounts.remove(&account);
-        }
-    }
-
     fn held_by(&self, account: Account) -> usize {
-        self.accounts.get(&account).copied().unwrap_or(0)
+        self.accounts.get(&account).map_or(0, |balance| balance.held)
     }
 
     fn fits(&self, id: HolderId, ask: Ask, reserve: usize) -> bool {
@@ -283,6 +287,15 @@ impl<W> Budget<W> {
         self.pooled += if holder.is_pooled { ask.bytes } else { 0 };
         self.used = self.used - before + ask.bytes;
         self.granted += ask.bytes.saturating_sub(before) as u64;
-        holder.accounts().for_each(|account| self.book(account, before, ask.bytes));
+        let was_complete = std::mem::replace(&mut holder.is_complete, ask.is_last);
+        for account in holder.accounts() {
+            let Balance { held, complete } = self.accounts.entry(account).or_default();
+            *held = *held - before + ask.bytes;
+            *complete -= if was_complete { before } else { 0 };
+            *complete += if ask.is_last { ask.bytes } else { 0 };
+            if *held == 0 {
+                self.accounts.remove(&account);
+            }
+        }
     }
 }

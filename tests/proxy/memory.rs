@@ -15,12 +15,12 @@ async fn small_rig() -> Rig {
     Rig::on(node, &format!("memory = '32MiB'\n{HOLDS}")).await
 }
 
-/// Watches the reserved memory until at least `waiters` requests wait, with half of it in use.
+/// Watches the reserved memory until at least `waiters` requests wait, with one lane's share in use.
 async fn until_full(rig: &Rig, waiters: usize) {
     eventually("the budget binds", async || {
         let used = rig.proxy.metric(USED).await as usize;
         assert!(used <= BUDGET, "{used} bytes are reserved");
-        used > BUDGET / 2 && rig.proxy.metric(WAITERS).await as usize >= waiters
+        used > BUDGET / 3 && rig.proxy.metric(WAITERS).await as usize >= waiters
     })
     .await;
 }

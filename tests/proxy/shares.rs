@@ -43,6 +43,7 @@ async fn a_stalled_index_leaves_memory_for_a_large_write_to_another() {
     let flood: Vec<_> =
         (0..64).map(|_| Pending::send(&sized([128 * KIB; 4]), rig.proxy.addr)).collect();
     rig.proxy.until_metric("bulkweir_memory_waiters", |waiters| waiters >= 8.0).await;
+    rig.proxy.until_metric("bulkweir_received_requests_total", |received| received >= 12.0).await;
 
     // From the same client, as when a fleet shares one user.
     let large = sized([MIB; 4]).at("/healthy/_bulk");

@@ -364,3 +364,46 @@ fn each_role_reads_what_its_privileges_allow() {
         [403, 201]
     );
 }
+
+#[test]
+fn single_document_calls_get_their_own_status_location_and_error() {
+    let mut sim = Sim::instant(Flavour::OpenSearch);
+    let upsert = r#"{"doc":{"n":1},"doc_as_upsert":true}"#;
+    for (call, body, status, word, location) in [
+        ("PUT /t/_doc/a%20b?routing=r%2F", "{}", 201, "created", "/t/_doc/a+b?routing=r%2F"),
+        ("PUT /t/_create/c", "{}", 201, "created", "/t/_doc/c"),
+        ("PUT /t/_doc/c", "{\n}", 200, "updated", ""),
+        ("PUT /t/_doc/c?op_type=create", "{}", 409, "version_conflict_engine_exception", ""),
+        ("PUT /t/_doc/c?version=1&version_type=external", "{}", 409, "is higher or equal", ""),
+        ("PUT /t/_doc/c?if_seq_no=x", "{}", 400, "Failed to parse long parameter", ""),
+        ("PUT /t/_doc/c?colour=red", "{}", 400, "unrecognized parameter: [colour]", ""),
+        ("POST /t/_doc", "", 400, "request body is required", ""),
+        ("PUT /t/_doc", "{}", 405, "allowed: [POST]", ""),
+        ("POST /t/_update/u", r#"{"doc":{}}"#, 404, "document_missing_exception", ""),
+        ("POST /t/_update/u", upsert, 201, "created", "/t/_doc/u"),
+        ("POST /t/_update/u", upsert, 200, "noop", ""),
+        ("DELETE /t/_doc/u", "", 200, "deleted", ""),
+        ("DELETE /t/_doc/u?filter_path=result", "", 404, r#"{"result":"not_found"}"#, ""),
+    ] {
+        let (method, target) = call.split_once(' ').unwrap();
+        let reply = sim.ask(Request::new(method.parse().unwrap(), target, body));
+        let given = reply.headers.get("location").map_or("", |value| value.to_str().unwrap());
+        assert_eq!((reply.status, given), (status, location), "{call}: {reply:?}");
+        assert!(String::from_utf8_lossy(&reply.body).contains(word), "{call}: {reply:?}");
+    }
+    assert_eq!(sim.model.document("t", "c").unwrap().source, "{\n}");
+}
+
+#[test]
+fn single_document_calls_share_the_queue_and_the_faults_of_bulks() {
+    let mut sim = Sim::timed(|_| {});
+    let post = || Request::new(Method::POST, "/t/_doc", "{}");
+    sim.model.push_fault(Fault::items([0], 429, "circuit_breaking_exception", ""));
+    sim.model.push_fault(Fault::Close);
+    let refused = sim.ask(post());
+    assert_eq!((refused.status, sim.model.count("t")), (429, 0));
+    assert_eq!(refused.json()["error"]["root_cause"][0]["type"], "circuit_breaking_exception");
+    sim.model.handle_request(sim.now, post());
+    assert_eq!((sim.drain(), sim.model.count("t")), (vec![(10, Outcome::Close)], 1));
+    assert_eq!((sim.model.stats().single_writes, sim.model.stats().bulks), (2, 0));
+}

@@ -1,12 +1,13 @@
-//! Every call but `_bulk`. These take no time and no place in the queue.
+//! The calls that take no time and no place in the queue: all but clients' writes.
 
 use serde_json::{Value, json};
 
 use super::bulk::{Bulk, States};
 use super::catalog::Catalog;
 use super::failure::Failure;
+use super::single::{self, Single};
 use super::templates::{Kind, matches};
-use super::{Action, CLUSTER_NAME, Op, Role, Settings, lookups, parse, search};
+use super::{CLUSTER_NAME, Flavour, Role, Settings, lookups, search};
 use crate::message::{Reply, Request};
 
 pub(super) fn call(
@@ -39,6 +40,9 @@ struct Call<'a> {
 
 impl Call<'_> {
     fn route(&mut self) -> Result<Reply, Failure> {
+        if let Some(single) = Single::of(self.request) {
+            return self.write_one(&single);
+        }
         let segments = self.request.segments();
         let path: Vec<&str> = segments.iter().map(String::as_str).collect();
         let method = match self.request.method.as_str() {
@@ -53,6 +57,11 @@ impl Call<'_> {
             ["_component_template", ref name @ ..] => self.stored(Kind::Component, method, name),
             ["_template", ref name @ ..] => self.stored(Kind::Legacy, method, name),
             ["_ingest", "pipeline", ref name @ ..] => self.stored(Kind::Pipeline, method, name),
+            ["_ilm", "policy", ref name @ ..]
+                if self.settings.flavour == Flavour::Elasticsearch =>
+            {
+                self.stored(Kind::Policy, method, name)
+            }
             [name, ref rest @ ..] if !name.starts_with('_') || name == "_all" => {
                 self.on_index(method, name, rest)
             }
@@ -64,8 +73,11 @@ impl Call<'_> {
         let flavour = self.settings.flavour;
         Ok(match (method, path) {
             ("GET", []) => ok(lookups::root(flavour)),
-            ("GET", ["_license"]) if flavour == super::Flavour::Elasticsearch => {
+            ("GET", ["_license"]) if flavour == Flavour::Elasticsearch => {
                 ok(json!({"license": {"status": "active", "type": "basic"}}))
+            }
+            ("GET", ["_nodes", "http"] | ["_nodes", "_all", "http"]) => {
+                ok(lookups::nodes(self.settings))
             }
             ("GET", ["_cluster", "health", ..]) => ok(
                 json!({"cluster_name": CLUSTER_NAME, "status": "green", "timed_out": false, "number_of_nodes": 1}),
@@ -141,15 +153,18 @@ impl Call<'_> {
             ("GET", ["_doc", id]) => {
                 search::get(self.catalog, name, id, self.request.param("routing").as_deref())?
             }
-            ("POST", ["_doc"]) => self.write_one(Op::Create, name, None)?,
-            ("PUT" | "POST", ["_doc", id]) => self.write_one(Op::Index, name, Some(id))?,
-            ("PUT" | "POST", ["_create", id]) => self.write_one(Op::Create, name, Some(id))?,
-            ("DELETE", ["_doc", id]) => self.write_one(Op::Delete, name, Some(id))?,
+            (_, ["_doc"]) => {
+                let target = &self.request.target;
+                let error = format!(
+                    "Incorrect HTTP method for uri [{target}] and method [{method}], allowed: [POST]"
+                );
+                Reply::new(405, json!({"error": error, "status": 405}).to_string())
+            }
             _ => self.no_handler(),
         })
     }
 
-    /// Templates and pipelines.
+    /// Templates, pipelines and lifecycle policies.
     fn stored(&mut self, kind: Kind, method: &str, name: &[&str]) -> Result<Reply, Failure> {
         let missing = |name| {
             Failure::new(404, "resource_not_found_exception", format!("[{name}] is missing"))
@@ -170,7 +185,7 @@ impl Call<'_> {
                 let body = match kind {
                     Kind::Index => listed("index_template"),
                     Kind::Component => listed("component_template"),
-                    Kind::Legacy | Kind::Pipeline => found.into(),
+                    Kind::Legacy | Kind::Pipeline | Kind::Policy => found.into(),
                 };
                 Reply::new(status, body.to_string())
             }
@@ -240,31 +255,13 @@ impl Call<'_> {
         Ok(acknowledged())
     }
 
-    fn write_one(&mut self, op: Op, index: &str, id: Option<&str>) -> Result<Reply, Failure> {
-        let actions = vec![Action {
-            op,
-            index: Some(index.into()),
-            id: id.map(str::to_owned),
-            routing: self.request.param("routing"),
-            pipeline: self.request.param("pipeline"),
-            source: self.request.body.clone(),
-            ..Action::default()
-        }];
-        parse::validate(&actions)?;
-        let mut bulk = Bulk::new(actions);
+    /// Only the model's own `call` gets here. A client's write goes through the queue.
+    fn write_one(&mut self, single: &Single) -> Result<Reply, Failure> {
+        let mut bulk = Bulk::new(vec![single.action(self.request, &self.request.body)?]);
         for share in bulk.place(self.catalog, self.states, self.role, self.settings)? {
             bulk.write(&share, self.catalog, self.settings);
         }
-        let item = &bulk.items[0];
-        let written = item
-            .result
-            .clone()
-            .expect("placed items are failed or written")
-            .map_err(|failure| *failure)?;
-        let mut body = vec![b'{'];
-        item.render_members(&mut body);
-        body.push(b'}');
-        Ok(Reply::new(written.status(), body))
+        Ok(single::reply(&bulk.items[0]))
     }
 
     fn body(&self) -> Result<Value, Failure> {

@@ -10,7 +10,7 @@ use crate::message::{Outcome, Reply, Request};
 /// A source that contains this text fails with the flavour's mapping error.
 pub const MAPPING_ERROR_MARK: &str = "simulated_mapping_error";
 
-/// What happens to one well-formed bulk.
+/// What happens to one well-formed bulk or single-document write, which is a bulk of one item.
 #[derive(Clone, Debug)]
 pub enum Fault {
     /// Nothing. Lets a bulk pass ahead of a queued fault.
@@ -23,7 +23,7 @@ pub enum Fault {
     Close,
     /// Writes, then sends half of the reply.
     CutOff,
-    /// Writes, then answers with the last item missing.
+    /// Writes, then answers with the last item missing. Bulks only.
     Miscount,
     /// Writes, then answers this.
     Replace(Reply),

@@ -8,7 +8,7 @@ use super::catalog::{Catalog, EPOCH_MILLIS, date_math};
 use super::failure::Failure;
 use super::index::Index;
 use super::templates::{Kind, matches};
-use super::{CLUSTER_NAME, Flavour};
+use super::{CLUSTER_NAME, Flavour, Settings};
 
 const CLUSTER_UUID: &str = "c2ltdWxhdGVkLWNsdXN0ZQ";
 const NODE_ID: &str = "c2ltdWxhdGVkLW5vZGUtMQ";
@@ -25,6 +25,21 @@ pub(super) fn root(flavour: Flavour) -> Value {
     };
     json!({"name": "simulated", "cluster_name": CLUSTER_NAME, "cluster_uuid": CLUSTER_UUID,
         "version": version, "tagline": tagline})
+}
+
+/// `_nodes/http`, which sniffing clients read.
+pub(super) fn nodes(settings: &Settings) -> Value {
+    let (address, ip) = (settings.publish_address, settings.publish_address.ip());
+    let roles = match settings.flavour {
+        Flavour::Elasticsearch => ["data", "ingest", "master"],
+        Flavour::OpenSearch => ["cluster_manager", "data", "ingest"],
+    };
+    let node = json!({"name": "simulated", "transport_address": format!("{ip}:9300"), "host": ip,
+        "ip": ip, "version": root(settings.flavour)["version"]["number"], "roles": roles,
+        "http": {"bound_address": [address], "publish_address": address,
+            "max_content_length_in_bytes": settings.max_content_length}});
+    json!({"_nodes": {"total": 1, "successful": 1, "failed": 0}, "cluster_name": CLUSTER_NAME,
+        "nodes": {NODE_ID: node}})
 }
 
 /// `_cluster/state/metadata`. Naming indices leaves out templates and pipelines.

@@ -22,6 +22,7 @@ mod security;
 mod settings;
 pub(crate) mod shape;
 mod shell;
+mod single;
 mod templates;
 mod write;
 

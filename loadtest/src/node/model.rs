@@ -12,7 +12,8 @@ use super::failure::Failure;
 use super::faults::{Plan, Script};
 use super::journal::Write;
 use super::pool::{Pool, Task};
-use super::shape::{Shape, check_bulk_head};
+use super::shape::{Shape, check_head};
+use super::single::{self, Single};
 use super::{BulkView, Document, Fault, IndexState, Role, Settings, api, parse, security};
 use crate::message::{Outcome, Reply, Request};
 
@@ -24,7 +25,10 @@ pub struct Stats {
     pub requests: u64,
     /// Well-formed bulks, whatever became of them.
     pub bulks: u64,
+    /// The actions of those bulks.
     pub actions: u64,
+    /// Well-formed single-document writes. Below, each counts as a bulk.
+    pub single_writes: u64,
     /// Queue entries asked for: one per shard touched per bulk.
     pub shard_tasks: u64,
     /// Bulks that lost at least one entry to a full queue.
@@ -47,6 +51,7 @@ enum Event {
 
 struct Job {
     bulk: Bulk,
+    is_single: bool,
     plan: Plan,
     shape: Shape,
     role: Role,
@@ -158,12 +163,12 @@ impl Model {
         self.start_tasks(now);
     }
 
-    /// Queues a fault for the next well-formed bulk that has none yet.
+    /// Queues a fault for the next well-formed bulk or single-document write that has none yet.
     pub fn push_fault(&mut self, fault: Fault) {
         self.script.queued.push_back(fault);
     }
 
-    /// `hook` is asked about every well-formed bulk for which no fault is queued.
+    /// `hook` is asked about every such write for which no fault is queued.
     pub fn set_fault_hook(
         &mut self,
         hook: impl FnMut(&BulkView<'_>) -> Option<Fault> + Send + 'static,
@@ -229,7 +234,7 @@ impl Model {
         Stats { in_flight: self.jobs.len(), held: self.held.len(), ..self.stats }
     }
 
-    /// Returns the outcome, unless it is a bulk that goes on to be written.
+    /// Returns the outcome, unless it is a write that goes on to the queue.
     fn receive(&mut self, now: Instant, id: RequestId, request: &Request) -> Option<Outcome> {
         let shape = Shape::of(request, self.settings.flavour);
         let refuse = |reply| Some(Outcome::Reply(shape.apply(reply)));
@@ -244,7 +249,8 @@ impl Model {
             Ok(role) => role,
             Err(reply) => return refuse(*reply),
         };
-        if !request.is_bulk() {
+        let single = Single::of(request);
+        if !request.is_bulk() && single.is_none() {
             let request = Request { body, ..request.clone() };
             return refuse(api::call(
                 &mut self.catalog,
@@ -254,10 +260,10 @@ impl Model {
                 &request,
             ));
         }
-        if let Some(reply) = check_bulk_head(request, self.settings.flavour) {
+        if let Some(reply) = check_head(request, single.as_ref(), self.settings.flavour) {
             return refuse(reply);
         }
-        match self.accept(now, request, &body, role, &shape) {
+        match self.accept(now, request, &body, single, role, &shape) {
             Ok(job) => self.schedule(now, id, job),
             Err(failure) => return refuse(failure.reply()),
         }
@@ -269,13 +275,22 @@ impl Model {
         now: Instant,
         request: &Request,
         body: &Bytes,
+        single: Option<Single>,
         role: Role,
         shape: &Shape,
     ) -> Result<Job, Failure> {
         let Settings { flavour, pressure_limit, .. } = self.settings;
-        let actions = parse::bulk(request, body, flavour)?;
-        self.stats.bulks += 1;
-        self.stats.actions += actions.len() as u64;
+        let actions = match &single {
+            Some(single) => vec![single.action(request, body)?],
+            None => parse::bulk(request, body, flavour)?,
+        };
+        let is_single = single.is_some();
+        if is_single {
+            self.stats.single_writes += 1;
+        } else {
+            self.stats.bulks += 1;
+            self.stats.actions += actions.len() as u64;
+        }
         let bytes = body.len();
         if self.pressure_bytes + bytes > pressure_limit {
             self.stats.pressure_rejections += 1;
@@ -283,7 +298,17 @@ impl Model {
         }
         let plan = self.script.plan(&BulkView { request, actions: &actions });
         let (bulk, shape) = (Bulk::new(actions), shape.clone());
-        Ok(Job { bulk, plan, shape, role, arrived: now, bytes, shares_left: 0, answered: false })
+        Ok(Job {
+            bulk,
+            is_single,
+            plan,
+            shape,
+            role,
+            arrived: now,
+            bytes,
+            shares_left: 0,
+            answered: false,
+        })
     }
 
     fn schedule(&mut self, now: Instant, id: RequestId, mut job: Job) {
@@ -417,10 +442,14 @@ impl Job {
         for fault in self.plan.items.iter().filter(|fault| fault.written) {
             self.bulk.fail(fault.position, Failure::new(fault.status, &fault.kind, &*fault.reason));
         }
-        if self.plan.miscount {
-            self.bulk.items.pop();
-        }
-        let reply = self.shape.apply(Reply::new(200, self.bulk.render(took, settings.flavour)));
+        let reply = self.shape.apply(if self.is_single {
+            single::reply(&self.bulk.items[0])
+        } else {
+            if self.plan.miscount {
+                self.bulk.items.pop();
+            }
+            Reply::new(200, self.bulk.render(took, settings.flavour))
+        });
         if self.plan.cut_off { Outcome::CutOff(reply) } else { Outcome::Reply(reply) }
     }
 }

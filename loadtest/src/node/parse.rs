@@ -93,7 +93,16 @@ pub(super) fn validate(actions: &[Action]) -> Result<(), Failure> {
     ))
 }
 
-fn read_update(action: &mut Action) -> Result<(), Failure> {
+pub(super) fn version_type(name: &str) -> Result<VersionType, Failure> {
+    match name {
+        "internal" => Ok(VersionType::Internal),
+        "external" | "external_gt" => Ok(VersionType::External),
+        "external_gte" => Ok(VersionType::ExternalGte),
+        _ => Err(Failure::argument(format!("No version type match [{name}]"))),
+    }
+}
+
+pub(super) fn read_update(action: &mut Action) -> Result<(), Failure> {
     if action.version.is_some() || action.version_type != VersionType::Internal {
         return Err(Failure::argument(
             "Update requests do not support versioning. Please use `if_seq_no` and `if_primary_term` instead",
@@ -215,16 +224,7 @@ impl<'a> Line<'a> {
             "if_primary_term" => action.if_primary_term = Some(number()?),
             "retry_on_conflict" => action.retry_on_conflict = number()?,
             "require_alias" => action.require_alias = value == "true",
-            "version_type" => {
-                action.version_type = match &*value {
-                    "internal" => VersionType::Internal,
-                    "external" | "external_gt" => VersionType::External,
-                    "external_gte" => VersionType::ExternalGte,
-                    _ => {
-                        return Err(Failure::argument(format!("No version type match [{value}]")));
-                    }
-                }
-            }
+            "version_type" => action.version_type = version_type(&value)?,
             "op_type" if action.op == Op::Index && value == "create" => action.op = Op::Create,
             "op_type" | "_source" => {}
             "require_data_stream" | "list_executed_pipelines" if elastic => {}

@@ -28,6 +28,7 @@ enum Privilege {
     ViewIndex,
     Templates,
     ReadPipelines,
+    Lifecycle,
     Everything,
 }
 
@@ -59,6 +60,7 @@ impl Role {
                 Privilege::ViewIndex => matches!(self, Self::LogstashIlm | Self::LogstashApiKey),
                 Privilege::Templates => matches!(self, Self::LogstashIlm | Self::Logstash),
                 Privilege::ReadPipelines => self == Self::FilebeatModules,
+                Privilege::Lifecycle => self == Self::LogstashIlm,
                 Privilege::Everything => false,
             }
     }
@@ -117,9 +119,13 @@ fn needed(request: &Request) -> (Privilege, &'static str) {
     let segments: Vec<&str> = segments.iter().map(String::as_str).collect();
     let reads = matches!(request.method, Method::GET | Method::HEAD);
     match segments[..] {
-        [] | ["_cluster" | "_license", ..] => (Privilege::Anyone, "cluster:monitor/main"),
+        [] | ["_cluster" | "_license" | "_nodes", ..] => {
+            (Privilege::Anyone, "cluster:monitor/main")
+        }
         [.., "_bulk"] => (Privilege::Anyone, "indices:data/write/bulk"),
-        [_, "_doc" | "_create", ..] if !reads => (Privilege::Anyone, "indices:data/write/index"),
+        [_, "_doc" | "_create" | "_update", ..] if !reads => {
+            (Privilege::Anyone, "indices:data/write/index")
+        }
         ["_ingest", ..] if reads => (Privilege::ReadPipelines, "cluster:admin/ingest/pipeline/get"),
         ["_index_template", "_simulate_index", _] => {
             (Privilege::Templates, "indices:admin/index_template/simulate_index")
@@ -132,6 +138,7 @@ fn needed(request: &Request) -> (Privilege, &'static str) {
                 "indices:admin/index_template/put"
             },
         ),
+        ["_ilm", ..] => (Privilege::Lifecycle, "cluster:admin/ilm/*"),
         ["_resolve", ..] => (Privilege::ViewIndex, "indices:admin/resolve/index"),
         ["_data_stream", ..] if reads => (Privilege::ViewIndex, "indices:admin/data_stream/get"),
         [_, "_settings", ..] if reads => (Privilege::ViewIndex, "indices:monitor/settings/get"),

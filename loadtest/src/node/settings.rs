@@ -1,3 +1,4 @@
+use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
 use super::routing::Formula;
@@ -48,6 +49,8 @@ pub struct Settings {
     pub default_shards: u32,
     /// For indices created from now on.
     pub routing: Formula,
+    /// What `_nodes/http` reports. A [`Node`](super::Node) sets it to where it listens.
+    pub publish_address: SocketAddr,
     /// Demands the credentials of a [`Role`](super::Role).
     pub security: bool,
     /// Keeps every request for [`Model::requests`](super::Model::requests), without bound.
@@ -74,6 +77,7 @@ impl Default for Settings {
             foreign_cost: Duration::from_micros(600),
             default_shards: 1,
             routing: Formula::Scaled,
+            publish_address: (Ipv4Addr::LOCALHOST, 9200).into(),
             security: false,
             log_requests: false,
             log_writes: false,

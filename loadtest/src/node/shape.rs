@@ -10,6 +10,7 @@ use wildmatch::WildMatch;
 
 use super::Flavour;
 use super::failure::{Failure, quoted};
+use super::single::Single;
 use crate::message::{Reply, Request};
 
 const BULK_PARAMETERS: &[&str] = &[
@@ -32,19 +33,28 @@ const BULK_PARAMETERS: &[&str] = &[
 const ELASTIC_BULK_PARAMETERS: &[&str] =
     &["require_data_stream", "list_executed_pipelines", "include_source_on_error"];
 
-/// The refusal that a bulk earns by its content type or parameters.
-pub(super) fn check_bulk_head(request: &Request, flavour: Flavour) -> Option<Reply> {
+/// The refusal that a bulk or a single-document write earns by its content type or parameters.
+pub(super) fn check_head(
+    request: &Request,
+    single: Option<&Single>,
+    flavour: Flavour,
+) -> Option<Reply> {
     let elastic = flavour == Flavour::Elasticsearch;
     let content_type = request.header("content-type").unwrap_or_default();
     let subtype =
         content_type.split(';').next().unwrap_or_default().trim().strip_prefix("application/");
     let vendor = if elastic { "vnd.elasticsearch+" } else { "vnd.opensearch+" };
-    if !matches!(subtype.map(|name| name.trim_start_matches(vendor)), Some("json" | "x-ndjson")) {
+    let is_json =
+        matches!(subtype.map(|name| name.trim_start_matches(vendor)), Some("json" | "x-ndjson"));
+    if !is_json && (single.is_none() || !request.body.is_empty()) {
         let error = format!("Content-Type header [{content_type}] is not supported");
         return Some(Reply::new(406, json!({"error": error, "status": 406}).to_string()));
     }
-    let known = |name: &str| {
-        BULK_PARAMETERS.contains(&name) || (elastic && ELASTIC_BULK_PARAMETERS.contains(&name))
+    let known = |name: &str| match single {
+        Some(single) => single.knows_parameter(name),
+        None => {
+            BULK_PARAMETERS.contains(&name) || (elastic && ELASTIC_BULK_PARAMETERS.contains(&name))
+        }
     };
     let (name, _) =
         form_urlencoded::parse(request.query().as_bytes()).find(|(name, _)| !known(name))?;
@@ -88,7 +98,9 @@ impl Shape {
     }
 
     pub fn apply_to_body(&self, mut reply: Reply) -> Reply {
-        if let Some(paths) = self.filter_path.as_ref().filter(|_| reply.status < 400) {
+        // The 404 of a missing document is an ordinary reply, and is filtered like one.
+        let is_error = reply.status >= 400 && !reply.body.starts_with(br#"{"_index":"#);
+        if let Some(paths) = self.filter_path.as_ref().filter(|_| !is_error) {
             reply.body = filter_path(&String::from_utf8_lossy(&reply.body), paths).into();
         }
         if self.pretty && reply.body.starts_with(b"{") {

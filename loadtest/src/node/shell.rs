@@ -88,6 +88,7 @@ impl Node {
         let shared = self.shared.clone();
         let server = Server::start(self.address, move |request| shared.clone().exchange(request))?;
         self.address = server.address;
+        self.configure(|settings| settings.publish_address = server.address);
         self.server = Some(server);
         Ok(())
     }

@@ -65,6 +65,8 @@ pub(super) enum Kind {
     Component,
     Legacy,
     Pipeline,
+    /// Of ILM. It is kept and listed, and does nothing.
+    Policy,
 }
 
 /// Everything that is stored by name and applies to indices yet to come.

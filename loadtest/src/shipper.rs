@@ -1,5 +1,6 @@
-//! One client with one connection, which sends a bulk and, if told to, retries as Logstash does.
+//! One client with one connection, which sends a request and, if told to, retries as Logstash does.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::io::Write;
 use std::time::Duration;
@@ -16,6 +17,15 @@ use crate::message::Request;
 
 /// Keeps a client that does not retry from spinning while nothing is listening.
 const RECONNECT_PAUSE: Duration = Duration::from_millis(100);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+pub enum Api {
+    /// `POST /_bulk`
+    #[default]
+    Bulk,
+    /// `POST /INDEX/_doc`, or `PUT /INDEX/_doc/ID` with ids: one document a request
+    Document,
+}
 
 #[derive(Clone, Copy, Debug)]
 pub struct Behaviour {
@@ -90,16 +100,14 @@ struct ItemError {
     kind: String,
 }
 
-/// A `POST /_bulk` as it goes over the wire.
-pub(crate) fn encode(endpoint: &Endpoint, behaviour: Behaviour, body: Vec<u8>) -> Vec<u8> {
-    let request = if behaviour.gzip {
+/// The request as it goes over the wire.
+pub(crate) fn encode(endpoint: &Endpoint, behaviour: Behaviour, mut request: Request) -> Vec<u8> {
+    if behaviour.gzip {
         let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
-        let body =
-            encoder.write_all(&body).and_then(|()| encoder.finish()).expect("writing to memory");
-        Request::bulk(body).with_header("content-encoding", "gzip")
-    } else {
-        Request::bulk(body)
-    };
+        let packed = encoder.write_all(&request.body).and_then(|()| encoder.finish());
+        request.body = packed.expect("writing to memory").into();
+        request = request.with_header("content-encoding", "gzip");
+    }
     endpoint.encode(&request)
 }
 
@@ -137,30 +145,19 @@ impl Shipper {
         Instant::now() >= self.deadline || self.stop.is_cancelled()
     }
 
-    /// Delivers `actions` actions, which `write` appends to a body by position. `ready`, if given,
-    /// is all of them already encoded.
-    pub async fn deliver(
+    /// Delivers `actions` actions. `encode` makes a request of those at the given positions.
+    pub async fn deliver<'a>(
         &mut self,
+        api: Api,
         actions: usize,
-        ready: Option<&[u8]>,
-        write: impl Fn(usize, &mut Vec<u8>),
+        encode: impl Fn(&[usize]) -> Cow<'a, [u8]>,
     ) -> &[Fate] {
         self.fates.clear();
         self.fates.resize(actions, Fate::NotWritten);
         let mut pending: Vec<usize> = (0..actions).collect();
         let mut backoff = self.behaviour.retry;
         loop {
-            let built;
-            let wire = match ready.filter(|_| pending.len() == actions) {
-                Some(wire) => wire,
-                None => {
-                    let mut body = Vec::with_capacity(pending.len() * 384);
-                    pending.iter().for_each(|&position| write(position, &mut body));
-                    built = encode(&self.endpoint, self.behaviour, body);
-                    &built
-                }
-            };
-            let attempt = self.attempt(wire, pending.len()).await;
+            let attempt = self.attempt(api, &encode(&pending), pending.len()).await;
             self.settle(attempt, &mut pending);
             let Some(backoff) = backoff.as_mut().filter(|_| !pending.is_empty()) else {
                 break;
@@ -207,7 +204,7 @@ impl Shipper {
         }
     }
 
-    async fn attempt(&mut self, wire: &[u8], actions: usize) -> Attempt {
+    async fn attempt(&mut self, api: Api, wire: &[u8], actions: usize) -> Attempt {
         self.connection.take_if(|connection| !connection.is_reusable());
         let connection = match &mut self.connection {
             Some(connection) => connection,
@@ -220,7 +217,7 @@ impl Shipper {
             },
         };
         match timeout(self.behaviour.timeout, connection.exchange(wire)).await {
-            Ok(Ok(reply)) => read_reply(reply.status, reply.body, actions),
+            Ok(Ok(reply)) => read_reply(api, reply.status, reply.body, actions),
             Ok(Err(Error::Lost(_))) => Attempt::Failed(Fate::Unknown, "connection lost".into()),
             Ok(Err(_)) => Attempt::Failed(Fate::Unknown, "unreadable reply".into()),
             Err(_) => {
@@ -232,7 +229,16 @@ impl Shipper {
     }
 }
 
-fn read_reply(status: u16, body: &[u8], actions: usize) -> Attempt {
+fn read_reply(api: Api, status: u16, body: &[u8], actions: usize) -> Attempt {
+    if api != Api::Bulk && matches!(status, 200 | 201) {
+        return Attempt::AllStored;
+    }
+    // Here the status is the document's own, and so is an item's in a bulk.
+    if api != Api::Bulk
+        && let Ok(ItemReply { error: error @ Some(_), .. }) = serde_json::from_slice(body)
+    {
+        return Attempt::Items(vec![ItemReply { status, error }]);
+    }
     if status != 200 {
         let fate = if status >= 500 { Fate::Unknown } else { Fate::NotWritten };
         return Attempt::Failed(fate, format!("status {status}"));

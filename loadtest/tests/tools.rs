@@ -12,7 +12,7 @@ use bulkweir_loadtest::load::Load;
 use bulkweir_loadtest::message::{Reply, Request};
 use bulkweir_loadtest::node::{Fault, Flavour, Node, Settings};
 use bulkweir_loadtest::process::Proxy;
-use bulkweir_loadtest::shipper::{Backoff, Behaviour};
+use bulkweir_loadtest::shipper::{Api, Backoff, Behaviour};
 use http::Method;
 
 fn start() -> (Node, Endpoint) {
@@ -63,6 +63,20 @@ async fn a_load_retries_only_failed_items_and_deletes_its_index() {
         assert_eq!((report.problem(), report.simulated), (None, true));
         assert_eq!(node.bulks()[0].header("content-encoding").is_some(), gzip);
         assert_eq!(node.call(Method::GET, "/_all", "").body, "{}");
+    }
+}
+
+#[tokio::test]
+async fn single_document_writers_use_that_api() {
+    for (own_ids, method, end) in [(false, Method::POST, "/_doc"), (true, Method::PUT, "/doc-204")]
+    {
+        let (node, endpoint) = start();
+        let load = Load { api: Api::Document, writers: 1, batch: 1, own_ids, ..small_load() };
+        let report = load.run(&endpoint, None).await.unwrap();
+        assert_eq!((report.acknowledged, report.stored), (205, Some(205)));
+        let last = node.requests().into_iter().rfind(|call| call.target.contains("/_doc")).unwrap();
+        assert!(last.method == method && last.target.ends_with(end), "{last:?}");
+        assert!(!last.body.contains(&b'\n'));
     }
 }
 

@@ -17,8 +17,9 @@ use crate::Error;
 use crate::client::Endpoint;
 use crate::cluster::{Cluster, IndexPlan};
 use crate::load::documents::Documents;
+use crate::message::Request;
 use crate::node::COUNTER_SCRIPT;
-use crate::shipper::{Backoff, Behaviour, Errors, Shipper, add_errors};
+use crate::shipper::{self, Api, Backoff, Behaviour, Errors, Shipper, add_errors};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
@@ -123,6 +124,7 @@ impl Chaos {
         let documents = self.actions.div_ceil(self.workload.steps().into());
         let run = Arc::new(Run {
             chaos: self.clone(),
+            entry: entry.clone(),
             index: index.to_owned(),
             documents,
             filler: Documents::new(documents.clamp(1, 4096) as usize),
@@ -156,6 +158,7 @@ impl Chaos {
 
 struct Run {
     chaos: Chaos,
+    entry: Endpoint,
     index: String,
     documents: u64,
     filler: Documents,
@@ -177,15 +180,21 @@ impl Run {
                 if shipper.is_due_to_stop() {
                     break;
                 }
-                let append = |position, body: &mut Vec<u8>| {
-                    self.append(first + position as u64, step, body).expect("writing to memory");
-                };
-                let fates = shipper.deliver(group.len(), None, append).await;
+                let encode = |positions: &[usize]| self.encode(first, step, positions).into();
+                let fates = shipper.deliver(Api::Bulk, group.len(), encode).await;
                 group.iter_mut().zip(fates).for_each(|(history, fate)| history.record(step, *fate));
             }
             groups.push((first, group));
         }
         (groups, shipper.errors)
+    }
+
+    fn encode(&self, first: u64, step: u8, positions: &[usize]) -> Vec<u8> {
+        let mut body = Vec::with_capacity(positions.len() * 384);
+        for &position in positions {
+            self.append(first + position as u64, step, &mut body).expect("writing to memory");
+        }
+        shipper::encode(&self.entry, self.chaos.behaviour, Request::bulk(body))
     }
 
     fn append(&self, serial: u64, step: u8, body: &mut Vec<u8>) -> std::io::Result<()> {

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use bulkweir_loadtest::compare::{Side, compare};
 use bulkweir_loadtest::load::Load;
+use bulkweir_loadtest::shipper::Api;
 use clap::Args;
 use humantime::parse_duration;
 use tokio_util::sync::CancellationToken;
@@ -18,6 +19,9 @@ struct LoadArgs {
     /// End a run after this many documents
     #[arg(long)]
     count: Option<u64>,
+    /// What the writers call; `document` ignores --batch
+    #[arg(long, value_enum, default_value_t)]
+    api: Api,
     /// Give every document an id
     #[arg(long)]
     own_ids: bool,
@@ -37,7 +41,8 @@ impl LoadArgs {
         behaviour.retry.take_if(|_| !self.retry);
         Load {
             writers: self.client.writers,
-            batch: self.client.batch,
+            api: self.api,
+            batch: if self.api == Api::Document { 1 } else { self.client.batch },
             duration: self.duration.unwrap_or(Duration::from_secs(if self.count.is_some() {
                 900
             } else {

@@ -1,13 +1,15 @@
-//! The load generator: a closed loop of writers, each with one connection and one bulk out.
+//! The load generator: a closed loop of writers, each with one connection and one request out.
 
 pub(crate) mod documents;
 mod report;
 
+use std::borrow::Cow;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use hdrhistogram::Histogram;
+use http::Method;
 use parking_lot::Mutex;
 use tokio::task::JoinSet;
 use tokio::time::Instant;
@@ -17,7 +19,8 @@ use self::documents::Documents;
 pub use self::report::{Latency, Report};
 use crate::client::Endpoint;
 use crate::cluster::{Cluster, IndexPlan};
-use crate::shipper::{self, Behaviour, Fate, Shipper, add_errors};
+use crate::message::Request;
+use crate::shipper::{self, Api, Behaviour, Fate, Shipper, add_errors};
 use crate::{Error, process};
 
 /// Enough variety that the node cannot compress or cache its way to a flattering figure.
@@ -26,6 +29,7 @@ const DISTINCT_DOCUMENTS: usize = 32_768;
 #[derive(Clone, Debug)]
 pub struct Load {
     pub writers: usize,
+    pub api: Api,
     /// Documents per request.
     pub batch: usize,
     /// The run ends after this long, or once `count` documents are sent.
@@ -44,6 +48,7 @@ impl Default for Load {
     fn default() -> Self {
         Self {
             writers: 16,
+            api: Api::Bulk,
             batch: 125,
             duration: Duration::from_secs(10),
             count: None,
@@ -82,6 +87,9 @@ impl Load {
         if self.writers == 0 || self.batch == 0 {
             return Err(Error::Setting("writers and batch must be at least 1".into()));
         }
+        if self.api == Api::Document && self.batch != 1 {
+            return Err(Error::Setting("the document API takes a batch of 1".into()));
+        }
         let run = Arc::new(Run::new(self, endpoint, index));
         let cpu_before = watch.map(process::cpu_time).transpose()?;
         let started = Instant::now();
@@ -116,6 +124,10 @@ impl Load {
 
 /// What the writers of one run share.
 struct Run {
+    endpoint: Endpoint,
+    behaviour: Behaviour,
+    api: Api,
+    index: String,
     batch: u64,
     count: u64,
     own_ids: bool,
@@ -135,6 +147,10 @@ impl Run {
         let requests = (count.clamp(1, DISTINCT_DOCUMENTS as u64) as usize).div_ceil(load.batch);
         let latency = Histogram::new_with_max(3_600_000_000, 3).expect("valid bounds");
         let mut run = Self {
+            endpoint: endpoint.clone(),
+            behaviour: load.behaviour,
+            api: load.api,
+            index: index.to_owned(),
             batch: load.batch as u64,
             count,
             own_ids: load.own_ids,
@@ -145,15 +161,30 @@ impl Run {
             tally: Mutex::new((Report::default(), latency)),
         };
         if !load.own_ids {
-            let encode = |request| {
-                let mut body = Vec::new();
-                (request * run.batch..(request + 1) * run.batch)
-                    .for_each(|serial| run.append(serial, &mut body));
-                shipper::encode(endpoint, load.behaviour, body)
-            };
+            let all: Vec<_> = (0..load.batch).collect();
+            let encode = |request| run.encode(request * run.batch, &all);
             run.ready = (0..requests as u64).map(encode).collect();
         }
         run
+    }
+
+    fn encode(&self, first: u64, positions: &[usize]) -> Vec<u8> {
+        let index = &self.index;
+        let request = match self.api {
+            Api::Bulk => {
+                let mut body = Vec::with_capacity(positions.len() * 384);
+                positions.iter().for_each(|&at| self.append(first + at as u64, &mut body));
+                Request::bulk(body)
+            }
+            Api::Document => {
+                let source = self.documents.line(first).trim_ascii_end().to_vec();
+                match self.own_ids {
+                    true => Request::new(Method::PUT, format!("/{index}/_doc/doc-{first}"), source),
+                    false => Request::new(Method::POST, format!("/{index}/_doc"), source),
+                }
+            }
+        };
+        shipper::encode(&self.endpoint, self.behaviour, request)
     }
 
     fn append(&self, serial: u64, body: &mut Vec<u8>) {
@@ -179,8 +210,11 @@ impl Run {
                 request.checked_rem(self.ready.len() as u64).filter(|_| actions == self.batch);
             let ready = ready.map(|slot| &*self.ready[slot as usize]);
             let sent = Instant::now();
-            let append = |position, body: &mut Vec<u8>| self.append(first + position as u64, body);
-            let fates = shipper.deliver(actions as usize, ready, append).await;
+            let encode = |positions: &[usize]| match ready {
+                Some(wire) if positions.len() as u64 == actions => Cow::Borrowed(wire),
+                _ => self.encode(first, positions).into(),
+            };
+            let fates = shipper.deliver(self.api, actions as usize, encode).await;
             let (report, latency) = &mut *self.tally.lock();
             latency.saturating_record(sent.elapsed().as_micros() as u64);
             report.requests += 1;

@@ -58,6 +58,7 @@ pub struct Action {
     pub source: Bytes,
     /// Where both lines lie in the inflated body.
     pub span: Range<usize>,
+    pub(crate) mapping_type: Option<Arc<str>>,
     pub(crate) update: Option<Box<Update>>,
 }
 

@@ -181,6 +181,9 @@ impl Item {
     /// What the reply to a single-document call has in common with a bulk item.
     pub fn render_members(&self, out: &mut Vec<u8>) {
         text(out, r#""_index":"#, self.action.index.as_deref());
+        if let Some(name) = &self.action.mapping_type {
+            text(out, r#","_type":"#, Some(name));
+        }
         text(out, r#","_id":"#, self.action.id.as_deref());
         match &self.result {
             Some(Ok(written)) => {

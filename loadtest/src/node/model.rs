@@ -282,7 +282,7 @@ impl Model {
         let Settings { flavour, pressure_limit, .. } = self.settings;
         let actions = match &single {
             Some(single) => vec![single.action(request, body)?],
-            None => parse::bulk(request, body, flavour)?,
+            None => parse::bulk_under(request, body, &self.settings)?,
         };
         let is_single = single.is_some();
         if is_single {

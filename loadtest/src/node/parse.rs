@@ -7,9 +7,9 @@ use bytes::Bytes;
 use serde::de::IgnoredAny;
 use serde_json::{Map, Value};
 
-use super::Flavour;
 use super::action::{Action, Op, Update, VersionType};
 use super::failure::Failure;
+use super::{Flavour, Settings};
 use crate::message::{Reply, Request};
 
 pub(super) const BOM: &[u8] = b"\xef\xbb\xbf";
@@ -24,6 +24,14 @@ pub(crate) fn bulk(
     request: &Request,
     body: &Bytes,
     flavour: Flavour,
+) -> Result<Vec<Action>, Failure> {
+    bulk_under(request, body, &Settings { flavour, ..Settings::default() })
+}
+
+pub(super) fn bulk_under(
+    request: &Request,
+    body: &Bytes,
+    settings: &Settings,
 ) -> Result<Vec<Action>, Failure> {
     if body.is_empty() {
         return Err(Failure::new(400, "parse_exception", "request body is required"));
@@ -50,7 +58,7 @@ pub(crate) fn bulk(
         // Id-less shippers repeat one action line, so most need no second reading.
         let mut action = match actions.last().filter(|last| last.op != Op::Update) {
             Some(last) if line == previous_line => last.clone(),
-            _ => match Line::new(line, number, flavour).action(&defaults)? {
+            _ => match Line::new(line, number, settings).action(&defaults)? {
                 Some(action) => action,
                 None => continue,
             },
@@ -140,12 +148,12 @@ pub(super) fn read_update(action: &mut Action) -> Result<(), Failure> {
 struct Line<'a> {
     rest: &'a [u8],
     number: usize,
-    flavour: Flavour,
+    settings: &'a Settings,
 }
 
 impl<'a> Line<'a> {
-    fn new(line: &'a [u8], number: usize, flavour: Flavour) -> Self {
-        Self { rest: line.strip_prefix(BOM).unwrap_or(line), number, flavour }
+    fn new(line: &'a [u8], number: usize, settings: &'a Settings) -> Self {
+        Self { rest: line.strip_prefix(BOM).unwrap_or(line), number, settings }
     }
 
     /// `None` for a line with nothing on it but blanks and comments.
@@ -180,14 +188,16 @@ impl<'a> Line<'a> {
             seen.push(key);
         }
         // OpenSearch stops reading here, whatever follows.
-        if self.flavour == Flavour::Elasticsearch && !(self.eat(b'}') && self.peek().is_none()) {
+        if self.settings.flavour == Flavour::Elasticsearch
+            && !(self.eat(b'}') && self.peek().is_none())
+        {
             return Err(Failure::new(400, "parse_exception", "could not parse bulk request body"));
         }
         Ok(Some(action))
     }
 
     fn member(&mut self, key: &str, action: &mut Action) -> Result<(), Failure> {
-        let elastic = self.flavour == Flavour::Elasticsearch;
+        let elastic = self.settings.flavour == Flavour::Elasticsearch;
         match self.peek() {
             Some(b'{') if key == "_source" || (elastic && key == "dynamic_templates") => {
                 let mut values =
@@ -226,6 +236,9 @@ impl<'a> Line<'a> {
             "require_alias" => action.require_alias = value == "true",
             "version_type" => action.version_type = version_type(&value)?,
             "op_type" if action.op == Op::Index && value == "create" => action.op = Op::Create,
+            "_type" if self.settings.mapping_types => {
+                action.mapping_type = Some(Arc::from(&*value))
+            }
             "op_type" | "_source" => {}
             "require_data_stream" | "list_executed_pipelines" if elastic => {}
             _ => {

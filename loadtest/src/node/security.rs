@@ -28,6 +28,7 @@ enum Privilege {
     ViewIndex,
     Templates,
     ReadPipelines,
+    /// Policies, and the first index behind a rollover alias.
     Lifecycle,
     Everything,
 }
@@ -139,6 +140,7 @@ fn needed(request: &Request) -> (Privilege, &'static str) {
             },
         ),
         ["_ilm", ..] => (Privilege::Lifecycle, "cluster:admin/ilm/*"),
+        [_] if request.method == Method::PUT => (Privilege::Lifecycle, "indices:admin/create"),
         ["_resolve", ..] => (Privilege::ViewIndex, "indices:admin/resolve/index"),
         ["_data_stream", ..] if reads => (Privilege::ViewIndex, "indices:admin/data_stream/get"),
         [_, "_settings", ..] if reads => (Privilege::ViewIndex, "indices:monitor/settings/get"),

@@ -51,6 +51,8 @@ pub struct Settings {
     pub routing: Formula,
     /// What `_nodes/http` reports. A [`Node`](super::Node) sets it to where it listens.
     pub publish_address: SocketAddr,
+    /// Accepts `_type` in action lines and repeats it in items, as Elasticsearch 7 does.
+    pub mapping_types: bool,
     /// Demands the credentials of a [`Role`](super::Role).
     pub security: bool,
     /// Keeps every request for [`Model::requests`](super::Model::requests), without bound.
@@ -78,6 +80,7 @@ impl Default for Settings {
             default_shards: 1,
             routing: Formula::Scaled,
             publish_address: (Ipv4Addr::LOCALHOST, 9200).into(),
+            mapping_types: false,
             security: false,
             log_requests: false,
             log_writes: false,

@@ -87,7 +87,7 @@ impl Single {
             require_alias: request.param("require_alias").is_some_and(|value| value != "false"),
             source: if self.op == Op::Delete { Bytes::new() } else { body.clone() },
             span: 0..body.len(),
-            update: None,
+            ..Action::default()
         };
         if action.op == Op::Update {
             parse::read_update(&mut action)?;

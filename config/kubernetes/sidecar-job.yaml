@@ -1,0 +1,83 @@
+# A crawler with the proxy as its native sidecar, for Kubernetes 1.29 and later. The crawler writes
+# to http://127.0.0.1:9201 and holds no credentials. See docs/deploying.md.
+#
+#   kubectl create secret generic crawler-cluster --from-file=api-key --from-file=ca.crt
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: crawler
+spec:
+  backoffLimit: 2
+  template:
+    spec:
+      restartPolicy: Never
+      automountServiceAccountToken: false
+      # The sidecar is stopped after the crawler, out of the same period, and needs up to 25 s.
+      terminationGracePeriodSeconds: 60
+      securityContext:
+        fsGroup: 65532
+        seccompProfile:
+          type: RuntimeDefault
+      initContainers:
+        - name: bulkweir
+          image: bulkweir:0.1.0
+          # This makes it a sidecar: it runs beside the crawler, and the Job does not wait for it.
+          restartPolicy: Always
+          env:
+            - name: BULKWEIR_UPSTREAM
+              value: https://elasticsearch:9200
+            - name: BULKWEIR_CA_FILE
+              value: /etc/bulkweir/cluster/ca.crt
+            - name: BULKWEIR_API_KEY_FILE
+              value: /etc/bulkweir/cluster/api-key
+            - name: BULKWEIR_LEND_CREDENTIALS
+              value: "true"
+            # Only this pod may borrow the key.
+            - name: BULKWEIR_LISTEN
+              value: 127.0.0.1:9201
+            # The kubelet probes the pod's address, not its loopback.
+            - name: BULKWEIR_ADMIN
+              value: 0.0.0.0:9202
+            - name: BULKWEIR_MEMORY
+              value: 64MiB
+            - name: BULKWEIR_MAX_CONNECTIONS
+              value: "256"
+          ports:
+            - name: admin
+              containerPort: 9202
+          # The crawler starts once this has passed.
+          startupProbe:
+            httpGet:
+              path: /readyz
+              port: admin
+            periodSeconds: 1
+            failureThreshold: 30
+          resources:
+            requests:
+              cpu: 50m
+              memory: 128Mi
+            limits:
+              # The budget, 15 MiB beside it, and 100 KiB for each connection.
+              memory: 128Mi
+          securityContext:
+            runAsNonRoot: true
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+          volumeMounts:
+            - name: cluster
+              mountPath: /etc/bulkweir/cluster
+              readOnly: true
+      containers:
+        - name: crawler
+          image: my-crawler:1.0
+          env:
+            # Or however your crawler is told where to write.
+            - name: ELASTICSEARCH_URL
+              value: http://127.0.0.1:9201
+      volumes:
+        - name: cluster
+          secret:
+            secretName: crawler-cluster
+            defaultMode: 0440

@@ -3,10 +3,13 @@
 //! The library exists for the binary and its tests. Its interface is not promised.
 
 pub mod bulk;
+mod check;
 pub mod config;
 pub mod engine;
 mod ingest;
+mod keys;
 mod observe;
+mod reload;
 mod server;
 pub mod targets;
 mod upstream;
@@ -18,11 +21,14 @@ use std::time::Duration;
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
+pub use crate::check::check;
 use crate::config::Settings;
 use crate::ingest::Ingest;
+use crate::keys::{KeyError, Keys};
 use crate::observe::Exposition;
-use crate::server::{Admin, Listener, Proxy};
-use crate::upstream::{TlsError, Upstream};
+use crate::reload::{Reloader, Reloads};
+use crate::server::{Admin, Handshakes, Listener, Proxy};
+use crate::upstream::Upstream;
 
 /// A drain has three steps, which end well within Kubernetes' default grace period of 30 s.
 const DRAIN_HOLDS: Duration = Duration::from_secs(20);
@@ -35,19 +41,25 @@ pub enum StartError {
     #[error("cannot use the setting `{name}`, {address}: {cause}")]
     Bind { name: &'static str, address: SocketAddr, cause: std::io::Error },
     #[error(transparent)]
-    Tls(#[from] TlsError),
+    Keys(#[from] KeyError),
     #[error("cannot set up metrics: {0}")]
     Metrics(#[from] metrics_exporter_prometheus::BuildError),
 }
 
 /// Serves until `stop` is cancelled, then answers what was accepted and returns.
-pub async fn serve(settings: Settings, stop: CancellationToken) -> Result<(), StartError> {
+pub async fn serve(
+    settings: Settings,
+    reloads: Reloads,
+    stop: CancellationToken,
+) -> Result<(), StartError> {
     let exposition = Arc::new(Exposition::install()?);
-    let upstream = Arc::new(Upstream::new(&settings)?);
+    let (fingerprint, keys) = (Keys::fingerprint(&settings.keys), Keys::read(&settings)?);
+    let upstream = Arc::new(Upstream::new(&settings, &keys));
+    let handshakes = keys.listener.map(Handshakes::new);
     let (clients, listen) = bind("listen", settings.listen, settings.max_connections)?;
     let (operators, admin) = bind("admin", settings.admin, MAX_ADMIN_CONNECTIONS)?;
     let ingest = Ingest::start(&settings, upstream.clone());
-    let proxy = Proxy::new(&settings, ingest.clone(), upstream);
+    let proxy = Proxy::new(&settings, ingest.clone(), upstream.clone());
     let pages = Admin {
         ingest: ingest.clone(),
         exposition,
@@ -56,6 +68,14 @@ pub async fn serve(settings: Settings, stop: CancellationToken) -> Result<(), St
     };
     let nodes: Vec<_> = settings.nodes.iter().map(ToString::to_string).collect();
     info!(%listen, %admin, upstream = %nodes.join(","), "ready");
+    let reloader = Reloader {
+        settings: settings.into(),
+        fingerprint,
+        proxy: proxy.clone(),
+        upstream,
+        handshakes: handshakes.clone(),
+    };
+    tokio::spawn(reloader.run(reloads));
 
     let drain = async {
         stop.cancelled().await;
@@ -65,9 +85,9 @@ pub async fn serve(settings: Settings, stop: CancellationToken) -> Result<(), St
     };
     let never = CancellationToken::new();
     tokio::select! {
-        () = clients.serve(&stop, |peer| proxy.connect(peer)) => info!("drained"),
+        () = clients.serve(handshakes, &stop, |peer| proxy.connect(peer)) => info!("drained"),
         () = drain => warn!("closing the connections that are still busy"),
-        () = operators.serve(&never, |_| pages.clone()) => {}
+        () = operators.serve(None, &never, |_| pages.clone()) => {}
     }
     Ok(())
 }

@@ -2,10 +2,11 @@
 
 use std::process::ExitCode;
 
-use bulkweir::config::{Layer, Settings};
+use bulkweir::config::{ConfigError, Layer, Settings};
 use clap::Parser;
 use tokio::runtime;
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
 /// Each request makes hyper allocate a new read buffer, which the system allocator is slow at.
@@ -13,30 +14,48 @@ use tokio_util::sync::CancellationToken;
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// Merges bulk requests for Elasticsearch and OpenSearch, and answers truthfully
+///
+/// Each flag is also a variable, such as BULKWEIR_CA_FILE, and a key of the settings file, such as
+/// ca_file. Flags win over variables, and variables over the file.
 #[derive(Parser)]
 #[command(version)]
 enum Command {
-    /// Run the proxy
-    ///
-    /// Each flag is also a variable, such as BULKWEIR_CA_FILE, and a key of the settings file,
-    /// such as ca_file. Flags win over variables, and variables over the file.
+    /// Run the proxy. SIGHUP reloads its rules
     Serve(Layer),
+    /// Print the settings as they take effect, connect to the cluster, and say what was found
+    Check {
+        /// An index, alias or data stream to look up; may be repeated
+        #[arg(long = "index", value_name = "NAME")]
+        indices: Vec<String>,
+        #[command(flatten)]
+        flags: Layer,
+    },
 }
 
 fn main() -> ExitCode {
-    let Command::Serve(flags) = Command::parse();
-    let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
-    let variables = std::env::vars_os().map(|(name, value)| (text(name), text(value)));
-    let (error, code) = match Settings::load(flags, variables).map(serve) {
-        Ok(Ok(())) => return ExitCode::SUCCESS,
-        Ok(Err(error)) => (error, 1),
-        Err(error) => (error.into(), 2),
+    let result = match Command::parse() {
+        Command::Serve(flags) => serve(flags),
+        Command::Check { indices, flags } => check(flags, &indices),
     };
-    eprintln!("error: {error}");
-    ExitCode::from(code)
+    result.unwrap_or_else(|error| {
+        eprintln!("error: {error}");
+        ExitCode::from(if error.is::<ConfigError>() { 2 } else { 1 })
+    })
 }
 
-fn serve(settings: Settings) -> anyhow::Result<()> {
+fn load(flags: Layer) -> Result<Settings, ConfigError> {
+    let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
+    Settings::load(flags, std::env::vars_os().map(|(name, value)| (text(name), text(value))))
+}
+
+fn check(flags: Layer, indices: &[String]) -> anyhow::Result<ExitCode> {
+    let settings = load(flags)?;
+    let is_usable = run(1, bulkweir::check(&settings, indices, std::io::stdout()))?;
+    Ok(if is_usable { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+fn serve(flags: Layer) -> anyhow::Result<ExitCode> {
+    let settings = load(flags.clone())?;
     tracing_subscriber::fmt()
         .with_writer(std::io::stderr)
         .with_max_level(settings.log)
@@ -45,18 +64,7 @@ fn serve(settings: Settings) -> anyhow::Result<()> {
     if let Err(error) = rlimit::increase_nofile_limit(u64::MAX) {
         tracing::warn!("cannot raise the limit on open files: {error}");
     }
-    // One thread needs no work stealing, and wakes no other thread for each request.
-    let mut builder = match settings.threads {
-        1 => runtime::Builder::new_current_thread(),
-        _ => runtime::Builder::new_multi_thread(),
-    };
-    let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    let runtime = builder
-        .worker_threads(settings.threads)
-        .max_blocking_threads(cores + 2)
-        .enable_all()
-        .build()?;
-    let result = runtime.block_on(async {
+    run(settings.threads, async {
         let stop = CancellationToken::new();
         for kind in [SignalKind::terminate(), SignalKind::interrupt()] {
             let (mut signals, stop) = (signal(kind)?, stop.clone());
@@ -65,8 +73,26 @@ fn serve(settings: Settings) -> anyhow::Result<()> {
                 stop.cancel();
             });
         }
-        Ok(bulkweir::serve(settings, stop).await?)
-    });
+        let (mut hangups, (reload, reloads)) = (signal(SignalKind::hangup())?, mpsc::channel(1));
+        tokio::spawn(async move {
+            while hangups.recv().await.is_some() && reload.send(load(flags.clone())).await.is_ok() {
+            }
+        });
+        bulkweir::serve(settings, reloads, stop).await?;
+        Ok(ExitCode::SUCCESS)
+    })
+}
+
+fn run<T>(threads: usize, work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+    // One thread needs no work stealing, and wakes no other thread for each request.
+    let mut builder = match threads {
+        1 => runtime::Builder::new_current_thread(),
+        _ => runtime::Builder::new_multi_thread(),
+    };
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let runtime =
+        builder.worker_threads(threads).max_blocking_threads(cores + 2).enable_all().build()?;
+    let result = runtime.block_on(work);
     // A name look-up that hangs must not delay the exit.
     runtime.shutdown_background();
     result

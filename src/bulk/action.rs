@@ -53,6 +53,12 @@ pub enum Identity {
     Unnamed { at: u32, gap: Gap },
 }
 
+impl Identity {
+    pub(super) fn named(id: &str) -> Self {
+        Self::Named(FixedState::default().hash_one(id))
+    }
+}
+
 /// What stands where an id would go.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum Gap {
@@ -112,6 +118,20 @@ pub struct Actions {
 }
 
 impl Actions {
+    pub(super) fn of_one(action: Action, target: Target) -> Self {
+        let has_named = matches!(action.identity, Identity::Named(_));
+        let (list, targets) = (vec![action], vec![target]);
+        Self { list, targets, has_named, has_unnamed: !has_named, ..Self::default() }
+    }
+
+    /// The first action, for a body of `bytes` that is its source alone.
+    pub fn without_action_line(&self, bytes: usize) -> Self {
+        Self::of_one(
+            Action { start: 0, end: bytes as u32, ..self.list[0] },
+            self.targets[0].clone(),
+        )
+    }
+
     /// The same for the same targets in any order.
     pub fn targets_hash(&self) -> u64 {
         self.targets.iter().fold(0, |sum, target| sum.wrapping_add(target.key()))

@@ -64,15 +64,23 @@ impl Call {
         read_bulk(path, index, uri.query().unwrap_or(""))
             .map_or(Self::Unusual, |(endpoint, shape)| Self::Bulk(endpoint, shape))
     }
+}
 
-    /// Whether the call waits for a refresh, also where the rest of it is not understood.
-    pub fn waits_for_refresh(uri: &Uri) -> bool {
-        form_urlencoded::parse(uri.query().unwrap_or("").as_bytes())
-            .any(|(name, value)| name == "refresh" && value == "wait_for")
+impl Endpoint {
+    /// For a call that goes as it came, even if the rest of its URL is not understood.
+    pub(super) fn verbatim(path_and_query: &str) -> Self {
+        let query = path_and_query.split_once('?').map_or("", |(_, query)| query);
+        let pairs = || form_urlencoded::parse(query.as_bytes());
+        Self {
+            path_and_query: path_and_query.into(),
+            waits_for_refresh: pairs().any(|pair| pair == ("refresh".into(), "wait_for".into())),
+            has_timeout: pairs().any(|(name, _)| name == "timeout"),
+            ..Self::default()
+        }
     }
 }
 
-fn read_bulk(path: &str, index: Option<&str>, query: &str) -> Option<(Endpoint, Shape)> {
+pub(super) fn read_bulk(path: &str, index: Option<&str>, query: &str) -> Option<(Endpoint, Shape)> {
     let mut endpoint = Endpoint::default();
     let mut shape = Shape::default();
     let mut names = Vec::new();
@@ -111,7 +119,7 @@ fn read_bulk(path: &str, index: Option<&str>, query: &str) -> Option<(Endpoint, 
 }
 
 /// `None` for a stray `%` or bytes that are not UTF-8, which the cluster has to judge.
-fn decode(text: &str) -> Option<String> {
+pub(super) fn decode(text: &str) -> Option<String> {
     let is_escape = |rest: &str| rest.bytes().take(2).filter(u8::is_ascii_hexdigit).count() == 2;
     let decoded = percent_decode_str(text).decode_utf8().ok().map(Cow::into_owned);
     decoded.filter(|_| text.split('%').skip(1).all(is_escape))

@@ -70,7 +70,7 @@ impl Filter {
     /// an object with the other fields, and the items joined by commas.
     pub(super) fn apply(&self, fields: &[u8], items: &[u8]) -> Vec<u8> {
         const KEY: &[u8] = b"\"items\"";
-        let root = State { alive: self.first, is_included: !self.has_inclusions };
+        let root = self.root();
         let mut pass = Pass { filter: self, rest: fields, out: Vec::new() };
         if pass.value(root, 0) {
             pass.out.pop();
@@ -85,6 +85,15 @@ impl Filter {
         }
         pass.out.extend_from_slice(if pass.out.is_empty() { b"{}" } else { b"}" });
         pass.out
+    }
+
+    pub(super) fn apply_to_object(&self, json: &[u8]) -> Vec<u8> {
+        let mut pass = Pass { filter: self, rest: json, out: Vec::new() };
+        if pass.value(self.root(), 0) { pass.out } else { b"{}".into() }
+    }
+
+    fn root(&self) -> State {
+        State { alive: self.first, is_included: !self.has_inclusions }
     }
 
     /// The state inside the field `key`, which has its quotes. `None` if it is left out.

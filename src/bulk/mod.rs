@@ -3,6 +3,7 @@
 
 mod action;
 mod call;
+mod deflate;
 mod filter;
 mod inflate;
 mod metadata;
@@ -11,15 +12,18 @@ mod read;
 mod render;
 mod reply;
 mod route;
+mod single;
 mod write;
 
 pub use action::{Action, Actions, Effect, Gap, Identity, Op, Target};
 pub use call::{Call, Endpoint};
+pub use deflate::{WORTH_GZIP_BYTES, accepts_gzip, gzip};
 pub use filter::Filter;
 pub use inflate::{Encoding, InflateError, Inflated, Inflater};
 pub use metadata::Document;
 pub use read::{Unreadable, count_lines, first_target, read_actions};
 pub use render::{Shape, Summary, error_body, error_object, write_created, write_failed};
 pub use reply::{ErrorDetail, Item, Items, Reply, split_flawless};
-pub use route::{Digest, Harmless, Route, is_signed, remove_hop_by_hop};
+pub use route::{Digest, Harmless, Route, is_credential, is_signed, remove_hop_by_hop};
+pub use single::Single;
 pub use write::{BatchWriter, ID_LEN, Id};

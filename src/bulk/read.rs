@@ -1,9 +1,6 @@
 //! Finds the actions in a request's body.
 
-use std::hash::BuildHasher;
-
 use foldhash::HashMap;
-use foldhash::quality::FixedState;
 
 use super::action::{Action, Actions, Effect, Identity, Op, Target};
 use super::metadata::{ActionLine, LineId, read_action_line, read_update_body};
@@ -99,7 +96,7 @@ impl Reader<'_> {
         let identity = match line.id {
             LineId::Given(id) => {
                 self.actions.has_named = true;
-                Identity::Named(FixedState::default().hash_one(&*id))
+                Identity::named(&id)
             }
             LineId::Absent { at, gap } => {
                 self.actions.has_unnamed = true;

@@ -7,6 +7,7 @@ use serde_json::Value;
 use super::action::Op;
 use super::filter::Filter;
 use super::pretty::prettify;
+use super::reply::Item;
 
 /// The fields of a bulk reply beside its items.
 #[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
@@ -69,6 +70,21 @@ impl Shape {
                 filter.apply(&fields, items)
             }
         };
+        if self.pretty { prettify(&json) } else { json }
+    }
+
+    /// The reply of a single-document API is its item, less the op and the status.
+    pub fn render_single(&self, item: &Item) -> Vec<u8> {
+        let members = item.raw.get(1..item.raw.len() - 1).and_then(|it| it.split_once(':'));
+        let object = members.map_or("{}", |(_, object)| object.trim());
+        let mut json = match object.rsplit_once(",\"status\":") {
+            Some((before, after)) => [before, after.trim_start_matches(char::is_numeric)].concat(),
+            None => object.into(),
+        }
+        .into_bytes();
+        if let Some(filter) = &self.filter {
+            json = filter.apply_to_object(&json);
+        }
         if self.pretty { prettify(&json) } else { json }
     }
 

@@ -6,7 +6,11 @@ use http::header::{
 use http::request::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue, Method};
 
-use super::call::{Call, Endpoint};
+use super::call::Endpoint;
+
+const NDJSON: HeaderValue = HeaderValue::from_static("application/x-ndjson");
+const CREDENTIAL_WORDS: [&str; 8] =
+    ["auth", "cookie", "api-key", "apikey", "token", "security", "impersonate", "proxy-user"];
 
 /// Half of a BLAKE3 hash: for keys where a collision would lose or leak data.
 #[derive(Clone, Copy, Debug, Default, Eq, Hash, Ord, PartialEq, PartialOrd)]
@@ -38,24 +42,22 @@ pub struct Route {
     pub key: Digest,
     /// Covers the headers that may be credentials, and nothing else.
     pub credentials: Digest,
+    /// The request goes as it came, and the cluster's reply is relayed.
+    pub is_verbatim: bool,
 }
 
 impl Route {
     /// `None` if the body or the reply is in a format other than JSON.
     pub fn new(endpoint: Endpoint, received: &HeaderMap, harmless: &Harmless) -> Option<Self> {
-        let mut pairs: Vec<_> = received
-            .iter()
-            .filter(|(name, _)| !harmless.contains(name) && ![CONTENT_TYPE, ACCEPT].contains(name))
-            .collect();
-        pairs.sort_by_key(|(name, _)| name.as_str());
+        let pairs = harmless.others(received);
         let mut headers = HeaderMap::with_capacity(pairs.len() + 1);
         for (name, value) in pairs {
             headers.append(name, secret_copy(value)?);
         }
-        let credentials = Digest::of(header_bytes(&headers));
+        let credentials = harmless.credentials(received);
 
         let content_type = match media_type(only(received, &CONTENT_TYPE)??)? {
-            MediaType::Plain => HeaderValue::from_static("application/x-ndjson"),
+            MediaType::Plain => NDJSON,
             MediaType::Vendor(value) => value,
         };
         headers.insert(CONTENT_TYPE, content_type);
@@ -65,11 +67,42 @@ impl Route {
             headers.insert(ACCEPT, value);
         }
         let key = Digest::of(header_bytes(&headers).chain([endpoint.path_and_query.as_bytes()]));
-        Some(Self { method: Method::POST, endpoint, headers, key, credentials })
+        Some(Self { method: Method::POST, endpoint, headers, key, credentials, is_verbatim: false })
+    }
+
+    /// For the bulk that a single-document call joins. A delete comes without a content type, and
+    /// Elasticsearch wants one that asks for the same version as `Accept`.
+    pub fn for_single(
+        endpoint: Endpoint,
+        received: &HeaderMap,
+        harmless: &Harmless,
+    ) -> Option<Self> {
+        let mut headers = received.clone();
+        let accept = received.get(ACCEPT).and_then(media_type);
+        headers.entry(CONTENT_TYPE).or_insert(match accept {
+            Some(MediaType::Vendor(value)) => value,
+            _ => NDJSON,
+        });
+        Self::new(endpoint, &headers, harmless)
+    }
+
+    /// The route of a single-document call that had joined this one.
+    pub fn back_to_single(&self, method: Method, path_and_query: &str) -> Self {
+        let mut headers = self.headers.clone();
+        if headers.get(CONTENT_TYPE) == Some(&NDJSON) {
+            headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        }
+        Self {
+            method,
+            endpoint: Endpoint::verbatim(path_and_query),
+            headers,
+            is_verbatim: true,
+            ..*self
+        }
     }
 
     /// The route of a request that is forwarded as it came. It shares nothing, so it has no key.
-    pub fn verbatim(head: &Parts) -> Self {
+    pub fn verbatim(head: &Parts, credentials: Digest) -> Self {
         let mut headers = head.headers.clone();
         remove_hop_by_hop(&mut headers);
         if !is_signed(&headers) {
@@ -78,13 +111,10 @@ impl Route {
                 headers.remove(name);
             }
         }
-        let endpoint = Endpoint {
-            path_and_query: head.uri.path_and_query().map_or("/", |both| both.as_str()).into(),
-            waits_for_refresh: Call::waits_for_refresh(&head.uri),
-            ..Endpoint::default()
-        };
-        let (key, credentials) = Default::default();
-        Self { method: head.method.clone(), endpoint, headers, key, credentials }
+        let endpoint =
+            Endpoint::verbatim(head.uri.path_and_query().map_or("/", |both| both.as_str()));
+        let (method, key) = (head.method.clone(), Digest::default());
+        Self { method, endpoint, headers, key, credentials, is_verbatim: true }
     }
 
     /// The headers that make a look-up the client's own call.
@@ -96,8 +126,10 @@ impl Route {
     }
 }
 
-fn header_bytes(headers: &HeaderMap) -> impl Iterator<Item = &[u8]> {
-    headers.iter().flat_map(|(name, value)| [name.as_str().as_bytes(), value.as_bytes()])
+fn header_bytes<'a>(
+    headers: impl IntoIterator<Item = (&'a HeaderName, &'a HeaderValue)>,
+) -> impl Iterator<Item = &'a [u8]> {
+    headers.into_iter().flat_map(|(name, value)| [name.as_str().as_bytes(), value.as_bytes()])
 }
 
 /// A received value is a slice of the connection's read buffer, and would keep all of it alive.
@@ -137,6 +169,11 @@ pub fn is_signed(headers: &HeaderMap) -> bool {
     headers.get(AUTHORIZATION).is_some_and(|value| value.as_bytes().starts_with(b"AWS4-"))
 }
 
+/// Whether a header's name suggests that it says who is calling.
+pub fn is_credential(name: &HeaderName) -> bool {
+    CREDENTIAL_WORDS.iter().any(|word| name.as_str().contains(word))
+}
+
 const HOP_BY_HOP: [&str; 6] =
     ["connection", "keep-alive", "proxy-connection", "te", "transfer-encoding", "upgrade"];
 
@@ -149,12 +186,25 @@ pub fn remove_hop_by_hop(headers: &mut HeaderMap) {
 }
 
 /// The request headers that cannot change what the cluster does with a write.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Harmless {
     pub configured: Vec<HeaderName>,
 }
 
 impl Harmless {
+    /// Covers every header that may be a credential.
+    pub fn credentials(&self, headers: &HeaderMap) -> Digest {
+        Digest::of(header_bytes(self.others(headers)))
+    }
+
+    /// The headers that are neither harmless nor media types, by name.
+    fn others<'a>(&self, headers: &'a HeaderMap) -> Vec<(&'a HeaderName, &'a HeaderValue)> {
+        let matters = |name| !self.contains(name) && ![CONTENT_TYPE, ACCEPT].contains(name);
+        let mut pairs: Vec<_> = headers.iter().filter(|(name, _)| matters(name)).collect();
+        pairs.sort_by_key(|(name, _)| name.as_str());
+        pairs
+    }
+
     pub fn contains(&self, name: &HeaderName) -> bool {
         let is_built_in = matches!(
             name.as_str(),

@@ -6,12 +6,15 @@ use clap::{Args, CommandFactory, Parser};
 use serde::Deserialize;
 
 use super::ConfigError;
+use super::keys::Hidden;
 use super::rules::{IndexRule, ProfileRule, ShareRule};
-use super::values::{Address, Count, Header, Level, Pattern, Size, Span, one_or_many};
+use super::values::{
+    Address, Count, Header, HostPort, Level, Pattern, Size, Span, Switch, one_or_many,
+};
 
 const PREFIX: &str = "BULKWEIR_";
 
-#[derive(Args, Debug, Default, Deserialize)]
+#[derive(Args, Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Layer {
     /// A TOML file of settings
@@ -31,6 +34,46 @@ pub struct Layer {
     /// PEM certificates to trust for the cluster, instead of the system's
     #[arg(long, value_name = "FILE")]
     pub ca_file: Option<PathBuf>,
+    /// A PEM certificate that the proxy shows to the cluster
+    #[arg(long, value_name = "FILE")]
+    pub upstream_cert_file: Option<PathBuf>,
+    /// The PEM key of that certificate
+    #[arg(long, value_name = "FILE")]
+    pub upstream_key_file: Option<PathBuf>,
+    /// Compress batches and their replies between the proxy and the cluster [default: false]
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
+    pub upstream_gzip: Option<Switch>,
+    /// A PEM certificate chain; with it, clients connect over HTTPS
+    #[arg(long, value_name = "FILE")]
+    pub tls_cert_file: Option<PathBuf>,
+    /// The PEM key of that certificate
+    #[arg(long, value_name = "FILE")]
+    pub tls_key_file: Option<PathBuf>,
+    /// PEM certificates, one of which must have signed each client's
+    #[arg(long, value_name = "FILE")]
+    pub tls_client_ca_file: Option<PathBuf>,
+    /// The proxy's own user, for look-ups
+    #[arg(long, value_name = "NAME")]
+    pub username: Option<String>,
+    /// Holds that user's password; or set BULKWEIR_PASSWORD
+    #[arg(long, value_name = "FILE")]
+    pub password_file: Option<PathBuf>,
+    /// Holds the proxy's own API key, instead of a user; or set BULKWEIR_API_KEY
+    #[arg(long, value_name = "FILE")]
+    pub api_key_file: Option<PathBuf>,
+    // Only the environment has these: flags show in the list of processes.
+    #[arg(skip)]
+    #[serde(skip)]
+    pub password: Option<Hidden>,
+    #[arg(skip)]
+    #[serde(skip)]
+    pub api_key: Option<Hidden>,
+    /// Make the calls of clients that send no credentials with the proxy's own [default: false]
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
+    pub lend_credentials: Option<Switch>,
+    /// The address that sniffing clients are given [default: the one that they called]
+    #[arg(long, value_name = "HOST:PORT")]
+    pub advertise: Option<HostPort>,
     /// The budget for everything that the proxy holds [default: 256MiB]
     #[arg(long, value_name = "SIZE")]
     pub memory: Option<Size>,
@@ -79,12 +122,27 @@ struct Flags {
 }
 
 impl Layer {
+    pub(super) const PASSWORD: &str = "BULKWEIR_PASSWORD";
+    pub(super) const API_KEY: &str = "BULKWEIR_API_KEY";
+
     pub fn from_file(path: &Path) -> Result<Self, ConfigError> {
         let failure = |cause: String| ConfigError::File { path: path.into(), cause };
         let text = std::fs::read_to_string(path).map_err(|error| failure(error.to_string()))?;
         let mut layer: Self =
             toml::from_str(&text).map_err(|error| failure(describe(&text, &error)))?;
-        layer.ca_file = layer.ca_file.map(|file| path.parent().unwrap_or(path).join(file));
+        let files = [
+            &mut layer.ca_file,
+            &mut layer.upstream_cert_file,
+            &mut layer.upstream_key_file,
+            &mut layer.tls_cert_file,
+            &mut layer.tls_key_file,
+            &mut layer.tls_client_ca_file,
+            &mut layer.password_file,
+            &mut layer.api_key_file,
+        ];
+        for file in files.into_iter().flatten() {
+            *file = path.parent().unwrap_or(path).join(&file);
+        }
         Ok(layer)
     }
 
@@ -101,9 +159,14 @@ impl Layer {
             if !name.starts_with(PREFIX) || value.is_empty() || is_service_link(&name) {
                 continue;
             }
+            if let Some(secret) = layer.secret(&name) {
+                *secret = Some(Hidden(value));
+                continue;
+            }
             let failure = |cause| ConfigError::Variable { name: name.clone(), cause };
             let flag = flags().find(|flag| variable_for(flag) == name).ok_or_else(|| {
-                let known: Vec<_> = flags().map(variable_for).collect();
+                let secrets = [Self::PASSWORD, Self::API_KEY].map(String::from);
+                let known: Vec<_> = flags().map(variable_for).chain(secrets).collect();
                 failure(format!("not a setting; expected one of {}", known.join(", ")))
             })?;
             let parsed = Flags::try_parse_from(["bulkweir", &format!("--{flag}={value}")]);
@@ -115,6 +178,14 @@ impl Layer {
         Ok(layer)
     }
 
+    fn secret(&mut self, variable: &str) -> Option<&mut Option<Hidden>> {
+        match variable {
+            Self::PASSWORD => Some(&mut self.password),
+            Self::API_KEY => Some(&mut self.api_key),
+            _ => None,
+        }
+    }
+
     pub fn over(self, lower: Self) -> Self {
         Self {
             config: self.config.or(lower.config),
@@ -122,6 +193,19 @@ impl Layer {
             admin: self.admin.or(lower.admin),
             upstream: self.upstream.or(lower.upstream),
             ca_file: self.ca_file.or(lower.ca_file),
+            upstream_cert_file: self.upstream_cert_file.or(lower.upstream_cert_file),
+            upstream_key_file: self.upstream_key_file.or(lower.upstream_key_file),
+            upstream_gzip: self.upstream_gzip.or(lower.upstream_gzip),
+            tls_cert_file: self.tls_cert_file.or(lower.tls_cert_file),
+            tls_key_file: self.tls_key_file.or(lower.tls_key_file),
+            tls_client_ca_file: self.tls_client_ca_file.or(lower.tls_client_ca_file),
+            username: self.username.or(lower.username),
+            password_file: self.password_file.or(lower.password_file),
+            api_key_file: self.api_key_file.or(lower.api_key_file),
+            password: self.password.or(lower.password),
+            api_key: self.api_key.or(lower.api_key),
+            lend_credentials: self.lend_credentials.or(lower.lend_credentials),
+            advertise: self.advertise.or(lower.advertise),
             memory: self.memory.or(lower.memory),
             steer: self.steer.or(lower.steer),
             harmless_header: self.harmless_header.or(lower.harmless_header),

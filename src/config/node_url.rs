@@ -20,7 +20,7 @@ impl NodeUrl {
     pub(super) fn parse_all(texts: &[String]) -> Result<Vec<Self>, ConfigError> {
         // Checked before any text is quoted: a comma in a password splits its URL in two.
         if texts.iter().any(|text| text.contains('@')) {
-            let cause = "expected a URL without credentials: each client's own are forwarded";
+            let cause = "expected a URL without credentials: each client's own are forwarded, and the proxy's go into `username`";
             return Err(ConfigError::Value { name: "upstream", cause: cause.into() });
         }
         texts.iter().map(|text| Self::parse(text)).collect()

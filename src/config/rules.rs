@@ -1,16 +1,48 @@
 //! Settings that apply by pattern: to indices, to clients and to kinds of client. The first match wins.
 
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use http::StatusCode;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use wildmatch::WildMatchPattern;
 
-use super::values::{Count, Pattern, Refusal, Span};
-use crate::bulk::{Actions, Target};
+use super::Layer;
+use super::values::{Count, Header, Pattern, Refusal, Span};
+use crate::bulk::{Actions, Harmless, Target};
 use crate::engine::{Cap, Profile, Share};
 
-#[derive(Clone, Copy, Debug, Default, Deserialize, Eq, PartialEq)]
+/// The settings that a reload changes.
+#[derive(Debug, Serialize)]
+pub struct Rules {
+    steer: Vec<Pattern>,
+    harmless_header: Vec<Header>,
+    #[serde(skip)]
+    pub harmless: Harmless,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    index: Vec<IndexRule>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    profile: Vec<ProfileRule>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    share: Vec<ShareRule>,
+}
+
+impl Rules {
+    pub(super) fn new(layer: Layer) -> Self {
+        let harmless_header = layer.harmless_header.unwrap_or_default();
+        let configured = harmless_header.iter().map(|name| name.0.clone()).collect();
+        Self {
+            steer: layer.steer.unwrap_or_default(),
+            harmless_header,
+            harmless: Harmless { configured },
+            index: layer.index,
+            profile: layer.profile,
+            share: layer.share,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Ids {
     /// Where a look-up shows that it is safe.
@@ -20,31 +52,25 @@ pub enum Ids {
     Never,
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub struct IndexRule {
     pattern: Pattern,
     ids: Ids,
 }
 
-#[derive(Clone, Debug, Default)]
-pub struct IndexRules {
-    pub(super) rules: Vec<IndexRule>,
-    pub(super) steered: Vec<Pattern>,
-}
-
-impl IndexRules {
+impl Rules {
     pub fn ids(&self, target: &str) -> Ids {
-        let rule = self.rules.iter().find(|rule| rule.pattern.0.matches(target));
+        let rule = self.index.iter().find(|rule| rule.pattern.0.matches(target));
         rule.map(|rule| rule.ids).unwrap_or_default()
     }
 
     pub fn is_steered(&self, target: &str) -> bool {
-        self.steered.iter().any(|pattern| pattern.0.matches(target))
+        self.steer.iter().any(|pattern| pattern.0.matches(target))
     }
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub struct ShareRule {
     client: Option<Pattern>,
@@ -54,11 +80,8 @@ pub struct ShareRule {
     rate: Option<Count>,
 }
 
-#[derive(Clone, Debug)]
-pub struct Shares(pub(super) Vec<ShareRule>);
-
-impl Shares {
-    pub fn of(&self, client: &str, actions: &Actions) -> Share {
+impl Rules {
+    pub fn share(&self, client: &str, actions: &Actions) -> Share {
         let matches = |pattern: &Option<Pattern>, name: &str| {
             pattern.as_ref().is_none_or(|it| it.0.matches(name))
         };
@@ -73,12 +96,13 @@ impl Shares {
                 cap: rule.rate.as_ref().map(|rate| Cap { rule: number, cost: cost(rate) }),
             })
         };
-        let mut rules = self.0.iter().enumerate().filter(|(_, rule)| matches(&rule.client, client));
+        let mut rules =
+            self.share.iter().enumerate().filter(|(_, rule)| matches(&rule.client, client));
         rules.find_map(apply).unwrap_or_default()
     }
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub struct ProfileRule {
     user_agent: Pattern,
@@ -116,27 +140,21 @@ const BUILT_IN: [(&str, u64, StatusCode, bool); 18] = [
     ("opensearch-go/*", 25, UNAVAILABLE, DROPS_ITEMS),
 ];
 
-#[derive(Clone, Debug)]
-pub struct Profiles {
-    own: Vec<ProfileRule>,
-    built_in: Vec<(Pattern, Profile)>,
-}
+static PROFILES: LazyLock<Vec<(Pattern, Profile)>> = LazyLock::new(|| {
+    let profiles = BUILT_IN.map(|(user_agent, seconds, refusal, drops_item_errors)| {
+        let profile = Profile { hold: Duration::from_secs(seconds), refusal, drops_item_errors };
+        (Pattern(WildMatchPattern::new_case_insensitive(user_agent)), profile)
+    });
+    profiles.into()
+});
 
-impl Profiles {
-    pub(super) fn new(own: Vec<ProfileRule>) -> Self {
-        let built_in = BUILT_IN.map(|(user_agent, seconds, refusal, drops_item_errors)| {
-            let profile =
-                Profile { hold: Duration::from_secs(seconds), refusal, drops_item_errors };
-            (Pattern(WildMatchPattern::new_case_insensitive(user_agent)), profile)
-        });
-        Self { own, built_in: built_in.into() }
-    }
-
+impl Rules {
     /// What the user's rule leaves out comes from the built-in profile.
-    pub fn of(&self, user_agent: &str) -> Profile {
-        let built_in = self.built_in.iter().find(|(pattern, _)| pattern.0.matches(user_agent));
+    pub fn profile(&self, user_agent: &str) -> Profile {
+        let built_in = PROFILES.iter().find(|(pattern, _)| pattern.0.matches(user_agent));
         let base = built_in.map(|(_, profile)| *profile).unwrap_or_default();
-        let Some(rule) = self.own.iter().find(|rule| rule.user_agent.0.matches(user_agent)) else {
+        let Some(rule) = self.profile.iter().find(|rule| rule.user_agent.0.matches(user_agent))
+        else {
             return base;
         };
         Profile {

@@ -5,14 +5,15 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use http::HeaderName;
-use serde::{Deserialize, Deserializer};
+use http::uri::Authority;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use tracing::level_filters::LevelFilter;
 use wildmatch::WildMatchPattern;
 
 /// Declares a value that is read the same way from a flag, a variable and the file.
 macro_rules! value {
-    ($name:ident($inner:ty), $allowed:literal, $parse:expr) => {
-        #[derive(Clone, Debug)]
+    ($name:ident($inner:ty) $(: $copy:ident)?, $allowed:literal, $parse:expr) => {
+        #[derive(Clone, Debug $(, $copy)?)]
         pub struct $name(pub $inner);
 
         impl FromStr for $name {
@@ -36,10 +37,10 @@ macro_rules! value {
     };
 }
 
-value!(Address(SocketAddr), "a host and a port, such as 127.0.0.1:9201", |text| {
+value!(Address(SocketAddr): Copy, "a host and a port, such as 127.0.0.1:9201", |text| {
     text.to_socket_addrs().ok()?.min_by_key(SocketAddr::is_ipv6)
 });
-value!(Size(usize), "a size with its unit, such as 512KiB, 256MiB or 1GiB", |text| {
+value!(Size(usize): Copy, "a size with its unit, such as 512KiB, 256MiB or 1GiB", |text| {
     // A bare number may be meant as documents.
     text.parse::<bytesize::ByteSize>()
         .ok()
@@ -49,14 +50,14 @@ value!(Size(usize), "a size with its unit, such as 512KiB, 256MiB or 1GiB", |tex
         .ok()
 });
 value!(
-    Span(Duration),
+    Span(Duration): Copy,
     "a time of at most a day, with its unit, such as 500ms, 25s or 10m",
     |text| { humantime::parse_duration(text).ok().filter(|span| span.as_secs() <= 24 * 60 * 60) }
 );
-value!(Count(usize), "a whole number from 1 to 1000000", |text| {
+value!(Count(usize): Copy, "a whole number from 1 to 1000000", |text| {
     text.parse().ok().filter(|count| (1..=1_000_000).contains(count))
 });
-value!(Level(LevelFilter), "off, error, warn, info or debug", |text| {
+value!(Level(LevelFilter): Copy, "off, error, warn, info or debug", |text| {
     let names = ["off", "error", "warn", "info", "debug"];
     text.parse().ok().filter(|_| names.iter().any(|name| text.eq_ignore_ascii_case(name)))
 });
@@ -69,9 +70,33 @@ value!(
             .then(|| WildMatchPattern::new_case_insensitive(text))
     }
 );
-value!(Refusal(http::StatusCode), "429 or 503", |text| {
+value!(Switch(bool): Copy, "true or false", |text| text.to_lowercase().parse().ok());
+value!(HostPort(Authority), "a host and a port, such as bulkweir.example:9201", |text| {
+    text.parse().ok().filter(|it: &Authority| it.port().is_some() && !text.contains('@'))
+});
+value!(Refusal(http::StatusCode): Copy, "429 or 503", |text| {
     text.parse().ok().filter(|_| matches!(text, "429" | "503"))
 });
+
+/// Declares how a value in a rule is written back.
+macro_rules! shown {
+    ($($name:ident: $show:expr;)*) => {$(
+        impl Serialize for $name {
+            fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+                let show: fn(&Self) -> toml::Value = $show;
+                show(self).serialize(out)
+            }
+        }
+    )*};
+}
+
+shown! {
+    Count: |count| (count.0 as i64).into();
+    Header: |name| name.0.as_str().into();
+    Pattern: |pattern| pattern.0.pattern().into();
+    Refusal: |status| i64::from(status.0.as_u16()).into();
+    Span: |span| humantime::format_duration(span.0).to_string().into();
+}
 
 /// Lets the file have `key = "a"` as well as `key = ["a", "b"]`.
 pub fn one_or_many<'de, D, T>(input: D) -> Result<Option<Vec<T>>, D::Error>

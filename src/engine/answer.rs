@@ -8,7 +8,7 @@ use http::HeaderMap;
 use super::failure::Failure;
 use super::payload::Payload;
 use super::progress::{Ending, Progress};
-use crate::bulk::{Action, Identity, Reply, Summary};
+use crate::bulk::{Action, Identity, Item, Reply, Summary};
 
 pub(super) enum Outcome {
     AllStored {
@@ -24,6 +24,27 @@ pub(super) enum Outcome {
     Relayed(Arc<Reply>),
     Refused(Failure),
     Unknown(Failure),
+}
+
+impl Outcome {
+    /// A single-document API words its errors in a way that cannot be told from a bulk's, apart
+    /// from a version conflict. Where nothing was written, the original call can fetch them.
+    pub(super) fn lacks_original_error(
+        &self,
+        payload: &Payload,
+        progress: Option<&Progress>,
+    ) -> bool {
+        if payload.original.is_none() || !payload.borrowed.is_empty() {
+            return false;
+        }
+        match (self, progress.and_then(|progress| progress.standings[0].ending.as_ref())) {
+            (Self::Relayed(_), _) => true,
+            (Self::Itemised { .. }, Some((Ending::Refused, item))) => {
+                Item::read_first(item).is_some_and(|item| item.status != 409)
+            }
+            _ => false,
+        }
+    }
 }
 
 pub struct Answer {
@@ -94,7 +115,9 @@ impl Answer {
         let actions = self.payload.actions.list.len();
         match (&self.outcome, &self.progress) {
             (Outcome::AllStored { .. }, _) => count(Ending::Stored, actions),
-            (Outcome::Relayed(_), _) => count(Ending::Refused, actions),
+            (Outcome::Relayed(_), _) if !self.payload.is_opaque() => {
+                count(Ending::Refused, actions)
+            }
             (_, None) => count(Ending::NotWritten, actions),
             (_, Some(progress)) => {
                 for standing in &progress.standings {
@@ -123,6 +146,9 @@ pub(super) fn give_up(payload: &Payload, progress: Option<&Progress>, why: &str)
             && payload.actions.list.iter().enumerate().all(is_harmless_to_resend));
     if refuses_whole {
         return Outcome::Refused(progress.setbacks.values().next().cloned().unwrap_or(own));
+    }
+    if payload.is_opaque() {
+        return Outcome::Unknown(Failure::unknown(progress.setbacks.values().next()));
     }
     Outcome::Itemised { open: Some(own) }
 }

@@ -82,22 +82,13 @@ impl Batch {
         only.len() == only.payload.actions.list.len() && only.picks().all(|pick| !pick.with_id)
     }
 
-    pub(super) fn encoded_bytes(&self) -> usize {
-        if self.is_as_received() {
-            return self.excerpts[0].payload.body.len();
-        }
-        self.excerpts.iter().map(Excerpt::encoded_bytes).sum()
-    }
-
     pub fn body(&self) -> BatchBody {
-        let remaining_bytes = self.encoded_bytes();
-        let mut writer = BatchWriter::new(remaining_bytes);
-        let mut excerpt = 0;
         if self.is_as_received() {
-            writer.share(self.excerpts[0].payload.body.clone());
-            excerpt = 1;
+            return self.excerpts[0].payload.body.clone().into();
         }
-        BatchBody { excerpts: self.excerpts.clone(), writer, excerpt, nth: 0, remaining_bytes }
+        let remaining_bytes = self.excerpts.iter().map(Excerpt::encoded_bytes).sum();
+        let writer = BatchWriter::new(remaining_bytes);
+        BatchBody { excerpts: self.excerpts.clone(), writer, excerpt: 0, nth: 0, remaining_bytes }
     }
 }
 
@@ -108,6 +99,14 @@ pub struct BatchBody {
     excerpt: usize,
     nth: usize,
     remaining_bytes: usize,
+}
+
+impl From<Bytes> for BatchBody {
+    fn from(whole: Bytes) -> Self {
+        let (mut writer, remaining_bytes) = (BatchWriter::new(0), whole.len());
+        writer.share(whole);
+        Self { excerpts: Arc::default(), writer, excerpt: 0, nth: 0, remaining_bytes }
+    }
 }
 
 impl BatchBody {

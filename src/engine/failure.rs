@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use crate::bulk::{ErrorDetail, error_object};
 
+pub const UNKNOWN_OUTCOME: &str = "bulkweir_unknown_outcome_exception";
 const UNKNOWN_REASON: &str =
     "the write may have happened: the cluster did not confirm or refuse it";
 const BRIEF_REASON_CHARS: usize = 120;
@@ -36,6 +37,6 @@ impl Failure {
     }
 
     pub(super) fn unknown(cause: Option<&Self>) -> Self {
-        Self::own(500, "bulkweir_unknown_outcome_exception", UNKNOWN_REASON, cause)
+        Self::own(500, UNKNOWN_OUTCOME, UNKNOWN_REASON, cause)
     }
 }

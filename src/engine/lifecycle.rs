@@ -167,6 +167,11 @@ impl<W> Engine<W> {
             {
                 self.offenders.strike(now, &request.payload);
             }
+            if outcome.lacks_original_error(&request.payload, request.progress.as_deref())
+                && let Some(original) = request.payload.to_original()
+            {
+                return self.start_over_alone(id, original);
+            }
             return self.answer(now, id, outcome);
         }
         let setback = request.progress.as_ref().and_then(|it| Some((it.pressure?, it.failures)));
@@ -185,6 +190,17 @@ impl<W> Engine<W> {
                 self.pause(id, until.max(may_land_until.unwrap_or(now)));
             }
         }
+    }
+
+    /// The request keeps its place in the order of its documents.
+    fn start_over_alone(&mut self, id: RequestId, payload: Payload) {
+        let request = &mut self.requests[id];
+        self.queue.discharge(request.lane, &request.payload);
+        request.turn = self.queue.take_turn(&payload);
+        request.lane = LaneKey::Alone(request.turn);
+        self.queue.enrol(request.lane);
+        (request.payload, request.progress) = (Arc::new(payload), None);
+        self.line_up(id);
     }
 
     /// Puts a request into its lane's queue, unless it has to wait for a document.

@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 use foldhash::quality::FixedState;
-use http::{HeaderName, HeaderValue};
+use http::{HeaderName, HeaderValue, Method};
 
 use super::caps::Share;
 use super::client::Client;
@@ -17,18 +17,27 @@ pub struct Payload {
     pub route: Arc<Route>,
     /// Owns the request's memory permit, which so lasts exactly as long as the bytes do.
     pub body: Bytes,
-    /// Empty for an opaque request: one that is forwarded without being understood.
+    /// An opaque bulk has none, and an opaque single-document call has one, which spans its body.
     pub actions: Actions,
     /// One for each target. Empty if no action is to get an id.
     pub protections: Vec<Protection>,
     pub share: Share,
     /// Sent along when no other request shares the batch.
     pub tracing_headers: Vec<(HeaderName, HeaderValue)>,
+    /// For a single-document call that has been put as a bulk.
+    pub original: Option<Original>,
     /// Ids that an earlier send of the same actions used, sorted by position.
     pub(super) borrowed: Vec<(usize, Id)>,
     /// Set at the first send. From then on an id never changes.
     pub(super) minted: OnceLock<Minted>,
     fingerprints: OnceLock<Vec<Digest>>,
+}
+
+pub struct Original {
+    pub method: Method,
+    pub path_and_query: Box<str>,
+    /// Where its body starts in the bulk's.
+    pub source_start: usize,
 }
 
 pub(super) struct Minted {
@@ -49,14 +58,30 @@ impl Payload {
             protections: Vec::new(),
             share: Share::default(),
             tracing_headers: Vec::new(),
+            original: None,
             borrowed: Vec::new(),
             minted: OnceLock::new(),
             fingerprints: OnceLock::new(),
         }
     }
 
+    /// Such a request is forwarded as it came, and gets the cluster's reply as it comes.
     pub fn is_opaque(&self) -> bool {
-        self.actions.list.is_empty()
+        self.route.is_verbatim
+    }
+
+    /// The single-document call as its client made it.
+    pub(super) fn to_original(&self) -> Option<Self> {
+        let Original { method, path_and_query, source_start } = self.original.as_ref()?;
+        let route = self.route.back_to_single(method.clone(), path_and_query);
+        let body = self.body.slice(*source_start..(self.body.len() - 1).max(*source_start));
+        let actions = self.actions.without_action_line(body.len());
+        let (share, tracing_headers) = (self.share, self.tracing_headers.clone());
+        Some(Self {
+            share,
+            tracing_headers,
+            ..Self::new(self.client.clone(), route.into(), body, actions)
+        })
     }
 
     /// Such a request is never merged, and its actions get no ids.

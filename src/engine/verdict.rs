@@ -99,6 +99,26 @@ pub(super) fn judge_whole(reply: &Reply, sent_bytes: usize) -> Verdict {
     }
 }
 
+/// For any reply to a single-document call that went alone.
+pub(super) fn judge_single(reply: &Reply, has_timeout: bool) -> Verdict {
+    let says = |text: &[u8]| memchr::memmem::find(&reply.body, text).is_some();
+    let error = (!reply.status.is_success()).then(|| reply.error()).flatten();
+    let is_from_pipeline = reply.headers.contains_key("processor_type")
+        || error.and_then(ErrorDetail::read).is_some_and(|error| error.is(&PIPELINE_FAILURES));
+    match reply.status.as_u16() {
+        200..300 => Verdict::Stored,
+        404 if error.is_none() && says(b"\"not_found\"") => Verdict::Stored,
+        500.. if is_from_pipeline => Verdict::Refused,
+        _ => match judge_whole(reply, 0) {
+            Verdict::Suspect => Verdict::Refused,
+            Verdict::NotWritten(Pressure::Unavailable) if has_timeout && error.is_some() => {
+                Verdict::Refused
+            }
+            verdict => verdict,
+        },
+    }
+}
+
 fn judge_rejection(error: &ErrorDetail) -> Verdict {
     if error.says("Request contains an operation of size") {
         return Verdict::TooLarge;

@@ -1,6 +1,7 @@
 //! The tokio driver: feeds the engine, and carries out what it decides.
 
 mod catalog;
+mod compression;
 mod memory;
 
 use std::sync::Arc;
@@ -11,6 +12,7 @@ use tokio::sync::{Notify, oneshot};
 use tokio_util::sync::CancellationToken;
 
 use self::catalog::Catalog;
+pub use self::compression::GZIP_WORK;
 pub use self::memory::{Memory, Permit};
 use crate::config::Settings;
 use crate::engine::{Answer, Batch, Delivery, Doubt, Engine, Epoch, Payload, RequestId, Snapshot};
@@ -30,6 +32,7 @@ pub struct Ingest {
     /// Ends the attempts that are under way, at the end of a drain.
     abandon: CancellationToken,
     upstream: Arc<Upstream>,
+    compresses: bool,
     log: BatchLog,
     pub catalog: Arc<Catalog>,
     pub memory: Memory,
@@ -54,8 +57,9 @@ impl Ingest {
             }),
             timer_moved: Notify::new(),
             abandon: CancellationToken::new(),
-            catalog: Catalog::new(settings.indices.clone(), upstream.clone()),
+            catalog: Catalog::new(settings.rules.clone(), upstream.clone()),
             upstream,
+            compresses: settings.upstream_gzip,
             log: BatchLog::new(),
             memory: Memory::new(settings.request_memory),
         });
@@ -139,7 +143,7 @@ impl Ingest {
 
     async fn attempt(self: Arc<Self>, batch: Batch) {
         let started = Instant::now();
-        let delivery = self.abandon.run_until_cancelled(self.upstream.deliver(&batch)).await;
+        let delivery = self.abandon.run_until_cancelled(self.deliver(&batch)).await;
         let mut delivery = delivery.unwrap_or_else(|| {
             Delivery::MaybeSent(
                 Doubt::StillRunning,

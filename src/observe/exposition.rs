@@ -52,11 +52,12 @@ impl Exposition {
             "bulkweir_turned_away_total",
             "Bulk requests refused before they were read whole"
         );
-        describe_counter!("bulkweir_forwarded_total", "Calls other than bulk requests");
+        describe_counter!("bulkweir_forwarded_total", "Calls that write no documents");
         describe_counter!(
             "bulkweir_rollover_repeats_total",
             "Repeats that a rollover may have turned into second copies"
         );
+        describe_counter!("bulkweir_reloads_total", "Reloads of rules or keys, by outcome");
         describe_gauge!("bulkweir_node_up", "0 while a node is ejected");
         describe_gauge!("bulkweir_connections", "Open connections from clients");
         let upkeep = handle.clone();

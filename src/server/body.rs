@@ -1,10 +1,15 @@
 //! The body of a reply to a client.
 
+use std::convert::Infallible;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
+use http::Response;
 use hyper::body::{Frame, Incoming, SizeHint};
+
+/// Boxed, so that an idle connection does not carry the room for a request's state.
+pub type Responding = Pin<Box<dyn Future<Output = Result<Response<Body>, Infallible>> + Send>>;
 
 pub enum Body {
     /// Sent in turn, with a Content-Length, which Fluent Bit needs.

@@ -1,4 +1,4 @@
-//! Who is making a bulk request, and where it leads.
+//! Who is making a write, and where it leads.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -10,8 +10,10 @@ use http::request::Parts;
 use http::{HeaderMap, HeaderName};
 
 use super::Proxy;
-use crate::bulk::{Call, Route, Shape, is_signed};
+use crate::bulk::{Call, Digest, Route, Shape, Single, is_signed};
+use crate::config::Rules;
 use crate::engine::Client;
+use crate::observe::Splits;
 
 const CLIENT_HEADER: HeaderName = HeaderName::from_static("x-bulkweir-client");
 const MAX_NAME_CHARS: usize = 200;
@@ -21,6 +23,8 @@ pub(super) struct Caller {
     /// `None` if the request has to be forwarded as it came, whatever its body holds.
     pub route: Option<Arc<Route>>,
     pub shape: Shape,
+    pub credentials: Digest,
+    pub rules: Arc<Rules>,
 }
 
 /// A connection mostly repeats one URL and one set of headers, so they are worked out once.
@@ -35,46 +39,68 @@ impl Callers {
         Self { peer, last: None, last_head: Box::default() }
     }
 
-    /// `None` if it is not a bulk request.
-    pub fn of_bulk(&mut self, head: &Parts, proxy: &Proxy) -> Option<Arc<Caller>> {
-        if !head.uri.path().contains("/_bulk") {
-            return None;
-        }
+    /// `None` if it is neither a bulk request nor `single`.
+    pub fn of_write(
+        &mut self,
+        head: &Parts,
+        single: Option<&Single>,
+        proxy: &Proxy,
+    ) -> Option<Arc<Caller>> {
+        let line = match single {
+            Some(single) => ["", &single.index, &single.bulk_query],
+            None if !head.uri.path().contains("/_bulk") => return None,
+            None => [head.method.as_str(), head.uri.path(), head.uri.query().unwrap_or("")],
+        };
+        let rules = proxy.rules.load();
         let matters = |name: &HeaderName| {
-            [USER_AGENT, CLIENT_HEADER].contains(name) || !proxy.harmless.contains(name)
+            [USER_AGENT, CLIENT_HEADER].contains(name) || !rules.harmless.contains(name)
         };
         let headers = || head.headers.iter().filter(|(name, _)| matters(name));
-        let line = [head.method.as_str(), head.uri.path(), head.uri.query().unwrap_or("")]
-            .map(str::as_bytes);
         let parts = || {
             line.into_iter()
+                .map(str::as_bytes)
                 .chain(headers().flat_map(|(name, value)| [name.as_ref(), value.as_bytes()]))
         };
         let rest = parts()
             .try_fold(&*self.last_head, |rest, part| rest.strip_prefix(part)?.strip_prefix(b"\n"));
-        if rest != Some(&[]) {
-            self.last = self.identify(head, proxy).map(Arc::new);
+        let is_current = self.last.as_ref().is_some_and(|last| Arc::ptr_eq(&last.rules, &rules));
+        if rest != Some(&[]) || !is_current {
+            self.last = self.identify(head, single, &rules, &proxy.splits).map(Arc::new);
             self.last_head = parts().flat_map(|part| [part, b"\n"]).flatten().copied().collect();
         }
         self.last.clone()
     }
 
-    fn identify(&self, head: &Parts, proxy: &Proxy) -> Option<Caller> {
-        let (route, shape) = match Call::read(&head.method, &head.uri) {
-            Call::Other => return None,
-            Call::Bulk(endpoint, shape) if !is_signed(&head.headers) => {
-                (Route::new(endpoint, &head.headers, &proxy.harmless), shape)
+    fn identify(
+        &self,
+        head: &Parts,
+        single: Option<&Single>,
+        rules: &Arc<Rules>,
+        splits: &Splits,
+    ) -> Option<Caller> {
+        let (headers, harmless) = (&head.headers, &rules.harmless);
+        let (route, shape) = match single.map(Single::endpoint) {
+            Some(Some((endpoint, shape))) => {
+                (Route::for_single(endpoint, headers, harmless), shape)
             }
-            Call::Bulk(..) | Call::Unusual => (None, Shape::default()),
+            Some(None) => Default::default(),
+            None => match Call::read(&head.method, &head.uri) {
+                Call::Bulk(endpoint, shape) => (Route::new(endpoint, headers, harmless), shape),
+                Call::Unusual => Default::default(),
+                Call::Other => return None,
+            },
         };
+        let route = route.filter(|_| !is_signed(headers));
         let agent =
             text(&head.headers, &USER_AGENT).unwrap_or_else(|| unnamed_agent(&head.headers).into());
         let name = text(&head.headers, &CLIENT_HEADER)
             .or_else(|| user_or_key_id(&head.headers))
             .unwrap_or_else(|| format!("{} {agent}", self.peer));
-        let client = Client::new(name.trim_end(), proxy.profiles.of(&agent));
-        let route = route.map(Arc::new).inspect(|route| proxy.splits.note(client.key, route));
-        Some(Caller { client: Arc::new(client), route, shape })
+        let client = Client::new(name.trim_end(), rules.profile(&agent));
+        let route = route.map(Arc::new).inspect(|route| splits.note(client.key, route));
+        let credentials =
+            route.as_ref().map_or_else(|| harmless.credentials(headers), |it| it.credentials);
+        Some(Caller { client: Arc::new(client), route, shape, credentials, rules: rules.clone() })
     }
 }
 

@@ -1,12 +1,13 @@
 //! A layer on forwarded calls that notices when one changes a template, a pipeline or an index.
 
-use std::pin::Pin;
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use http::{Request, Response};
 use tower::Service;
 
+use super::body::{Body, Responding};
 use crate::ingest::Ingest;
 use crate::targets::Change;
 
@@ -16,27 +17,28 @@ pub(super) struct NoticeChanges<S> {
     pub ingest: Arc<Ingest>,
 }
 
-impl<S, In, Out> Service<Request<In>> for NoticeChanges<S>
+impl<S, In> Service<Request<In>> for NoticeChanges<S>
 where
-    S: Service<Request<In>, Response = Response<Out>, Future: Send + 'static>,
+    S: Service<Request<In>, Error = Infallible, Future = Responding>,
 {
-    type Response = S::Response;
-    type Error = S::Error;
-    type Future = Pin<Box<dyn Future<Output = Result<S::Response, S::Error>> + Send>>;
+    type Response = Response<Body>;
+    type Error = Infallible;
+    type Future = Responding;
 
-    fn poll_ready(&mut self, context: &mut Context) -> Poll<Result<(), S::Error>> {
+    fn poll_ready(&mut self, context: &mut Context) -> Poll<Result<(), Infallible>> {
         self.inner.poll_ready(context)
     }
 
-    fn call(&mut self, request: Request<In>) -> Self::Future {
-        let change =
-            Change::of(request.method(), request.uri().path()).map(|it| (it, self.ingest.clone()));
-        let response = self.inner.call(request);
+    fn call(&mut self, request: Request<In>) -> Responding {
+        let Some(change) = Change::of(request.method(), request.uri().path()) else {
+            return self.inner.call(request);
+        };
+        let (response, ingest) = (self.inner.call(request), self.ingest.clone());
         Box::pin(async move {
             let response = response.await?;
             // Before the client hears of it, so that its next write is judged by the new facts.
             // A refused call counts for nothing, or anyone could empty the caches.
-            if let Some((change, ingest)) = change.filter(|_| response.status().is_success()) {
+            if response.status().is_success() {
                 ingest.note_change(&change);
             }
             Ok(response)

@@ -1,7 +1,6 @@
-//! Every call that is not a bulk request: streamed both ways, unchanged.
+//! Every call that writes no documents: streamed both ways, unchanged.
 
 use std::convert::Infallible;
-use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
@@ -10,11 +9,12 @@ use http::{Request, Response, StatusCode};
 use hyper::body::Incoming;
 use metrics::{Counter, counter};
 
-use super::body::Body;
+use super::body::{Body, Responding};
 use super::respond::own_failure;
 use crate::bulk::{is_signed, remove_hop_by_hop};
+use crate::engine::UNKNOWN_OUTCOME;
 use crate::observe::Summarised;
-use crate::upstream::{Call, CallError, Upstream};
+use crate::upstream::{Call, CallError, Sender, Upstream};
 
 #[derive(Clone)]
 pub(super) struct Forward(Arc<Shared>);
@@ -35,7 +35,7 @@ impl Forward {
 impl tower::Service<Request<Incoming>> for Forward {
     type Response = Response<Body>;
     type Error = Infallible;
-    type Future = Pin<Box<dyn Future<Output = Result<Response<Body>, Infallible>> + Send>>;
+    type Future = Responding;
 
     fn poll_ready(&mut self, _: &mut Context) -> Poll<Result<(), Infallible>> {
         Poll::Ready(Ok(()))
@@ -66,6 +66,7 @@ impl Shared {
             path_and_query: head.uri.path_and_query().map_or("/", |both| both.as_str()),
             headers: head.headers,
             body: body.into(),
+            sender: Sender::Client,
         };
         let (mut head, body) = self.upstream.stream(call).await?.into_parts();
         remove_hop_by_hop(&mut head.headers);
@@ -80,10 +81,9 @@ impl Shared {
         }
         let (kind, reason) = match error {
             CallError::NeverSent(_) => ("bulkweir_unreachable_exception", error.to_string()),
-            CallError::MaybeSent(_) | CallError::TimedOut(_) => (
-                "bulkweir_unknown_outcome_exception",
-                format!("the call may have taken effect: {error}"),
-            ),
+            CallError::MaybeSent(_) | CallError::TimedOut(_) => {
+                (UNKNOWN_OUTCOME, format!("the call may have taken effect: {error}"))
+            }
         };
         own_failure(StatusCode::BAD_GATEWAY, kind, &reason)
     }

@@ -6,11 +6,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use metrics::gauge;
-use tokio::net::{TcpListener, TcpSocket};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use super::handshake::Handshakes;
 use super::session::{self, Handler};
 use crate::observe::Summarised;
 
@@ -52,7 +53,12 @@ impl Listener {
     }
 
     /// After `stop`, returns once every request that was begun has been answered.
-    pub async fn serve<S: Handler>(self, stop: &CancellationToken, connect: impl Fn(IpAddr) -> S) {
+    pub async fn serve<S: Handler>(
+        self,
+        tls: Option<Arc<Handshakes>>,
+        stop: &CancellationToken,
+        connect: impl Fn(IpAddr) -> S,
+    ) {
         let connections = TaskTracker::new();
         let open = gauge!("bulkweir_connections", "port" => self.name);
         let failures = Summarised::default();
@@ -63,8 +69,13 @@ impl Listener {
                 Ok((stream, peer)) => {
                     let (handler, stop, open) = (connect(peer.ip()), stop.clone(), open.clone());
                     open.increment(1);
+                    let tls = tls.clone();
                     connections.spawn(async move {
-                        session::run(stream, &handler, &stop).await;
+                        match tls {
+                            None => session::run(stream, &handler, &stop).await,
+                            // Boxed, so that a plain connection does not carry the room for it.
+                            Some(tls) => Box::pin(run_secured(&tls, stream, &handler, &stop)).await,
+                        }
                         open.decrement(1);
                         drop(place);
                     });
@@ -80,5 +91,16 @@ impl Listener {
         drop(self.socket);
         connections.close();
         connections.wait().await;
+    }
+}
+
+async fn run_secured(
+    tls: &Handshakes,
+    stream: TcpStream,
+    handler: &impl Handler,
+    stop: &CancellationToken,
+) {
+    if let Some(Some(stream)) = stop.run_until_cancelled(tls.accept(stream)).await {
+        session::run(stream, handler, stop).await;
     }
 }

@@ -5,32 +5,36 @@ mod body;
 mod caller;
 mod changes;
 mod forward;
+mod handshake;
 mod intake;
 mod listener;
 mod respond;
 mod session;
+mod sniffing;
 mod write;
 
 use std::convert::Infallible;
 use std::net::IpAddr;
-use std::pin::Pin;
 use std::sync::Arc;
 
+use arc_swap::ArcSwap;
 use http::{Request, Response};
 use hyper::body::Incoming;
 use hyper::service::Service;
 use metrics::{Histogram, histogram};
 use parking_lot::Mutex;
-use tower::{ServiceBuilder, ServiceExt};
+use tower::{Service as _, ServiceBuilder};
 
 pub use self::admin::Admin;
-use self::body::Body;
+use self::body::{Body, Responding};
 use self::caller::Callers;
 use self::changes::NoticeChanges;
 use self::forward::Forward;
+pub use self::handshake::Handshakes;
 pub use self::listener::Listener;
-use crate::bulk::Harmless;
-use crate::config::{Profiles, Settings, Shares};
+use self::sniffing::KeepSniffers;
+use crate::bulk::Single;
+use crate::config::{Rules, Settings};
 use crate::ingest::Ingest;
 use crate::observe::Splits;
 use crate::upstream::Upstream;
@@ -39,10 +43,8 @@ use crate::upstream::Upstream;
 pub struct Proxy {
     ingest: Arc<Ingest>,
     upstream: Arc<Upstream>,
-    forward: NoticeChanges<Forward>,
-    harmless: Harmless,
-    profiles: Profiles,
-    shares: Shares,
+    forward: NoticeChanges<KeepSniffers<Forward>>,
+    rules: ArcSwap<Rules>,
     pub splits: Arc<Splits>,
     request_seconds: Histogram,
 }
@@ -52,15 +54,23 @@ impl Proxy {
         Arc::new(Self {
             forward: ServiceBuilder::new()
                 .layer_fn(|inner| NoticeChanges { inner, ingest: ingest.clone() })
+                .layer_fn(|inner| KeepSniffers {
+                    inner,
+                    advertise: settings.advertise.clone(),
+                    default_port: if settings.keys.listener.is_some() { 443 } else { 80 },
+                })
                 .service(Forward::new(upstream.clone())),
             ingest,
             upstream,
-            harmless: Harmless { configured: settings.harmless_headers.clone() },
-            profiles: settings.profiles.clone(),
-            shares: settings.shares.clone(),
+            rules: settings.rules.clone().into(),
             splits: Arc::default(),
             request_seconds: histogram!("bulkweir_request_duration_seconds"),
         })
+    }
+
+    pub fn set_rules(&self, rules: Arc<Rules>) {
+        self.ingest.catalog.set_rules(rules.clone());
+        self.rules.store(rules);
     }
 
     pub fn connect(self: &Arc<Self>, peer: IpAddr) -> Connection {
@@ -77,17 +87,18 @@ pub struct Connection {
 impl Service<Request<Incoming>> for Connection {
     type Response = Response<Body>;
     type Error = Infallible;
-    // Boxed, so that an idle connection does not carry the room for a request's state.
-    type Future = Pin<Box<dyn Future<Output = Result<Response<Body>, Infallible>> + Send>>;
+    type Future = Responding;
 
-    fn call(&self, request: Request<Incoming>) -> Self::Future {
+    fn call(&self, request: Request<Incoming>) -> Responding {
         let (head, body) = request.into_parts();
-        let proxy = self.proxy.clone();
-        match self.callers.lock().of_bulk(&head, &self.proxy) {
+        let (proxy, single) = (self.proxy.clone(), Single::read(&head.method, &head.uri));
+        match self.callers.lock().of_write(&head, single.as_ref(), &proxy) {
             Some(caller) => {
-                Box::pin(async move { Ok(write::handle(&proxy, &caller, head, body).await) })
+                Box::pin(
+                    async move { Ok(write::handle(&proxy, &caller, single, head, body).await) },
+                )
             }
-            None => Box::pin(proxy.forward.clone().oneshot(Request::from_parts(head, body))),
+            None => proxy.forward.clone().call(Request::from_parts(head, body)),
         }
     }
 }

@@ -3,16 +3,19 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use http::header::{CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER};
+use http::header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, LOCATION, RETRY_AFTER};
 use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode};
 use metrics::counter;
 
 use super::body::Body;
 use super::caller::Caller;
 use super::intake::Refusal;
-use crate::bulk::{Reply, Shape, Summary, error_body, error_object, remove_hop_by_hop};
-use crate::engine::{self, Answer};
-use crate::ingest::{ALLOWANCE_PER_ACTION, run_heavy};
+use crate::bulk::{
+    Item, Reply, Shape, Single, Summary, WORTH_GZIP_BYTES, error_body, error_object, gzip,
+    remove_hop_by_hop,
+};
+use crate::engine::{self, Answer, UNKNOWN_OUTCOME};
+use crate::ingest::{ALLOWANCE_PER_ACTION, GZIP_WORK, run_heavy};
 
 /// Items are copied below this size, so that a slow client does not keep a whole batch's reply.
 const COPY_BELOW_BYTES: usize = 2 * 1024 * 1024;
@@ -37,21 +40,27 @@ impl Echo {
     }
 }
 
-pub(super) async fn to_answer(caller: &Arc<Caller>, answer: Option<Answer>) -> Response<Body> {
+pub(super) async fn to_answer(
+    caller: &Arc<Caller>,
+    single: Option<Single>,
+    answer: Option<Answer>,
+) -> Response<Body> {
     let Some(answer) = answer else {
         let reason = "the write may have happened: bulkweir stopped before it knew";
-        return own_failure(
-            StatusCode::INTERNAL_SERVER_ERROR,
-            "bulkweir_unknown_outcome_exception",
-            reason,
-        );
+        return own_failure(StatusCode::INTERNAL_SERVER_ERROR, UNKNOWN_OUTCOME, reason);
     };
     let (caller, work) = (caller.clone(), answer.payload.actions.list.len() * ALLOWANCE_PER_ACTION);
-    run_heavy(work, move || render(&caller, &answer)).await
+    run_heavy(work, move || render(&caller, single.as_ref(), &answer)).await
 }
 
-fn render(caller: &Caller, answer: &Answer) -> Response<Body> {
+fn render(caller: &Caller, single: Option<&Single>, answer: &Answer) -> Response<Body> {
     match answer.response() {
+        engine::Response::Items { ref items, ref headers, .. }
+            if let Some(single) = single
+                && let Some(item) = str::from_utf8(items).ok().and_then(Item::read) =>
+        {
+            from_item(single, &caller.shape, &item, (**headers).clone())
+        }
         engine::Response::Items { summary, items, headers } => {
             let body = items_body(&caller.shape, &summary, items, answer.payload.body.clone());
             build(StatusCode::OK, (*headers).clone(), body)
@@ -72,19 +81,54 @@ fn render(caller: &Caller, answer: &Answer) -> Response<Body> {
     }
 }
 
-/// The reply keeps the `request`, and with it the memory that was reserved for both, until the
-/// client has taken it.
-fn items_body(shape: &Shape, summary: &Summary, items: Bytes, request: Bytes) -> Body {
-    struct Reserved {
-        reply: Vec<u8>,
-        _request: Bytes,
+fn from_item(
+    single: &Single,
+    shape: &Shape,
+    item: &Item,
+    mut headers: HeaderMap,
+) -> Response<Body> {
+    let status = StatusCode::from_u16(item.status).unwrap_or(StatusCode::BAD_GATEWAY);
+    if let Some(error) = item.error {
+        let mut response = failure(status, error.get(), shape);
+        response.headers_mut().extend(headers);
+        return response;
     }
-    impl AsRef<[u8]> for Reserved {
+    if status == StatusCode::CREATED
+        && let Some(location) = single.location(item).and_then(|it| it.try_into().ok())
+    {
+        headers.insert(LOCATION, location);
+    }
+    build(status, headers, shape.render_single(item).into())
+}
+
+pub(super) async fn compress(response: &mut Response<Body>) {
+    let Body::Pieces(pieces) = response.body() else { return };
+    let bytes: usize = pieces.iter().map(Bytes::len).sum();
+    if bytes < WORTH_GZIP_BYTES || response.headers().contains_key(CONTENT_ENCODING) {
+        return;
+    }
+    let plain = pieces.clone();
+    *response.body_mut() =
+        run_heavy(bytes * GZIP_WORK, || keeping(gzip(&plain), plain)).await.into();
+    response.headers_mut().insert(CONTENT_ENCODING, HeaderValue::from_static("gzip"));
+}
+
+/// A reply that keeps `kept`, and the memory that is reserved for it, until the client has read it.
+fn keeping<T: Send + 'static>(reply: Vec<u8>, kept: T) -> Bytes {
+    struct Keeping<T> {
+        reply: Vec<u8>,
+        _kept: T,
+    }
+    impl<T> AsRef<[u8]> for Keeping<T> {
         fn as_ref(&self) -> &[u8] {
             &self.reply
         }
     }
-    let reserved = |reply| Bytes::from_owner(Reserved { reply, _request: request });
+    Bytes::from_owner(Keeping { reply, _kept: kept })
+}
+
+fn items_body(shape: &Shape, summary: &Summary, items: Bytes, request: Bytes) -> Body {
+    let reserved = |reply| keeping(reply, request);
     if !shape.is_plain() || items.len() < COPY_BELOW_BYTES {
         return reserved(shape.render(summary, &items)).into();
     }

@@ -14,8 +14,7 @@ use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper::service::Service;
 use hyper_util::rt::{TokioIo, TokioTimer};
-use tokio::io::AsyncReadExt;
-use tokio::net::TcpStream;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
@@ -46,16 +45,18 @@ impl<S> Handler for S where
 }
 
 /// After `stop`, returns once the request under way has been answered.
-pub(super) async fn run(mut stream: TcpStream, handler: &impl Handler, stop: &CancellationToken) {
+pub(super) async fn run(
+    mut stream: impl AsyncRead + AsyncWrite + Unpin,
+    handler: &impl Handler,
+    stop: &CancellationToken,
+) {
     let (mut head_so_far, mut rounds) = (Bytes::new(), 0);
     while rounds < HEAD_ROUNDS {
         if head_so_far.is_empty() {
             rounds = 0;
-            let woken =
-                stop.run_until_cancelled(timeout(IDLE_TIMEOUT, stream.peek(&mut [0]))).await;
-            if !matches!(woken, Some(Ok(Ok(1)))) {
-                return;
-            }
+            let woken = stop.run_until_cancelled(timeout(IDLE_TIMEOUT, stream.read_u8())).await;
+            let Some(Ok(Ok(first))) = woken else { return };
+            head_so_far = vec![first].into();
         }
         let Some(unread) =
             Box::pin(serve_until_idle(&mut stream, head_so_far, handler, stop)).await
@@ -68,18 +69,18 @@ pub(super) async fn run(mut stream: TcpStream, handler: &impl Handler, stop: &Ca
 
 /// Returns what has arrived of the next head, or `None` if the connection is over.
 async fn serve_until_idle(
-    stream: &mut TcpStream,
+    stream: impl AsyncRead + AsyncWrite,
     head_so_far: Bytes,
     handler: &impl Handler,
     stop: &CancellationToken,
 ) -> Option<Bytes> {
-    let (reader, writer) = stream.split();
+    let (reader, writer) = tokio::io::split(stream);
     let io = TokioIo::new(tokio::io::join(Cursor::new(head_so_far).chain(reader), writer));
     let mut connection = http1::Builder::new()
         .timer(TokioTimer::new())
         .header_read_timeout(REST_AFTER)
         .max_buf_size(BUFFER_BYTES)
-        // Some clients look for `X-Elastic-Product` in exactly that case.
+        // For the names that the cluster has not been seen to write.
         .title_case_headers(true)
         .serve_connection(io, handler);
     match stop.run_until_cancelled(&mut connection).await {

@@ -1,4 +1,4 @@
-//! The way of a bulk request: admit, read its actions, hand it to the engine, answer.
+//! The way of a write: admit, read its actions, hand it to the engine, answer.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -13,8 +13,10 @@ use super::body::Body;
 use super::caller::Caller;
 use super::intake::{Intake, Refusal, discard};
 use super::respond::{self, Echo};
-use crate::bulk::{Action, Actions, Encoding, Route, count_lines, read_actions};
-use crate::engine::Payload;
+use crate::bulk::{
+    Action, Actions, Encoding, Route, Single, accepts_gzip, count_lines, read_actions,
+};
+use crate::engine::{Original, Payload};
 use crate::ingest::{ALLOWANCE_PER_ACTION, run_heavy};
 
 /// What a request takes beside its body and its actions.
@@ -26,27 +28,41 @@ const TRACING_HEADERS: [&str; 3] = ["x-opaque-id", "traceparent", "tracestate"];
 pub(super) async fn handle(
     proxy: &Proxy,
     caller: &Arc<Caller>,
+    single: Option<Single>,
     head: Parts,
     mut body: Incoming,
 ) -> Response<Body> {
     let arrived = Instant::now();
-    let echo = Echo::of(&head.headers);
-    let mut response = match admit(proxy, caller, head, &mut body, arrived).await {
-        Ok(payload) => respond::to_answer(caller, proxy.ingest.write(arrived, payload).await).await,
+    let (echo, wants_gzip) = (Echo::of(&head.headers), accepts_gzip(&head.headers));
+    let mut response = match admit(proxy, caller, single.as_ref(), head, &mut body, arrived).await {
+        Ok(payload) => {
+            respond::to_answer(caller, single, proxy.ingest.write(arrived, payload).await).await
+        }
         Err(refusal) => {
             discard(body);
             respond::to_refusal(caller, &refusal)
         }
     };
+    if wants_gzip {
+        respond::compress(&mut response).await;
+    }
     echo.apply(response.headers_mut());
-    proxy.upstream.name_product(response.headers_mut());
+    proxy.upstream.manner.apply(&mut response);
     proxy.request_seconds.record(arrived.elapsed());
     response
+}
+
+/// A body that may join a batch.
+struct Understood {
+    route: Arc<Route>,
+    actions: Actions,
+    original: Option<Original>,
 }
 
 async fn admit(
     proxy: &Proxy,
     caller: &Caller,
+    single: Option<&Single>,
     mut head: Parts,
     body: &mut Incoming,
     arrived: Instant,
@@ -54,35 +70,76 @@ async fn admit(
     let mut intake =
         Intake::new(&proxy.ingest.memory, caller, Encoding::of(&head.headers), arrived);
     let mut body = intake.read(body).await?;
-    let mut actions = Actions::default();
+    let mut understood = None;
     if let Some(route) = caller.route.clone()
         && intake.inflate(&mut body).await?
     {
         head.headers.remove(CONTENT_ENCODING);
-        let most_actions = count_lines(&body).min(body.len() / SHORTEST_ACTION);
-        intake.reserve_for_plain(&body, most_actions * size_of::<Action>()).await?;
-        (body, actions) = run_heavy(body.len(), move || {
-            let actions = read_actions(&body, route.endpoint.default_index.as_deref());
-            let unread =
-                |cause| tracing::debug!("a bulk request goes alone and untouched: {cause}");
-            (body, actions.map_err(unread).unwrap_or_default())
-        })
-        .await;
+        understood = match single {
+            Some(single) => read_single(route, single, &head, &mut body),
+            None => read_bulk(&mut intake, route, &mut body).await?,
+        };
     }
+    let Understood { route, actions, original } = understood.unwrap_or_else(|| Understood {
+        route: Route::verbatim(&head, caller.credentials).into(),
+        actions: single.map(|single| single.as_action(&body)).unwrap_or_default(),
+        original: None,
+    });
     let allowance = ALLOWANCE_PER_REQUEST
         + actions.list.len() * ALLOWANCE_PER_ACTION
         + actions.targets.len() * ALLOWANCE_PER_TARGET;
     let bytes = body.len() + allowance;
     let body = intake.finish(body, bytes, actions.targets.first()).await?;
 
-    let (route, tracing_headers) = match caller.route.clone().filter(|_| !actions.list.is_empty()) {
-        Some(route) => (route, tracing_headers(&head)),
-        None => (Arc::new(Route::verbatim(&head)), Vec::new()),
-    };
     let mut payload = Payload::new(caller.client.clone(), route, body, actions);
-    payload.share = proxy.shares.of(&caller.client.name, &payload.actions);
-    payload.tracing_headers = tracing_headers;
+    payload.share = caller.rules.share(&caller.client.name, &payload.actions);
+    payload.original = original;
+    if !payload.is_opaque() {
+        payload.tracing_headers = tracing_headers(&head);
+    }
     Ok(payload)
+}
+
+async fn read_bulk(
+    intake: &mut Intake<'_>,
+    route: Arc<Route>,
+    body: &mut Vec<u8>,
+) -> Result<Option<Understood>, Refusal> {
+    let most_actions = count_lines(body).min(body.len() / SHORTEST_ACTION);
+    intake.reserve_for_plain(body, most_actions * size_of::<Action>()).await?;
+    let whole = std::mem::take(body);
+    let understood = run_heavy(whole.len(), move || {
+        let understood = read_actions(&whole, route.endpoint.default_index.as_deref())
+            .inspect_err(|cause| {
+                tracing::debug!("a bulk request goes alone and untouched: {cause}")
+            })
+            .map(|actions| Understood { route, actions, original: None });
+        (whole, understood.ok())
+    });
+    let (whole, understood) = understood.await;
+    *body = whole;
+    Ok(understood)
+}
+
+/// Replaces `body` with that of a bulk, if one does the same.
+fn read_single(
+    route: Arc<Route>,
+    single: &Single,
+    head: &Parts,
+    body: &mut Vec<u8>,
+) -> Option<Understood> {
+    if route.endpoint.waits_for_refresh {
+        return None;
+    }
+    let source_start = single.put_as_bulk(&head.headers, body)?;
+    let Ok(actions) = read_actions(body, route.endpoint.default_index.as_deref()) else {
+        body.drain(..source_start);
+        body.pop();
+        return None;
+    };
+    let path_and_query = head.uri.path_and_query().map_or("/", |both| both.as_str()).into();
+    let original = Some(Original { method: head.method.clone(), path_and_query, source_start });
+    Some(Understood { route, actions, original })
 }
 
 fn tracing_headers(head: &Parts) -> Vec<(HeaderName, HeaderValue)> {

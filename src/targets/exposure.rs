@@ -16,7 +16,7 @@ pub enum Exposure {
     Pipeline { pipeline: String, hazard: String },
     #[error("it has refused or replaced an id")]
     RejectsIds,
-    #[error("the client may not read {0}")]
+    #[error("the look-up may not read {0}")]
     Forbidden(&'static str),
     #[error("{0} could not be read")]
     Unreadable(&'static str),
@@ -38,7 +38,7 @@ impl Exposure {
                 "if an id from the proxy cannot change what it does, set `ids` to `always`"
             }
             Self::Forbidden(_) => {
-                "give the client the cluster privilege `monitor`, or set `ids` to `always`"
+                "give the client the cluster privilege `monitor`, give the proxy credentials that have it, or set `ids` to `always`"
             }
             Self::Unreadable(_) => {
                 "if the target takes ids from its clients, set `ids` to `always`"

@@ -121,7 +121,10 @@ impl Body for RequestBody {
 }
 
 /// Copies frames as they come, so that a large reply is not held once in frames and once whole.
-pub(super) async fn read_whole(body: Incoming, limit: usize) -> Result<Bytes, BoxError> {
+pub async fn read_whole(
+    body: impl Body<Data = Bytes, Error = hyper::Error> + Unpin,
+    limit: usize,
+) -> Result<Bytes, BoxError> {
     let mut whole = Vec::with_capacity(limit.min(body.size_hint().lower() as usize));
     let mut body = Limited::new(body, limit);
     while let Some(frame) = body.frame().await {

@@ -1,54 +1,42 @@
 //! The cluster: its nodes, the connections to them, and what comes back.
 
+mod access;
 mod body;
 mod lookup;
+mod manner;
 mod nodes;
-mod tls;
 
 use std::error::Error;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use http::header::USER_AGENT;
-use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Response, Uri};
+use arc_swap::ArcSwap;
+use bytes::Bytes;
+use http::header::{ACCEPT_ENCODING, CONTENT_ENCODING, USER_AGENT};
+use http::{HeaderMap, HeaderValue, Method, Request, Response};
 use hyper::body::Incoming;
-use hyper_rustls::{HttpsConnectorBuilder, MaybeHttpsStream};
-use hyper_util::client::legacy::connect::HttpConnector;
-use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use metrics::gauge;
-use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
-use tower::BoxError;
-use tower::timeout::Timeout;
-use tower::util::BoxCloneSyncService;
 
-pub use self::body::RequestBody;
-pub use self::lookup::{Found, LibraryCache, Lookup, Miss};
+pub use self::access::Sender;
+use self::access::{Access, CONNECT_TIMEOUT};
+pub use self::body::{RequestBody, read_whole};
+pub use self::lookup::{Facts, LibraryCache, Lookup, Miss};
+use self::manner::Manner;
 use self::nodes::{Lease, Node, Nodes};
-pub use self::tls::TlsError;
 use crate::bulk::Reply;
 use crate::config::Settings;
-use crate::engine::{Batch, Delivery, Doubt};
+use crate::engine::{Batch, BatchBody, Delivery, Doubt};
+use crate::keys::Keys;
 
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
-const BUFFER_BYTES: usize = 256 * 1024;
 /// A body up to this size fits the socket's buffers, so a refusal of it is always read.
 const SAFE_BODY_BYTES: usize = 256 * 1024;
-/// For TCP and TLS together.
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-/// Shorter than the idle timeout of common gateways. A write on a connection that the other side
-/// has just closed has an unknown outcome.
-const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
-const KEEPALIVE: Duration = Duration::from_secs(30);
 /// `refresh=wait_for` is slow by design.
 const REFRESH_TIMEOUT: Duration = Duration::from_secs(10 * 60);
 const AGENT: HeaderValue =
     HeaderValue::from_static(concat!("bulkweir/", env!("CARGO_PKG_VERSION")));
-const PRODUCT: HeaderName = HeaderName::from_static("x-elastic-product");
-
-type Connector = BoxCloneSyncService<Uri, MaybeHttpsStream<TokioIo<TcpStream>>, BoxError>;
-type Client = hyper_util::client::legacy::Client<Connector, RequestBody>;
 
 /// The text is for people, and holds nothing that a client sent.
 #[derive(Debug, thiserror::Error)]
@@ -68,48 +56,41 @@ pub struct Call<'a> {
     pub path_and_query: &'a str,
     pub headers: HeaderMap,
     pub body: RequestBody,
+    pub sender: Sender,
 }
 
 pub struct Upstream {
-    client: Client,
+    access: Arc<ArcSwap<Access>>,
     nodes: Nodes,
     attempt_timeout: Duration,
-    max_reply_bytes: usize,
+    pub max_reply_bytes: usize,
     /// The largest body that the cluster is known to take.
     proven_bytes: AtomicUsize,
-    /// From the first reply that names it.
-    product: OnceLock<HeaderValue>,
+    pub manner: Manner,
 }
 
 impl Upstream {
-    pub fn new(settings: &Settings) -> Result<Self, TlsError> {
-        let mut tcp = HttpConnector::new();
-        tcp.enforce_http(false);
-        tcp.set_nodelay(true);
-        tcp.set_keepalive(Some(KEEPALIVE));
-        tcp.set_connect_timeout(Some(CONNECT_TIMEOUT));
-        let connector = (HttpsConnectorBuilder::new()
-            .with_tls_config(tls::client_config(settings)?))
-        .https_or_http()
-        .enable_http1()
-        .wrap_connector(tcp);
-        let client = (hyper_util::client::legacy::Client::builder(TokioExecutor::new()))
-            .pool_timer(TokioTimer::new())
-            .pool_idle_timeout(IDLE_TIMEOUT)
-            .http1_max_buf_size(BUFFER_BYTES)
-            .build(Connector::new(Timeout::new(connector, CONNECT_TIMEOUT)));
-        settings
-            .nodes
-            .iter()
-            .for_each(|url| gauge!("bulkweir_node_up", "node" => url.to_string()).set(1));
-        Ok(Self {
-            client,
+    pub fn new(settings: &Settings, keys: &Keys) -> Self {
+        for url in &settings.nodes {
+            gauge!("bulkweir_node_up", "node" => url.to_string()).set(1);
+        }
+        Self {
+            access: ArcSwap::from_pointee(Access::new(keys, settings.lends_credentials)).into(),
             nodes: Nodes::new(&settings.nodes),
             attempt_timeout: settings.attempt_timeout,
             max_reply_bytes: settings.request_memory,
             proven_bytes: SAFE_BODY_BYTES.into(),
-            product: OnceLock::new(),
-        })
+            manner: Manner::default(),
+        }
+    }
+
+    /// Calls that are under way finish on their old connections.
+    pub fn set_keys(&self, keys: &Keys) {
+        self.access.store(Access::new(keys, self.access.load().lends).into());
+    }
+
+    pub fn has_own_login(&self) -> bool {
+        self.access.load().authorization.is_some()
     }
 
     /// The pool opens a connection when none is idle, so no call ever queues behind another.
@@ -117,23 +98,14 @@ impl Upstream {
         Ok(self.send(call, None).await?.1)
     }
 
-    /// Official clients discard a 200 that lacks the cluster's product header.
-    pub fn name_product(&self, headers: &mut HeaderMap) {
-        if let Some(product) = self.product.get() {
-            headers.entry(PRODUCT).or_insert_with(|| product.clone());
-        }
-    }
-
-    /// Makes a call in the proxy's own name, and reads its whole reply.
+    /// Makes a call that is no client's alone, and reads its whole reply.
     pub async fn fetch(&self, mut call: Call<'_>, patience: Duration) -> Result<Reply, CallError> {
         call.headers.entry(USER_AGENT).or_insert(AGENT);
         let deadline = Instant::now() + patience;
         let (lease, response) = self.send(call, Some(deadline)).await?;
         let (head, body) = response.into_parts();
-        if let Some(product) = head.headers.get(PRODUCT) {
-            self.product.get_or_init(|| product.clone());
-        }
-        let error = match timeout_at(deadline, body::read_whole(body, self.max_reply_bytes)).await {
+        self.manner.learn(&head);
+        let error = match timeout_at(deadline, read_whole(body, self.max_reply_bytes)).await {
             Ok(Ok(body)) => return Ok(Reply { status: head.status, headers: head.headers, body }),
             Ok(Err(error)) => CallError::MaybeSent(describe(&lease.0, &*error)),
             Err(_) => CallError::TimedOut(lease.0.url.to_string()),
@@ -142,16 +114,27 @@ impl Upstream {
         Err(error)
     }
 
-    pub async fn deliver(&self, batch: &Batch) -> Delivery {
+    /// With `gzipped`, which is the batch's body, the reply may come compressed too.
+    pub async fn deliver(&self, batch: &Batch, gzipped: Option<Bytes>) -> Delivery {
         let route = batch.route();
         let mut headers = route.headers.clone();
         headers.extend(batch.tracing_headers().iter().cloned());
-        let body = batch.body();
+        if gzipped.is_some() {
+            let gzip = HeaderValue::from_static("gzip");
+            headers.extend([(CONTENT_ENCODING, gzip.clone()), (ACCEPT_ENCODING, gzip)]);
+        }
+        let body = gzipped.map_or_else(|| batch.body(), BatchBody::from);
         let bytes = body.remaining_bytes();
         // Elasticsearch hangs up on a body that is too large, and its 413 is then often lost.
         let (body, _asking) = RequestBody::batch(body, bytes > self.proven_bytes.load(Relaxed));
         let path_and_query = &route.endpoint.path_and_query;
-        let call = Call { method: route.method.clone(), path_and_query, headers, body };
+        let call = Call {
+            method: route.method.clone(),
+            path_and_query,
+            headers,
+            body,
+            sender: Sender::Client,
+        };
         let patience = match route.endpoint.waits_for_refresh {
             true => self.attempt_timeout.max(REFRESH_TIMEOUT),
             false => self.attempt_timeout,
@@ -199,7 +182,7 @@ impl Upstream {
     ) -> Result<(Lease, Response<Incoming>), CallError> {
         let lease = self.nodes.lease();
         let node = &lease.0;
-        let response = request(&self.client, node, call);
+        let response = request(&self.access, node, call);
         let result = match deadline {
             Some(deadline) => timeout_at(deadline, response)
                 .await
@@ -224,13 +207,18 @@ impl Upstream {
         tracing::warn!(node = %node.url, "ejected: {cause}");
         let is_up = gauge!("bulkweir_node_up", "node" => node.url.to_string());
         is_up.set(0);
-        let (client, node) = (self.client.clone(), node.clone());
+        let (access, node) = (self.access.clone(), node.clone());
         tokio::spawn(async move {
             loop {
                 sleep(PROBE_INTERVAL).await;
-                let probe = Call { method: Method::HEAD, path_and_query: "/", ..Call::default() };
-                // It has no credentials, so a 401 is as good as a 200.
-                let reply = timeout(CONNECT_TIMEOUT, request(&client, &node, probe)).await;
+                let probe = Call {
+                    method: Method::HEAD,
+                    path_and_query: "/",
+                    sender: Sender::Proxy,
+                    ..Call::default()
+                };
+                // It may have no credentials, so a 401 is as good as a 200.
+                let reply = timeout(CONNECT_TIMEOUT, request(&access, &node, probe)).await;
                 if matches!(reply, Ok(Ok(response)) if !response.status().is_server_error()) {
                     break;
                 }
@@ -244,7 +232,7 @@ impl Upstream {
 
 /// Each new connection resolves the node's name again.
 async fn request(
-    client: &Client,
+    access: &ArcSwap<Access>,
     node: &Node,
     call: Call<'_>,
 ) -> Result<Response<Incoming>, CallError> {
@@ -256,7 +244,8 @@ async fn request(
     *request.method_mut() = call.method;
     *request.headers_mut() = call.headers;
     body::ask_first(&mut request);
-    client.request(request).await.map_err(|error| match error.is_connect() {
+    let response = access.load().prepare(call.sender, request.headers_mut()).request(request);
+    response.await.map_err(|error| match error.is_connect() {
         true => CallError::NeverSent(describe(node, &error)),
         false => CallError::MaybeSent(describe(node, &error)),
     })

@@ -148,7 +148,7 @@ impl Shipper {
         actions.iter().for_each(|action| action.write(default_index, &mut body));
         let (route, actions) = match (&self.route, read_actions(body.as_bytes(), default_index)) {
             (Some(route), Ok(actions)) => (route.clone(), actions),
-            _ => (Arc::new(Route::verbatim(&self.head)), Default::default()),
+            _ => (Arc::new(Route::verbatim(&self.head, Default::default())), Default::default()),
         };
         let mut payload = Payload::new(self.client.clone(), route, body.into(), actions);
         payload.share = Share { weight: self.weight, cap };

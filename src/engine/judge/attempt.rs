@@ -28,10 +28,14 @@ pub(super) struct Attempt<'a> {
 }
 
 impl<'a> Attempt<'a> {
-    pub fn new(passenger: Passenger, excerpt: &'a Excerpt, company: usize) -> Self {
-        let mut progress = passenger.progress.unwrap_or_else(|| Progress::new(&excerpt.payload));
-        progress.setbacks.clear();
-        Self { request: passenger.request, excerpt, progress, company, reasons: Vec::new() }
+    /// One for each request of a batch.
+    pub fn all(passengers: Vec<Passenger>, excerpts: &'a [Excerpt]) -> Vec<Self> {
+        let new = |(Passenger { request, progress }, excerpt): (Passenger, &'a Excerpt)| {
+            let mut progress = progress.unwrap_or_else(|| Progress::new(&excerpt.payload));
+            progress.setbacks.clear();
+            Self { request, excerpt, progress, company: excerpts.len(), reasons: Vec::new() }
+        };
+        passengers.into_iter().zip(excerpts).map(new).collect()
     }
 
     pub fn payload(&self) -> &'a Payload {
@@ -102,7 +106,7 @@ impl<'a> Attempt<'a> {
             self.narrow(verdict, failed_whole);
         }
         let payload = self.payload();
-        if payload.is_opaque() || self.progress.plan_next(payload) {
+        if payload.actions.list.is_empty() || self.progress.plan_next(payload) {
             let done_with = self.finished_documents();
             return Ruling {
                 request: self.request,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::attempt::Attempt;
 use super::fates::{Fate, Sent, make_safe};
 use super::{Finding, Lesson, Report};
-use crate::bulk::{Item, Items, Reply, write_created};
+use crate::bulk::{Identity, Item, Items, Reply, write_created};
 use crate::engine::batch::Batch;
 use crate::engine::failure::Failure;
 use crate::engine::limiter::Signal;
@@ -21,10 +21,7 @@ pub(super) fn judge(batch: Batch, reply: &Reply, items: &Items) -> Report {
     let mut report = Report::new(&batch, Signal::Served);
     report.learn_from_first(&batch.excerpts[0], &items.list[0]);
 
-    let company = batch.requests();
-    let mut attempts: Vec<_> = (batch.passengers.into_iter().zip(&*batch.excerpts))
-        .map(|(passenger, excerpt)| Attempt::new(passenger, excerpt, company))
-        .collect();
+    let mut attempts = Attempt::all(batch.passengers, &batch.excerpts);
     let mut sent = Sent::all(&batch.excerpts, Verdict::Stored);
     for (it, item) in sent.iter_mut().zip(&items.list) {
         let attempt = &attempts[it.part];
@@ -129,9 +126,19 @@ fn rule(attempt: &mut Attempt, it: &Sent, item: &Item) {
         (Fate::End, Verdict::NotWritten(_)) => {
             attempt.progress.end(position, Ending::NotWritten, item.raw.as_bytes().into());
         }
-        (Fate::End, _) => {
-            attempt.progress.end(position, Ending::Refused, item.raw.as_bytes().into())
+        (Fate::End, _) => attempt.progress.end(position, Ending::Refused, refusal(it, item)),
+    }
+}
+
+/// Whether an action got an id tells something about its index, which a client that may not write
+/// there must not learn from a look-up under the proxy's credentials.
+fn refusal(it: &Sent, item: &Item) -> Box<[u8]> {
+    let is_forbidden = item.status == 403 && it.verdict == Verdict::Suspect;
+    match (it.action().identity, item.id) {
+        (Identity::Unnamed { .. }, Some(id)) if is_forbidden => {
+            item.raw.replacen(&format!("\"_id\":{id}"), "\"_id\":null", 1).into_bytes().into()
         }
+        _ => item.raw.as_bytes().into(),
     }
 }
 

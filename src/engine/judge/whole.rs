@@ -12,7 +12,9 @@ use crate::engine::answer::Outcome;
 use crate::engine::batch::Batch;
 use crate::engine::failure::Failure;
 use crate::engine::limiter::Signal;
-use crate::engine::verdict::{Doubt, Pressure, Verdict, judge_whole};
+use crate::engine::payload::Payload;
+use crate::engine::progress::Ending;
+use crate::engine::verdict::{Doubt, Pressure, Verdict, judge_single, judge_whole};
 
 /// An error that is copied into every item must not multiply the reply's size.
 const MAX_ERROR_BYTES: usize = 4096;
@@ -35,7 +37,11 @@ impl Trip {
             }
             Delivery::MaybeSent(doubt, cause) => unreachable(Verdict::Unknown(doubt), cause),
             Delivery::Replied(mut reply) => {
+                let payload = &batch.excerpts[0].payload;
                 let verdict = match reply.status {
+                    _ if is_single(payload) => {
+                        judge_single(&reply, payload.route.endpoint.has_timeout)
+                    }
                     StatusCode::OK => Verdict::Stored,
                     _ => judge_whole(&reply, sent_bytes),
                 };
@@ -49,10 +55,15 @@ impl Trip {
     }
 }
 
+/// Whether it is a single-document call that went as it came.
+fn is_single(payload: &Payload) -> bool {
+    payload.is_opaque() && !payload.actions.list.is_empty()
+}
+
 fn failure_of(reply: &Reply) -> Failure {
     // An item below 400 would pass for a success.
     let status = if reply.status.as_u16() < 400 { 502 } else { reply.status.as_u16() };
-    let error = (reply.status != StatusCode::OK).then(|| reply.error()).flatten();
+    let error = (!reply.status.is_success()).then(|| reply.error()).flatten();
     match error.filter(|error| error.get().len() <= MAX_ERROR_BYTES) {
         Some(error) => Failure::relayed(status, error.get()),
         None => {
@@ -63,16 +74,18 @@ fn failure_of(reply: &Reply) -> Failure {
 }
 
 pub(super) fn judge(batch: Batch, delivery: Delivery) -> Report {
-    let (sent_bytes, was_as_received) = (batch.encoded_bytes(), batch.is_as_received());
+    let (sent_bytes, was_as_received) = (batch.body().remaining_bytes(), batch.is_as_received());
     let trip = Trip::new(&batch, delivery, sent_bytes);
-    let mut report = Report::new(&batch, Signal::of(trip.verdict, sent_bytes));
-    report.served = if trip.verdict == Verdict::Stored { 1.0 } else { 0.0 };
+    // A document that is refused has been served, as it would have been in a bulk.
+    let is_served = trip.verdict == Verdict::Stored
+        || (trip.verdict == Verdict::Refused && is_single(&batch.excerpts[0].payload));
+    let signal = if is_served { Signal::Served } else { Signal::of(trip.verdict, sent_bytes) };
+    let mut report = Report::new(&batch, signal);
+    report.served = f64::from(u8::from(is_served));
     report.may_be_running = trip.verdict == Verdict::Unknown(Doubt::StillRunning);
 
     let company = batch.requests();
-    let mut attempts: Vec<_> = (batch.passengers.into_iter().zip(&*batch.excerpts))
-        .map(|(passenger, excerpt)| Attempt::new(passenger, excerpt, company))
-        .collect();
+    let mut attempts = Attempt::all(batch.passengers, &batch.excerpts);
     let mut sent = Sent::all(&batch.excerpts, trip.verdict);
     for it in &mut sent {
         if attempts[it.part].is_worth_retrying(trip.verdict) {
@@ -84,7 +97,9 @@ pub(super) fn judge(batch: Batch, delivery: Delivery) -> Report {
     let mut sent = sent.into_iter().peekable();
     for (part, mut attempt) in attempts.drain(..).enumerate() {
         let own: Vec<_> = std::iter::from_fn(|| sent.next_if(|it| it.part == part)).collect();
-        let outcome = if attempt.payload().is_opaque() {
+        let outcome = if is_single(attempt.payload()) {
+            rule_single(&mut attempt, &trip, &own[0])
+        } else if attempt.payload().is_opaque() {
             rule_opaque(&mut attempt, &trip)
         } else if is_own_error(&attempt, &trip, company) {
             relay_own_error(&mut attempt, &trip, was_as_received)
@@ -112,6 +127,28 @@ fn rule_opaque(attempt: &mut Attempt, trip: &Trip) -> Option<Outcome> {
             Some(Outcome::Unknown(Failure::unknown(Some(&trip.failure))))
         }
         (_, Some(reply)) => Some(Outcome::Relayed(reply.clone())),
+    }
+}
+
+fn rule_single(attempt: &mut Attempt, trip: &Trip, sent: &Sent) -> Option<Outcome> {
+    let standing = &mut attempt.progress.standings[0];
+    let was_in_doubt = standing.maybe_written;
+    standing.maybe_written |= matches!(trip.verdict, Verdict::Unknown(_));
+    if sent.fate == Fate::Retry {
+        attempt.retry(0, trip.verdict, || trip.failure.clone());
+        return None;
+    }
+    let ending = match trip.verdict {
+        Verdict::Stored => Ending::Stored,
+        _ if standing.maybe_written => Ending::Unknown,
+        _ => Ending::Refused,
+    };
+    attempt.progress.end(0, ending, Box::default());
+    match ending {
+        Ending::Unknown if was_in_doubt => {
+            Some(Outcome::Unknown(Failure::unknown(Some(&trip.failure))))
+        }
+        _ => rule_opaque(attempt, trip),
     }
 }
 

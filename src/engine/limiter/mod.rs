@@ -45,7 +45,6 @@ pub enum Signal {
 impl Signal {
     pub(super) fn of(verdict: Verdict, bytes: usize) -> Self {
         match verdict {
-            Verdict::Stored => Self::Served,
             Verdict::TooLarge => Self::TooLarge { bytes },
             Verdict::NotWritten(Pressure::QueueFull) => Self::QueueFull,
             Verdict::NotWritten(Pressure::Throttled) => Self::Throttled,

@@ -6,6 +6,7 @@ use tokio::sync::watch;
 
 use crate::bulk::Digest;
 use crate::targets::{Change, Exposure, Protection};
+use crate::upstream::Facts;
 
 /// After this, facts are still used while they are fetched again.
 const FRESH: Duration = Duration::from_secs(30);
@@ -21,17 +22,6 @@ pub(super) struct Key {
     pub credentials: Digest,
     pub target: Box<str>,
     pub pipeline: Option<Box<str>>,
-}
-
-#[derive(Clone, Debug)]
-pub(super) struct Facts {
-    pub protection: Result<Protection, Exposure>,
-    /// Why a target that was to be steered is not.
-    pub unsteered: Option<Exposure>,
-    /// The concrete indices that these facts are about.
-    pub indices: Vec<String>,
-    /// Their other names.
-    pub aliases: Vec<String>,
 }
 
 pub(super) struct Entry {

@@ -1,14 +1,15 @@
 //! A cache of which targets take ids. It is kept for each credential apart, so that no client is
-//! served by what another was allowed to read.
+//! served by what another was allowed to read, or can tell where another has been writing.
 
 mod entry;
-mod survey;
+mod refresh;
 
 use std::hash::BuildHasher;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
+use arc_swap::ArcSwap;
 use foldhash::HashSet;
 use foldhash::quality::RandomState;
 use lru::LruCache;
@@ -17,13 +18,13 @@ use parking_lot::Mutex;
 use tokio::sync::{Semaphore, watch};
 
 use self::entry::{Entry, Key};
-use self::survey::Tenant;
+use self::refresh::Tenant;
 use crate::bulk::{Digest, Identity, Route, Target};
-use crate::config::{Ids, IndexRules};
+use crate::config::{Ids, Rules};
 use crate::engine::{Finding, Lesson, Payload};
 use crate::observe::{Summarised, TargetStatus};
 use crate::targets::{Change, Protection};
-use crate::upstream::Upstream;
+use crate::upstream::{LibraryCache, Upstream};
 
 const MAX_TARGETS: NonZeroUsize = NonZeroUsize::new(8192).unwrap();
 const MAX_TENANTS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
@@ -36,8 +37,9 @@ const MAX_NAME_BYTES: usize = 512;
 pub struct Catalog {
     state: Mutex<State>,
     hasher: RandomState,
-    rules: IndexRules,
+    rules: ArcSwap<Rules>,
     upstream: Arc<Upstream>,
+    own_library: LibraryCache,
     lookups: Semaphore,
     warnings: Summarised,
     rollover_repeats: Counter,
@@ -69,7 +71,7 @@ impl State {
 }
 
 impl Catalog {
-    pub fn new(rules: IndexRules, upstream: Arc<Upstream>) -> Arc<Self> {
+    pub fn new(rules: Arc<Rules>, upstream: Arc<Upstream>) -> Arc<Self> {
         let (mut entries, mut tenants) = (LruCache::unbounded(), LruCache::unbounded());
         // Made with their bounds, they would take all of that memory at once.
         entries.resize(MAX_TARGETS);
@@ -82,7 +84,8 @@ impl Catalog {
                 library_changed: Instant::now(),
             }),
             hasher: RandomState::default(),
-            rules,
+            rules: rules.into(),
+            own_library: LibraryCache::default(),
             upstream,
             lookups: Semaphore::new(MAX_LOOKUPS_AT_ONCE),
             warnings: Summarised::default(),
@@ -180,7 +183,7 @@ impl Catalog {
         };
         match finding {
             // With `always`, a pipeline that replaces some ids is the operator's choice.
-            Finding::ReplacedId if self.rules.ids(&target.name) == Ids::Always => {}
+            Finding::ReplacedId if self.rules.load().ids(&target.name) == Ids::Always => {}
             Finding::ReplacedId | Finding::RefusedId => {
                 entry.note_rejection(now);
                 self.warn_if_exposed(entry);
@@ -208,6 +211,12 @@ impl Catalog {
                 entry.outdate(now);
             }
         }
+    }
+
+    pub fn set_rules(&self, rules: Arc<Rules>) {
+        self.rules.store(rules);
+        let now = Instant::now();
+        self.state.lock().entries.iter_mut().for_each(|(_, entry)| entry.outdate(now));
     }
 
     /// The targets that `change` reaches, whichever of their names it uses.

@@ -1,9 +1,11 @@
-//! Asks the cluster about a target, with the credentials of the client that writes to it.
+//! Asks the cluster about a target, with the proxy's credentials or those of a client that writes
+//! to it.
 //!
 //! Shippers' roles may read the cluster state and little else. So indices are read from there, and
 //! templates and pipelines too when their own APIs are refused.
 
 mod shards;
+mod survey;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -13,7 +15,8 @@ use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::Value;
 use tokio::sync::Mutex;
 
-use super::{Call, CallError, Upstream};
+pub use self::survey::Facts;
+use super::{Call, CallError, Sender, Upstream};
 use crate::targets::{Definition, Exposure, Index, Library, Pipeline, SETTINGS, Takes};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(30);
@@ -44,20 +47,21 @@ pub type LibraryCache = Mutex<Option<(Instant, Result<Arc<Library>, Exposure>)>>
 
 pub struct Lookup<'a> {
     pub upstream: &'a Upstream,
-    pub credentials: &'a HeaderMap,
+    /// `None` for the proxy's own.
+    pub credentials: Option<&'a HeaderMap>,
     pub library: &'a LibraryCache,
     /// A library from before this is out of date.
     pub library_changed: Instant,
 }
 
-pub enum Found {
+enum Found {
     Indices(Vec<Index>),
     /// The name that a write would create, with its date math worked out.
     Missing(String),
 }
 
 impl Lookup<'_> {
-    pub async fn find(&self, target: &str) -> Result<Found, Miss> {
+    async fn find(&self, target: &str) -> Result<Found, Miss> {
         if target.is_empty()
             || target.contains(['*', ','])
             || target.starts_with('_')
@@ -87,7 +91,7 @@ impl Lookup<'_> {
     }
 
     /// `pipeline` is the one that the client asked for.
-    pub async fn takes(&self, found: &Found, pipeline: Option<&str>) -> Result<Takes, Miss> {
+    async fn takes(&self, found: &Found, pipeline: Option<&str>) -> Result<Takes, Miss> {
         let definitions = match found {
             Found::Indices(indices) => {
                 indices.iter().map(|index| index.definition.clone()).collect()
@@ -191,7 +195,8 @@ impl Lookup<'_> {
         let call = Call {
             method,
             path_and_query: path,
-            headers: self.credentials.clone(),
+            headers: self.credentials.cloned().unwrap_or_default(),
+            sender: self.credentials.map_or(Sender::Proxy, |_| Sender::Client),
             ..Call::default()
         };
         let reply = match self.upstream.fetch(call, CALL_TIMEOUT).await {

@@ -12,7 +12,7 @@ const WHAT: &str = "the shard layout";
 
 impl Lookup<'_> {
     /// `None` if there is nothing to steer between, yet.
-    pub async fn shard_map(&self, found: &Found) -> Result<Option<ShardMap>, Miss> {
+    pub(super) async fn shard_map(&self, found: &Found) -> Result<Option<ShardMap>, Miss> {
         let Found::Indices(indices) = found else { return Ok(None) };
         let Some(index) = indices.last() else { return Ok(None) };
         if indices

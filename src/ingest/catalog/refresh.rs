@@ -6,11 +6,10 @@ use std::time::{Duration, Instant};
 use tokio::sync::{Semaphore, watch};
 
 use super::Catalog;
-use super::entry::{Entry, Facts, Key, PATIENCE};
+use super::entry::{Entry, Key, PATIENCE};
 use crate::bulk::Route;
-use crate::config::Ids;
-use crate::targets::{Exposure, Protection, Takes};
-use crate::upstream::{Found, LibraryCache, Lookup, Miss};
+use crate::targets::Exposure;
+use crate::upstream::{LibraryCache, Lookup, Miss};
 
 /// So that one client's thousand new indices do not hold up another's first.
 const LOOKUPS_PER_TENANT: usize = 4;
@@ -39,7 +38,7 @@ impl Catalog {
             })
         };
         let tenant = self.state.lock().tenants.get_or_insert(key.credentials, new_tenant).clone();
-        let credentials = route.credential_headers();
+        let credentials = (!self.upstream.has_own_login()).then(|| route.credential_headers());
         let give_up = Instant::now() + RECONNECT_LIMIT;
         let (started, facts) = loop {
             let turn = async { (tenant.turns.acquire().await, self.lookups.acquire().await) };
@@ -55,11 +54,13 @@ impl Catalog {
             let library_changed = self.state.lock().library_changed;
             let lookup = Lookup {
                 upstream: &self.upstream,
-                credentials: &credentials,
-                library: &tenant.library,
+                credentials: credentials.as_ref(),
+                library: if credentials.is_some() { &tenant.library } else { &self.own_library },
                 library_changed,
             };
-            let facts = self.survey(&lookup, &key).await;
+            let rules = self.rules.load_full();
+            let (ids, is_steered) = (rules.ids(&key.target), |name: &str| rules.is_steered(name));
+            let facts = lookup.survey(&key.target, key.pipeline.as_deref(), ids, is_steered).await;
             drop(turn);
             if !matches!(facts, Err(Miss::Unreachable)) || Instant::now() >= give_up {
                 break (started, facts.ok());
@@ -80,47 +81,5 @@ impl Catalog {
 
     fn with_entry<T>(&self, slot: u64, key: &Key, work: impl FnOnce(&mut Entry) -> T) -> Option<T> {
         self.state.lock().entries.peek_mut(&slot).filter(|entry| entry.key == *key).map(work)
-    }
-
-    /// Fails only if the cluster did not answer.
-    async fn survey(&self, lookup: &Lookup<'_>, key: &Key) -> Result<Facts, Miss> {
-        let ids = self.rules.ids(&key.target);
-        let found = match ids {
-            Ids::Never => Err(Exposure::SwitchedOff),
-            // Steering has the only use for a look-up here.
-            Ids::Always if !self.rules.is_steered(&key.target) => Ok(Found::Indices(Vec::new())),
-            Ids::Always | Ids::Auto => answered(lookup.find(&key.target).await)?,
-        };
-        let takes = match &found {
-            _ if ids == Ids::Always => Ok(Takes::Ids),
-            Ok(found) => answered(lookup.takes(found, key.pipeline.as_deref()).await)?,
-            Err(exposure) => Err(exposure.clone()),
-        };
-        let existing = match &found {
-            Ok(Found::Indices(indices)) => &indices[..],
-            _ => &[],
-        };
-        let indices: Vec<_> = existing.iter().map(|index| index.name.clone()).collect();
-        let aliases = existing.iter().flat_map(|index| index.aliases.clone()).collect();
-        let is_steered = self.rules.is_steered(&key.target)
-            || indices.iter().any(|it| self.rules.is_steered(it));
-        let shards = match found {
-            _ if !is_steered || takes.is_err() => Ok(None),
-            Ok(found) => answered(lookup.shard_map(&found).await)?,
-            Err(exposure) => Err(exposure),
-        };
-        let unsteered = shards.as_ref().err().cloned();
-        let protection =
-            takes.map(|takes| Protection { takes, shards: shards.ok().flatten().map(Arc::new) });
-        Ok(Facts { protection, unsteered, indices, aliases })
-    }
-}
-
-/// Separates a refusal, which is an answer, from having none.
-fn answered<T>(result: Result<T, Miss>) -> Result<Result<T, Exposure>, Miss> {
-    match result {
-        Ok(value) => Ok(Ok(value)),
-        Err(Miss::Exposed(exposure)) => Ok(Err(exposure)),
-        Err(miss) => Err(miss),
     }
 }

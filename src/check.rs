@@ -1,0 +1,224 @@
+//! `bulkweir check`: says what the settings come to, and what the proxy would find. It only reads.
+
+use std::io::{self, Write};
+use std::time::{Duration, Instant};
+
+use http::StatusCode;
+use serde_json::Value;
+
+use crate::bulk::Reply;
+use crate::config::{Login, NodeUrl, Secret, Settings};
+use crate::keys::Keys;
+use crate::targets::Takes;
+use crate::upstream::{Call, CallError, Facts, LibraryCache, Lookup, Sender, Upstream};
+
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// A call that needs a privilege, what it reads, and what follows from its refusal.
+const PRIVILEGES: [(&str, &str, &str); 2] = [
+    (
+        "/_cluster/state/version",
+        "the cluster state",
+        "Without it, documents get no ids and can be duplicated. Grant the cluster privilege \
+         `monitor` (on OpenSearch, `cluster_monitor`).",
+    ),
+    (
+        "/_ingest/pipeline/bulkweir-check",
+        "ingest pipelines",
+        "They are read from the cluster state instead, so a change takes up to 5 minutes to be \
+         noticed. The cluster privilege `read_pipeline` avoids that.",
+    ),
+];
+
+struct Check<'a, W> {
+    settings: &'a Settings,
+    out: W,
+    is_usable: bool,
+}
+
+/// Tells whether the proxy could work with these settings.
+pub async fn check(
+    settings: &Settings,
+    indices: &[String],
+    out: impl Write,
+) -> anyhow::Result<bool> {
+    let keys = Keys::read(settings)?;
+    let mut check = Check { settings, out, is_usable: true };
+    writeln!(check.out, "# The settings, as they take effect\n\n{}", settings.to_toml())?;
+    writeln!(check.out, "# What was found\n")?;
+    check.describe_credentials()?;
+    let mut usable = None;
+    let mut clusters = Vec::new();
+    for node in &settings.nodes {
+        let upstream =
+            Upstream::new(&Settings { nodes: vec![node.clone()], ..settings.clone() }, &keys);
+        if let Some(root) = check.greet(node, &upstream).await? {
+            clusters.extend(root["cluster_uuid"].as_str().map(String::from));
+            usable = Some(upstream);
+        }
+    }
+    if clusters.iter().any(|it| *it != clusters[0]) {
+        check.problem("The nodes belong to different clusters.")?;
+    }
+    if let Some(upstream) = usable {
+        check.try_privileges(&upstream).await?;
+        for index in indices {
+            check.survey(&upstream, index).await?;
+        }
+    }
+    Ok(check.is_usable)
+}
+
+async fn get(upstream: &Upstream, path_and_query: &str) -> Result<Reply, CallError> {
+    upstream
+        .fetch(Call { path_and_query, sender: Sender::Proxy, ..Call::default() }, PATIENCE)
+        .await
+}
+
+impl<W: Write> Check<'_, W> {
+    fn problem(&mut self, text: &str) -> io::Result<()> {
+        self.is_usable = false;
+        writeln!(self.out, "PROBLEM: {text}")
+    }
+
+    fn describe_credentials(&mut self) -> io::Result<()> {
+        let Some(login) = &self.settings.keys.login else {
+            return writeln!(
+                self.out,
+                "The proxy has no user or API key, so look-ups use each client's."
+            );
+        };
+        let kind = if matches!(login, Login::ApiKey(_)) { "API key" } else { "password" };
+        let source = match login.secret() {
+            Secret::File(file) => format!("`{}`", file.setting),
+            Secret::Variable(name, _) => (*name).into(),
+        };
+        let lending = if self.settings.lends_credentials { "is lent" } else { "is not lent" };
+        writeln!(
+            self.out,
+            "The {kind} from {source} is used for look-ups, and {lending} to clients that send none."
+        )
+    }
+
+    /// `None` if no further call is worth making.
+    async fn greet(&mut self, node: &NodeUrl, upstream: &Upstream) -> io::Result<Option<Value>> {
+        let reply = match get(upstream, "/").await {
+            Ok(reply) => reply,
+            Err(error) => {
+                let text = error.to_string();
+                let hint = match node.is_https() {
+                    true if text.contains("UnknownIssuer") => " Set `ca_file` to the cluster's CA.",
+                    false if matches!(error, CallError::MaybeSent(_)) => {
+                        " Does it expect https://?"
+                    }
+                    _ => "",
+                };
+                return self.problem(&format!("{text}.{hint}")).map(|()| None);
+            }
+        };
+        let root: Value = serde_json::from_slice(&reply.body).unwrap_or_default();
+        let text = |value: &Value| value.as_str().map(|it| it.escape_debug().to_string());
+        match (reply.status, text(&root["version"]["number"])) {
+            (StatusCode::OK, Some(version)) => {
+                let is_opensearch = root["version"]["distribution"] == "opensearch"
+                    || root["tagline"].as_str().is_some_and(|it| it.contains("OpenSearch"));
+                let product = if is_opensearch { "OpenSearch" } else { "Elasticsearch" };
+                let cluster = text(&root["cluster_name"]).unwrap_or_default();
+                writeln!(self.out, "{node} is {product} {version}, in the cluster \"{cluster}\".")?;
+            }
+            (StatusCode::FORBIDDEN, _) => {
+                writeln!(
+                    self.out,
+                    "{node} answers, but does not let these credentials read its version."
+                )?;
+            }
+            (StatusCode::UNAUTHORIZED, _) if self.settings.keys.login.is_none() => {
+                writeln!(
+                    self.out,
+                    "{node} answers, and wants credentials, so nothing more was checked. To check a \
+                     shipper's, set BULKWEIR_USERNAME and BULKWEIR_PASSWORD, or BULKWEIR_API_KEY."
+                )?;
+                return Ok(None);
+            }
+            (StatusCode::UNAUTHORIZED, _) => {
+                return self
+                    .problem(&format!("{node} refuses the proxy's credentials."))
+                    .map(|()| None);
+            }
+            (status, _) => {
+                let text = format!(
+                    "{node} answers {status}, and not as Elasticsearch or OpenSearch would."
+                );
+                return self.problem(&text).map(|()| None);
+            }
+        }
+        Ok(Some(root))
+    }
+
+    async fn try_privileges(&mut self, upstream: &Upstream) -> io::Result<()> {
+        for (path, what, consequence) in PRIVILEGES {
+            match get(upstream, path).await.map(|reply| reply.status) {
+                Ok(StatusCode::OK | StatusCode::NOT_FOUND) => {
+                    writeln!(self.out, "It may read {what}.")
+                }
+                Ok(StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) => {
+                    writeln!(self.out, "Missing privilege: it may not read {what}. {consequence}")
+                }
+                Ok(status) => writeln!(self.out, "Reading {what} gave {status}."),
+                Err(error) => self.problem(&format!("Reading {what} failed: {error}.")),
+            }?;
+        }
+        writeln!(self.out, "The right to write was not tried.")
+    }
+
+    async fn survey(&mut self, upstream: &Upstream, name: &str) -> io::Result<()> {
+        let (library, rules) = (LibraryCache::default(), &self.settings.rules);
+        let lookup = Lookup {
+            upstream,
+            credentials: None,
+            library: &library,
+            library_changed: Instant::now(),
+        };
+        let Ok(facts) = lookup.survey(name, None, rules.ids(name), |_| true).await else {
+            return self.problem(&format!("The cluster did not answer the look-up of {name:?}."));
+        };
+        let protection = match &facts.protection {
+            Ok(it) if it.takes == Takes::IdsOnCreate => {
+                "is append-only, so only `create` actions are protected from duplicates".into()
+            }
+            Ok(_) => {
+                "is protected: documents without ids get one, so no retry duplicates them".into()
+            }
+            Err(cause) => {
+                format!("is not protected from duplicates: {cause}. Remedy: {}", cause.remedy())
+            }
+        };
+        writeln!(self.out, "\n{name:?} {protection}.")?;
+        let is_steered =
+            facts.indices.iter().any(|it| rules.is_steered(it)) || rules.is_steered(name);
+        writeln!(self.out, "{}", describe_steering(&facts, is_steered))
+    }
+}
+
+fn describe_steering(facts: &Facts, is_steered: bool) -> String {
+    let Ok(protection) = &facts.protection else {
+        return "It cannot be steered, since that needs ids from the proxy.".into();
+    };
+    match (protection.shards.as_ref().map(|map| map.shards()), &facts.unsteered) {
+        (_, Some(cause)) => format!("It cannot be steered: {cause}."),
+        (None, _) if facts.indices.is_empty() => {
+            "It does not exist yet, so its template was read. Steering starts once it exists."
+                .into()
+        }
+        (None, _) => "It has one shard, so steering would save nothing.".into(),
+        (Some(shards), _) => format!(
+            "It has {shards} shards, so a batch costs up to {shards} queue entries and fsyncs. {}",
+            match is_steered {
+                true => "It is steered, which cuts that to one for documents without ids.",
+                false =>
+                    "--steer would cut that to one for documents without ids, at some cost to \
+                    the accuracy of `terms` aggregations.",
+            }
+        ),
+    }
+}

@@ -1,0 +1,92 @@
+//! Takes in new rules on request, and new certificates and secrets when their files change.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use metrics::counter;
+use tokio::sync::mpsc;
+use tracing::{error, info, warn};
+
+use crate::bulk::Digest;
+use crate::config::{ConfigError, Settings};
+use crate::keys::Keys;
+use crate::server::{Handshakes, Proxy};
+use crate::upstream::Upstream;
+
+/// Whatever renews a certificate rarely knows whom to signal.
+const FILE_CHECK_INTERVAL: Duration = Duration::from_secs(2);
+
+/// The settings as they were read again.
+pub type Reloads = mpsc::Receiver<Result<Settings, ConfigError>>;
+
+pub struct Reloader {
+    pub settings: Arc<Settings>,
+    /// Of the files when they were last read.
+    pub fingerprint: Digest,
+    pub proxy: Arc<Proxy>,
+    pub upstream: Arc<Upstream>,
+    pub handshakes: Option<Arc<Handshakes>>,
+}
+
+impl Reloader {
+    pub async fn run(mut self, mut reloads: Reloads) {
+        let has_files = self.settings.keys.files().next().is_some();
+        loop {
+            tokio::select! {
+                Some(settings) = reloads.recv() => self.take_rules(settings),
+                () = tokio::time::sleep(FILE_CHECK_INTERVAL), if has_files => {}
+                else => return,
+            }
+            self.check_files().await;
+        }
+    }
+
+    fn take_rules(&self, settings: Result<Settings, ConfigError>) {
+        let settings = match settings {
+            Ok(settings) => settings,
+            Err(cause) => {
+                error!("keeping the old rules: {cause}");
+                return count("rules", "failed");
+            }
+        };
+        self.proxy.set_rules(settings.rules.clone());
+        let (old, new) = (self.settings.fixed(), settings.fixed());
+        let mut changed: Vec<_> = old.keys().chain(new.keys()).map(String::as_str).collect();
+        changed.retain(|name| old.get(*name) != new.get(*name));
+        changed.sort_unstable();
+        changed.dedup();
+        if !changed.is_empty() {
+            warn!("these settings have changed, but need a restart: {}", changed.join(", "));
+        }
+        info!("reloaded the rules");
+        count("rules", "applied");
+    }
+
+    async fn check_files(&mut self) {
+        let (settings, known) = (self.settings.clone(), self.fingerprint);
+        let read = tokio::task::spawn_blocking(move || {
+            let fingerprint = Keys::fingerprint(&settings.keys);
+            (fingerprint != known).then(|| (fingerprint, Keys::read(&settings)))
+        });
+        let Ok(Some((fingerprint, keys))) = read.await else { return };
+        self.fingerprint = fingerprint;
+        match keys {
+            Ok(keys) => {
+                self.upstream.set_keys(&keys);
+                if let Some((handshakes, config)) = self.handshakes.as_ref().zip(keys.listener) {
+                    handshakes.config.store(config);
+                }
+                info!("reloaded certificates and credentials");
+                count("keys", "applied");
+            }
+            Err(cause) => {
+                error!("keeping the old certificates and credentials: {cause}");
+                count("keys", "failed");
+            }
+        }
+    }
+}
+
+fn count(what: &'static str, outcome: &'static str) {
+    counter!("bulkweir_reloads_total", "what" => what, "outcome" => outcome).increment(1);
+}

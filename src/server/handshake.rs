@@ -1,0 +1,61 @@
+//! TLS on the listener.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use arc_swap::ArcSwap;
+use rustls::ServerConfig;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+use tokio_rustls::TlsAcceptor;
+use tokio_rustls::server::TlsStream;
+
+use crate::observe::Summarised;
+
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(30);
+const HANDSHAKE_RECORD: u8 = 0x16;
+const USE_HTTPS: &[u8] =
+    b"HTTP/1.1 400 Bad Request\r\nConnection: close\r\nContent-Length: 33\r\n\r\n\
+    this port of bulkweir takes HTTPS";
+
+pub struct Handshakes {
+    /// Connections that are open keep the certificate that they began with.
+    pub config: ArcSwap<ServerConfig>,
+    failures: Summarised,
+}
+
+impl Handshakes {
+    pub fn new(config: Arc<ServerConfig>) -> Arc<Self> {
+        Arc::new(Self { config: config.into(), failures: Summarised::default() })
+    }
+
+    pub(super) async fn accept(&self, stream: TcpStream) -> Option<TlsStream<TcpStream>> {
+        let peer = stream.peer_addr().ok()?.ip();
+        let cause = match timeout(HANDSHAKE_TIMEOUT, self.shake(stream)).await {
+            Ok(Ok(stream)) => return stream,
+            Ok(Err(error)) => error,
+            Err(_) => return None,
+        };
+        if let Some(times) = self.failures.note() {
+            tracing::warn!(times, latest = %peer, "a client's TLS handshake failed: {cause}");
+        }
+        None
+    }
+
+    /// `None` for a connection that only tested the port.
+    async fn shake(&self, mut stream: TcpStream) -> std::io::Result<Option<TlsStream<TcpStream>>> {
+        let mut first = [0];
+        if !matches!(stream.peek(&mut first).await, Ok(1)) {
+            return Ok(None);
+        }
+        if first != [HANDSHAKE_RECORD] {
+            stream.write_all(USE_HTTPS).await?;
+            stream.shutdown().await?;
+            // Closing on unread bytes would reset the connection before the answer is read.
+            _ = tokio::io::copy(&mut stream.take(1024 * 1024), &mut tokio::io::sink()).await;
+            return Err(std::io::Error::other("it sent plain HTTP"));
+        }
+        TlsAcceptor::from(self.config.load_full()).accept(stream).await.map(Some)
+    }
+}

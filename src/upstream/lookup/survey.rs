@@ -1,0 +1,66 @@
+//! All that is to be known about one target.
+
+use std::sync::Arc;
+
+use super::{Found, Lookup, Miss};
+use crate::config::Ids;
+use crate::targets::{Exposure, Protection, Takes};
+
+#[derive(Clone, Debug)]
+pub struct Facts {
+    pub protection: Result<Protection, Exposure>,
+    /// Why a target that was to be steered is not.
+    pub unsteered: Option<Exposure>,
+    /// The concrete indices that these facts are about.
+    pub indices: Vec<String>,
+    /// Their other names.
+    pub aliases: Vec<String>,
+}
+
+impl Lookup<'_> {
+    /// Fails only if the cluster did not answer.
+    pub async fn survey(
+        &self,
+        target: &str,
+        pipeline: Option<&str>,
+        ids: Ids,
+        is_steered: impl Fn(&str) -> bool,
+    ) -> Result<Facts, Miss> {
+        let found = match ids {
+            Ids::Never => Err(Exposure::SwitchedOff),
+            // Steering has the only use for a look-up here.
+            Ids::Always if !is_steered(target) => Ok(Found::Indices(Vec::new())),
+            Ids::Always | Ids::Auto => answered(self.find(target).await)?,
+        };
+        let takes = match &found {
+            _ if ids == Ids::Always => Ok(Takes::Ids),
+            Ok(found) => answered(self.takes(found, pipeline).await)?,
+            Err(exposure) => Err(exposure.clone()),
+        };
+        let existing = match &found {
+            Ok(Found::Indices(indices)) => &indices[..],
+            _ => &[],
+        };
+        let indices: Vec<_> = existing.iter().map(|index| index.name.clone()).collect();
+        let aliases = existing.iter().flat_map(|index| index.aliases.clone()).collect();
+        let is_steered = is_steered(target) || indices.iter().any(|it| is_steered(it));
+        let shards = match found {
+            _ if !is_steered || takes.is_err() => Ok(None),
+            Ok(found) => answered(self.shard_map(&found).await)?,
+            Err(exposure) => Err(exposure),
+        };
+        let unsteered = shards.as_ref().err().cloned();
+        let protection =
+            takes.map(|takes| Protection { takes, shards: shards.ok().flatten().map(Arc::new) });
+        Ok(Facts { protection, unsteered, indices, aliases })
+    }
+}
+
+/// Separates a refusal, which is an answer, from having none.
+fn answered<T>(result: Result<T, Miss>) -> Result<Result<T, Exposure>, Miss> {
+    match result {
+        Ok(value) => Ok(Ok(value)),
+        Err(Miss::Exposed(exposure)) => Ok(Err(exposure)),
+        Err(miss) => Err(miss),
+    }
+}

@@ -1,0 +1,44 @@
+//! What makes a reply that the proxy has put together look like the cluster's own.
+
+use std::sync::OnceLock;
+
+use http::response::Parts;
+use http::{Extensions, HeaderName, HeaderValue, Response};
+use hyper::ext::ReasonPhrase;
+use hyper_util::client::legacy::connect::HttpInfo;
+
+const PRODUCT: HeaderName = HeaderName::from_static("x-elastic-product");
+
+/// Each part is from the first reply that shows it.
+#[derive(Default)]
+pub struct Manner {
+    product: OnceLock<HeaderValue>,
+    /// hyper keeps the case of header names in an extension whose type is private.
+    spelling: OnceLock<Extensions>,
+}
+
+impl Manner {
+    pub(super) fn learn(&self, head: &Parts) {
+        if let Some(product) = head.headers.get(PRODUCT) {
+            self.product.get_or_init(|| product.clone());
+        }
+        if head.status.is_success() {
+            self.spelling.get_or_init(|| {
+                let mut extensions = head.extensions.clone();
+                extensions.remove::<ReasonPhrase>();
+                extensions.remove::<HttpInfo>();
+                extensions
+            });
+        }
+    }
+
+    /// Official clients discard a 200 without the product header, and some mind its case.
+    pub fn apply<B>(&self, response: &mut Response<B>) {
+        if let Some(product) = self.product.get() {
+            response.headers_mut().entry(PRODUCT).or_insert_with(|| product.clone());
+        }
+        if let Some(spelling) = self.spelling.get() {
+            *response.extensions_mut() = spelling.clone();
+        }
+    }
+}

@@ -27,6 +27,7 @@ mod refusals;
 mod resends;
 mod settings;
 mod shares;
+mod shippers;
 mod shutdown;
 mod steering;
 mod tls;

@@ -25,6 +25,7 @@ mod overload;
 mod poison;
 mod refusals;
 mod resends;
+mod samples;
 mod settings;
 mod shares;
 mod shippers;

@@ -4,11 +4,15 @@
 mod support;
 
 mod bodies;
+mod certificates;
 mod rig;
 
 mod admin;
 mod alone;
 mod catalog;
+mod check;
+mod credentials;
+mod dropin;
 mod duplicates;
 mod fidelity;
 mod forwarding;
@@ -16,6 +20,7 @@ mod holding;
 mod idle;
 mod ids;
 mod logs;
+mod manual;
 mod memory;
 mod merging;
 mod neighbours;
@@ -24,11 +29,13 @@ mod order;
 mod overload;
 mod poison;
 mod refusals;
+mod reload;
 mod resends;
 mod samples;
 mod settings;
 mod shares;
 mod shippers;
 mod shutdown;
+mod singles;
 mod steering;
 mod tls;

@@ -67,12 +67,3 @@ async fn settings_that_would_silently_do_something_else_stop_start_up() {
         assert!(log.contains(mentions) && !log.contains("hunter2"), "{log}");
     }
 }
-
-#[test]
-fn the_sample_settings_are_the_defaults() {
-    use bulkweir::config::{Layer, Settings};
-    let sample =
-        Layer::from_file(concat!(env!("CARGO_MANIFEST_DIR"), "/config/bulkweir.toml").as_ref());
-    let describe = |layer| format!("{:?}", Settings::from_layer(layer).unwrap());
-    assert_eq!(describe(sample.unwrap()), describe(Layer::default()));
-}

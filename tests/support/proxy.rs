@@ -22,6 +22,15 @@ pub struct Serve {
 impl Serve {
     /// Names no upstream: give one by flag, variable or `--config`.
     pub fn new() -> Self {
+        Self::command("serve").args(["--listen", "127.0.0.1:0", "--admin", "127.0.0.1:0"])
+    }
+
+    /// `bulkweir check`, which takes the same settings. Run it with [`Self::output`].
+    pub fn check() -> Self {
+        Self::command("check")
+    }
+
+    fn command(name: &str) -> Self {
         let mut command = Command::new(env!("CARGO_BIN_EXE_bulkweir"));
         // Settings in the developer's shell must not change what is tested.
         for (name, _) in std::env::vars_os() {
@@ -29,7 +38,7 @@ impl Serve {
                 command.env_remove(name);
             }
         }
-        command.args(["serve", "--listen", "127.0.0.1:0", "--admin", "127.0.0.1:0"]);
+        command.arg(name);
         Self { command, file: None }
     }
 
@@ -53,6 +62,17 @@ impl Serve {
         std::fs::write(&file, toml).expect("writing the settings file");
         self.command.arg("--config").arg(file.path());
         self
+    }
+
+    /// The exit code, and all that was printed.
+    pub async fn output(self) -> (i32, String) {
+        let run = move || {
+            let Self { mut command, file: _file } = self;
+            command.output().expect("running the bulkweir binary")
+        };
+        let output = tokio::task::spawn_blocking(run).await.expect("running the command");
+        let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into();
+        (output.status.code().expect("an exit code"), text)
     }
 
     pub async fn start(self) -> Proxy {
@@ -161,10 +181,18 @@ impl Proxy {
         target.unwrap_or_else(|| panic!("{name} is not in {status}"))
     }
 
+    pub async fn until_logged(&self, text: &str) {
+        eventually(&format!("the log has {text:?}"), async || self.log().contains(text)).await;
+    }
+
     /// Sends SIGTERM and returns at once.
     pub fn terminate(&self) {
+        self.signal("TERM");
+    }
+
+    pub fn signal(&self, name: &str) {
         // The shell's builtin: std has no call for it, and `kill(1)` is not on every image.
-        let script = format!("kill -TERM {}", self.pid());
+        let script = format!("kill -{name} {}", self.pid());
         let status = Command::new("sh").args(["-c", &script]).status();
         assert!(status.expect("running sh").success(), "{script}");
     }

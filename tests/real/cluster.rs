@@ -1,5 +1,6 @@
-//! The OpenSearch under test, reached directly.
+//! The cluster under test, reached directly.
 
+use std::io::Write;
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::process::Command;
 
@@ -10,6 +11,12 @@ use crate::support::Request;
 #[derive(Clone, Copy)]
 pub struct Cluster {
     pub addr: SocketAddr,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Product {
+    OpenSearch,
+    Elasticsearch { major: u32 },
 }
 
 impl Cluster {
@@ -39,6 +46,24 @@ impl Cluster {
         let reply = request.send(self.addr).await;
         assert!(reply.status < 300, "{request:?}\ngave {reply:?}");
         reply.json()
+    }
+
+    pub async fn product(self) -> Product {
+        let version = &self.call(Request::get("/")).await["version"];
+        if version["distribution"] == "opensearch" {
+            return Product::OpenSearch;
+        }
+        let major = version["number"].as_str().and_then(|it| it.split('.').next()?.parse().ok());
+        Product::Elasticsearch { major: major.expect("a version number") }
+    }
+
+    /// If it is not, the suite's output says that `what` was skipped.
+    pub async fn is_opensearch_or_skip(self, what: &str) -> bool {
+        let is_opensearch = self.product().await == Product::OpenSearch;
+        if !is_opensearch {
+            report(&format!("SKIPPED {what}: needs OpenSearch"));
+        }
+        is_opensearch
     }
 
     pub async fn create_index(self, name: &str, shards: u32) {
@@ -73,6 +98,11 @@ impl Cluster {
     }
 }
 
+/// Shows a line even if the test passes: the harness captures only the printing macros.
+pub fn report(line: &str) {
+    std::io::stderr().write_all(format!("{line}\n").as_bytes()).unwrap();
+}
+
 pub fn unique_name(purpose: &str) -> String {
     format!("bulkweir-test-{:08x}-{purpose}", fastrand::u32(..))
 }
@@ -85,9 +115,10 @@ pub enum Port {
     FullMemory = 3,
     Restart = 4,
     Chaos = 5,
+    ShortQueue = 6,
 }
 
-/// A node for one test that needs special settings or kills it. Removed on drop.
+/// An OpenSearch node for one test that needs special settings or kills it. Removed on drop.
 pub struct Node {
     pub cluster: Cluster,
     port: u16,

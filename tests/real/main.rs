@@ -1,9 +1,10 @@
-//! Tests against a real OpenSearch. Run them with `tests/real/run`; see `docs/testing.md`.
+//! Tests against a real cluster. Run them with `tests/real/run`; see `docs/testing.md`.
 
 #[path = "../support/mod.rs"]
 mod support;
 
 mod chaos;
+mod clients;
 mod cluster;
 mod differential;
 mod pressure;

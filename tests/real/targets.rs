@@ -181,7 +181,6 @@ async fn indices_aliases_and_data_streams() {
     let alias = |is_write: bool| json!({"aliases": {"$I": {"is_write_index": is_write}}});
     let aliased = Case::new("index", "$I").put("/$I-1", alias(false)).put("/$I-2", alias(true));
     let stream = |op| Case::stream(op, json!({})).put("/_data_stream/$I", Value::Null);
-    let append_only = Case::index(json!({"append_only.enabled": true}));
     let routed = json!({"mappings": {"_routing": {"required": true}}});
     let routed = Case::new("index", "$I").put("/$I", routed);
     let plain = || Case::index(json!({}));
@@ -194,13 +193,26 @@ async fn indices_aliases_and_data_streams() {
         ("data stream", stream("create"), Expect::Protected),
         ("new data stream", Case::stream("create", json!({})), Expect::Protected),
         ("index into a data stream", stream("index"), Expect::Same),
-        ("backing index", stream("create").with("_index", ".ds-$I-000001"), Expect::Same),
-        ("append-only, create", Case { op: "create", ..append_only.clone() }, Expect::Protected),
-        ("append-only, index", append_only, Expect::Exposed("append-only")),
         ("routing missing", routed.clone(), Expect::Same),
         ("routing required", routed.with("routing", "r"), Expect::Exposed("requires routing")),
         ("version", plain().with("version", 5).with("version_type", "external"), Expect::Same),
         ("compare and set", plain().with("if_seq_no", 0).with("if_primary_term", 1), Expect::Same),
+    ])
+    .await;
+}
+
+#[tokio::test]
+async fn append_only_and_backing_indices() {
+    // Elasticsearch has no such setting, and puts the date in a backing index's name.
+    if !Cluster::shared().is_opensearch_or_skip("append-only and backing indices").await {
+        return;
+    }
+    let stream = Case::stream("create", json!({})).put("/_data_stream/$I", Value::Null);
+    let append_only = Case::index(json!({"append_only.enabled": true}));
+    check([
+        ("backing index", stream.with("_index", ".ds-$I-000001"), Expect::Same),
+        ("append-only, create", Case { op: "create", ..append_only.clone() }, Expect::Protected),
+        ("append-only, index", append_only, Expect::Exposed("append-only")),
     ])
     .await;
 }

@@ -1,10 +1,13 @@
-//! A relay before a real or simulated node, for faults that have to hit one particular call.
+//! A relay before a real or simulated node, for faults that have to hit one particular call, and
+//! for clients that talk only to Elasticsearch.
 
 use std::sync::{Arc, Mutex};
 
 use bulkweir_loadtest::client::Endpoint;
 use bulkweir_loadtest::message::{Outcome, Reply, Request};
 use bulkweir_loadtest::server::Server;
+use http::HeaderValue;
+use http::header::{ACCEPT, CONTENT_TYPE};
 
 pub struct Gateway {
     server: Server,
@@ -21,6 +24,7 @@ struct Relay {
 struct State {
     drops_next_reply: bool,
     fails_look_ups: bool,
+    poses_as_elasticsearch: bool,
     targets: Vec<String>,
     bulk_replies: Vec<Reply>,
 }
@@ -37,6 +41,13 @@ impl Gateway {
         let shared = relay.clone();
         let handler = move |request| shared.clone().exchange(request);
         Self { server: Server::start(([127, 0, 0, 1], 0).into(), handler).unwrap(), relay }
+    }
+
+    /// Gives OpenSearch the product header and the vendor media types that Elastic's clients need.
+    pub fn posing_as_elasticsearch(node_url: &str) -> Self {
+        let gateway = Self::start(node_url);
+        gateway.relay.state.lock().unwrap().poses_as_elasticsearch = true;
+        gateway
     }
 
     pub fn url(&self) -> String {
@@ -76,7 +87,15 @@ impl Relay {
         {
             return Outcome::Reply(Reply::new(503, ""));
         }
-        let Ok(reply) = self.node.send(&request).await else { return Outcome::Close };
+        let poses = self.state.lock().unwrap().poses_as_elasticsearch;
+        let accepted = if poses { make_media_types_plain(&mut request) } else { None };
+        let Ok(mut reply) = self.node.send(&request).await else { return Outcome::Close };
+        if poses {
+            reply.headers.insert("x-elastic-product", HeaderValue::from_static("Elasticsearch"));
+            if let Some(vendor_type) = accepted {
+                reply.headers.insert(CONTENT_TYPE, vendor_type);
+            }
+        }
         let mut state = self.state.lock().unwrap();
         if request.is_bulk() {
             state.bulk_replies.push(reply.clone());
@@ -86,4 +105,16 @@ impl Relay {
         }
         Outcome::Reply(reply)
     }
+}
+
+/// Returns the vendor type that the request accepted, which Elasticsearch would answer in.
+fn make_media_types_plain(request: &mut Request) -> Option<HeaderValue> {
+    let mut replace = |name| {
+        let value = request.headers.get_mut(name)?;
+        let rest = value.to_str().ok()?.strip_prefix("application/vnd.elasticsearch+")?;
+        let plain = format!("application/{}", rest.split(';').next()?).parse().ok()?;
+        Some(std::mem::replace(value, plain))
+    };
+    replace(CONTENT_TYPE);
+    replace(ACCEPT)
 }

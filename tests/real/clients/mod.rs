@@ -1,0 +1,128 @@
+//! Real client libraries, shippers and tools deliver every document once through the proxy.
+
+mod job;
+
+use bulkweir_loadtest::message::{Outcome, Reply, Request as Received};
+use bulkweir_loadtest::server::Server;
+use serde_json::Value;
+
+use crate::cluster::{Cluster, Node, Port, Product, report};
+use crate::support::{Gateway, Proxy};
+use job::{Job, STORED};
+
+const DOCUMENTS: usize = 1000;
+
+#[tokio::test]
+async fn elasticsearch_py() {
+    elastic_client("elasticsearch-py", async |job, url| job.python("elastic.py", url).await).await;
+}
+
+#[tokio::test]
+async fn elasticsearch_js() {
+    elastic_client("elasticsearch-js", async |job, url| job.node("elastic.js", url).await).await;
+}
+
+async fn elastic_client(name: &str, run: impl AsyncFnOnce(&Job, &str)) {
+    let cluster = Cluster::shared();
+    let shim = match cluster.product().await {
+        Product::OpenSearch => Some(Gateway::posing_as_elasticsearch(&cluster.url())),
+        Product::Elasticsearch { major: 9.. } => None,
+        Product::Elasticsearch { .. } => {
+            return report(&format!("SKIPPED {name}: version 9 needs Elasticsearch 9"));
+        }
+    };
+    let proxy = Proxy::start(&shim.as_ref().map_or(cluster.url(), Gateway::url)).await;
+    let job = Job::new(cluster, DOCUMENTS).await;
+    run(&job, &proxy.url()).await;
+    job.assert_delivered_once(&proxy).await;
+}
+
+#[tokio::test]
+async fn opensearch_py_stays_on_the_proxy_when_it_sniffs() {
+    let job = Job::new(Cluster::shared(), DOCUMENTS).await;
+    let gateway = Gateway::start(&Cluster::shared().url());
+    let proxy = Proxy::start(&gateway.url()).await;
+    job.python("sniffing.py", &proxy.url()).await;
+    job.assert_delivered_once(&proxy).await;
+    let calls = gateway.targets();
+    assert!(calls.iter().any(|it| it.starts_with("/_nodes/_all/http")), "no sniff in {calls:?}");
+}
+
+#[tokio::test]
+async fn scrapy() {
+    let job = Job::new(Cluster::shared(), 200).await;
+    let proxy = Proxy::start(&Cluster::shared().url()).await;
+    let documents = job.documents.clone();
+    let serve = move |request: Received| std::future::ready(page(&documents, request.path()));
+    let site = Server::start(([127, 0, 0, 1], 0).into(), serve).unwrap();
+    job.python_with("crawl.py", &proxy.url(), &format!("http://{}/", site.address)).await;
+    job.assert_delivered_once(&proxy).await;
+}
+
+/// `/N` shows document N and links to the next ten. Any other page links to the first.
+fn page(documents: &[Value], path: &str) -> Outcome {
+    let link = |n| format!(r#"<a href="/{n}">next</a>"#);
+    let html = match path[1..].parse::<usize>() {
+        Ok(n) => {
+            let links: String = (n + 1..documents.len()).take(10).map(link).collect();
+            format!("<h1>{n}</h1><p>{}</p>{links}", documents[n]["text"].as_str().unwrap())
+        }
+        Err(_) => link(0),
+    };
+    let mut reply = Reply::new(200, html);
+    reply.headers.insert("content-type", "text/html; charset=utf-8".parse().unwrap());
+    Outcome::Reply(reply)
+}
+
+#[tokio::test]
+async fn opensearch_benchmark() {
+    let cluster = Cluster::shared();
+    if !cluster.is_opensearch_or_skip("opensearch-benchmark").await {
+        return;
+    }
+    let job = Job::new(cluster, DOCUMENTS).await;
+    let proxy = Proxy::start(&cluster.url()).await;
+    job.python("benchmark.py", &proxy.url()).await;
+    job.assert_delivered_once(&proxy).await;
+}
+
+#[tokio::test]
+async fn syslog_ng() {
+    let job = Job::new(Cluster::shared(), DOCUMENTS).await;
+    let proxy = Proxy::start(&Cluster::shared().url()).await;
+    job.syslog_ng(&proxy.url(), async || proxy.metric(STORED).await >= DOCUMENTS as f64).await;
+    job.assert_delivered_once(&proxy).await;
+}
+
+#[tokio::test]
+async fn rsyslog() {
+    let job = Job::new(Cluster::shared(), DOCUMENTS).await;
+    let proxy = Proxy::start(&Cluster::shared().url()).await;
+    job.rsyslog(&proxy.url()).await;
+    job.assert_delivered_once(&proxy).await;
+}
+
+#[tokio::test]
+async fn rsyslog_loses_nothing_to_a_write_queue_of_one() {
+    const LINES: usize = 10_000;
+    // The pool is sized by the machine's cores unless it is set.
+    let settings = &["thread_pool.write.size=2", "thread_pool.write.queue_size=1"];
+    let node = Node::start(Port::ShortQueue, settings);
+    let cluster = node.cluster;
+
+    let job = Job::new(cluster, LINES).await;
+    let proxy = Proxy::start(&cluster.url()).await;
+    job.rsyslog(&proxy.url()).await;
+    job.assert_delivered_once(&proxy).await;
+    let retried = proxy.metric("bulkweir_retried_actions_total").await;
+    assert!(retried > 0.0, "the node rejected nothing, so nothing was tested");
+
+    // Second, so that it has the advantage of a warm node.
+    let job = Job::new(cluster, LINES).await;
+    job.rsyslog(&cluster.url()).await;
+    let lost = LINES - job.collect().await.len();
+    report(&format!(
+        "rsyslog, {LINES} lines, queue_size=1: {lost} lost direct, none through the proxy \
+         ({retried} actions retried)"
+    ));
+}

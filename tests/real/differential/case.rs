@@ -61,9 +61,9 @@ fn parse(block: &str, index: String) -> Case {
                 let call = Request::new(method, target).header("Content-Type", "application/json");
                 setup.push(call.body(json));
             }
-            "POST" | "PUT" | "GET" => {
+            "POST" | "PUT" | "GET" | "DELETE" => {
                 request.method = directive.to_owned();
-                request.target = rest.to_owned();
+                request.target = String::from_utf8(unescape(rest)).unwrap();
             }
             "header" => {
                 let (name, value) = rest.split_once(": ").unwrap();
@@ -77,6 +77,11 @@ fn parse(block: &str, index: String) -> Case {
                     last_source = line;
                 }
                 body.push(b'\n');
+            }
+            "json" => {
+                request = request.header("Content-Type", "application/json");
+                body = unescape(rest);
+                last_source.clone_from(&body);
             }
             "cut" => body.truncate(body.len() - rest.parse::<usize>().unwrap()),
             "compress" => body = compress(rest, &body),

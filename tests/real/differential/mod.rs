@@ -58,6 +58,11 @@ async fn replies() {
 }
 
 #[tokio::test]
+async fn documents() {
+    compare(Cluster::shared(), "documents", Merging::Cases).await;
+}
+
+#[tokio::test]
 async fn strict_node() {
     let settings =
         &["http.max_content_length=100kb", "rest.action.multi.allow_explicit_index=false"];

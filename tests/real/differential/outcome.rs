@@ -26,7 +26,7 @@ pub struct Outcome {
 
 impl Outcome {
     pub fn new(answer: Answer, stored: &Stored) -> Self {
-        let headers = answer.as_ref().map(headers).unwrap_or_default();
+        let mut headers = answer.as_ref().map(headers).unwrap_or_default();
         let mut body = answer.as_ref().map(plain_body).unwrap_or_default();
         for key in VARYING_NUMBERS {
             body = mask_number(&body, key);
@@ -38,6 +38,7 @@ impl Outcome {
         // Numbering generated ids by their place in the reply ties each item to its document.
         let (kept, unstored): (Vec<_>, Vec<_>) = strings(&body, "_id")
             .into_iter()
+            .chain(ids_in_reasons(&body))
             .filter(|id| is_generated(id))
             .partition(|id| stored.documents.iter().any(|held| held.id == *id));
         let alias = |id: &str| match kept.iter().position(|other| other == id) {
@@ -47,6 +48,10 @@ impl Outcome {
         };
         for id in &kept {
             body = body.replace(id, &alias(id));
+        }
+        // `Location` has the id even where a filter has taken it out of the body.
+        for held in &stored.documents {
+            headers.iter_mut().for_each(|line| *line = line.replace(&held.id, &alias(&held.id)));
         }
         for id in &unstored {
             body = body.replace(id, UNSTORED_ID);
@@ -69,9 +74,10 @@ impl Outcome {
         match &self.answer {
             Ok(reply) => {
                 let items_match = |items: &Vec<u64>| *items == reply.item_statuses();
+                let is_expected = |text: &String| text.contains(&expected.text);
                 Some(reply.status) == expected.status
                     && expected.items.as_ref().is_none_or(items_match)
-                    && self.body.contains(&expected.text)
+                    && [&self.body].into_iter().chain(&self.headers).any(is_expected)
             }
             Err(Failure::NoReply) => expected.status.is_none(),
             Err(_) => false,
@@ -148,6 +154,12 @@ fn strings(body: &str, key: &str) -> Vec<String> {
     values(body, key)
         .filter_map(|value| Some(value.strip_prefix('"')?.split_once('"')?.0.to_owned()))
         .collect()
+}
+
+/// The error of a single-document call has no `_id`, but its reason may quote one.
+fn ids_in_reasons(body: &str) -> Vec<String> {
+    let quoted = body.split("with id '").skip(1);
+    quoted.filter_map(|rest| Some(rest.split_once('\'')?.0.to_owned())).collect()
 }
 
 fn mask_number(body: &str, key: &str) -> String {

@@ -46,7 +46,7 @@ impl Endpoint {
     pub fn with_ca(url: &str, ca: Option<&Path>) -> Result<Self, Error> {
         if url.contains('@') {
             return Err(Error::Setting(
-                "give credentials as an Authorization header, not in the URL".into(),
+                "give credentials with --user or --api-key, not in the URL".into(),
             ));
         }
         let invalid = || Error::Setting(format!("`{url}` is not an http:// or https:// URL"));
@@ -74,6 +74,10 @@ impl Endpoint {
         let name = HeaderName::try_from(name).map_err(|_| invalid())?;
         self.headers.append(name, HeaderValue::try_from(value).map_err(|_| invalid())?);
         Ok(self)
+    }
+
+    pub fn has_header(&self, name: &str) -> bool {
+        self.headers.contains_key(name)
     }
 
     /// Another URL with the same headers.

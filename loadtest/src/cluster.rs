@@ -29,6 +29,25 @@ impl Default for IndexPlan {
     }
 }
 
+impl IndexPlan {
+    pub(crate) fn new_name(&self) -> Result<String, Error> {
+        // The name is later deleted, so it must never be able to act as a pattern or a path.
+        let plain =
+            |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || b"-_.".contains(&byte);
+        if !self.prefix.bytes().all(plain) {
+            return Err(Error::Setting(
+                "the index prefix may only have a-z, 0-9, `-`, `_` and `.`".into(),
+            ));
+        }
+        let seconds = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+        Ok(format!("{}{seconds:x}{:06x}", self.prefix, fastrand::u32(..1 << 24)))
+    }
+
+    pub(crate) fn definition(&self, replicas: u32) -> Value {
+        json!({"settings": {"number_of_shards": self.shards, "number_of_replicas": replicas}})
+    }
+}
+
 #[derive(Clone)]
 pub struct Cluster(pub Endpoint);
 
@@ -73,23 +92,17 @@ impl Cluster {
     }
 
     pub async fn is_simulated(&self) -> Result<bool, Error> {
-        Ok(self.call(Method::GET, "/", None).await?.json()["cluster_name"] == CLUSTER_NAME)
+        match self.call(Method::GET, "/", None).await {
+            // A user may be allowed to write and not to monitor.
+            Err(Error::Status { status: 403, .. }) => Ok(false),
+            reply => Ok(reply?.json()["cluster_name"] == CLUSTER_NAME),
+        }
     }
 
     /// Creates an index with no replicas under a new name, and returns the name.
     pub async fn create_index(&self, plan: &IndexPlan) -> Result<String, Error> {
-        // The name is later deleted, so it must never be able to act as a pattern or a path.
-        let plain =
-            |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || b"-_.".contains(&byte);
-        if !plan.prefix.bytes().all(plain) {
-            return Err(Error::Setting(
-                "the index prefix may only have a-z, 0-9, `-`, `_` and `.`".into(),
-            ));
-        }
-        let seconds = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
-        let name = format!("{}{seconds:x}{:06x}", plan.prefix, fastrand::u32(..1 << 24));
-        let body = json!({"settings": {"number_of_shards": plan.shards, "number_of_replicas": 0}});
-        self.call(Method::PUT, &format!("/{name}"), Some(body)).await?;
+        let name = plan.new_name()?;
+        self.call(Method::PUT, &format!("/{name}"), Some(plan.definition(0))).await?;
         Ok(name)
     }
 

@@ -7,11 +7,13 @@ pub mod client;
 pub mod cluster;
 pub mod compare;
 mod error;
+pub mod html;
 pub mod inject;
 pub mod load;
 pub mod message;
 pub mod node;
 pub mod process;
+pub mod scenario;
 pub mod server;
 pub mod shipper;
 

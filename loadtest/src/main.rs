@@ -3,6 +3,7 @@ mod cli;
 use std::process::ExitCode;
 
 use clap::Parser;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
@@ -14,8 +15,10 @@ enum Command {
     Node(cli::serve::NodeArgs),
     /// Load one URL and check what the node holds against what it acknowledged
     Run(cli::measure::RunArgs),
-    /// Run one load direct and through a proxy, in turn
+    /// Run one scenario direct and through a proxy, in turn
     Compare(cli::measure::CompareArgs),
+    /// List the built-in scenarios, or print one to start your own from
+    Scenarios(cli::measure::ScenariosArgs),
     /// Start a simulated node and a proxy, compare, and leave both up
     Demo(cli::demo::DemoArgs),
     /// Relay to a node and spoil a share of the bulks
@@ -33,6 +36,10 @@ async fn main() -> ExitCode {
 }
 
 async fn run(command: Command) -> anyhow::Result<()> {
+    // Every writer takes a descriptor. If this fails, those over the limit report that they cannot connect.
+    let files = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).ok();
+
     let stop = CancellationToken::new();
     let (mut interrupt, mut terminate) =
         (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
@@ -53,6 +60,7 @@ async fn run(command: Command) -> anyhow::Result<()> {
             Command::Node(args) => args.run(&stop).await,
             Command::Run(args) => args.run(&stop).await,
             Command::Compare(args) => args.run(&stop).await,
+            Command::Scenarios(args) => args.run(),
             Command::Demo(args) => args.run(&stop).await,
             Command::Inject(args) => args.run(&stop).await,
             Command::Chaos(args) => args.run(&stop).await,

@@ -18,13 +18,16 @@ use crate::message::Request;
 /// Keeps a client that does not retry from spinning while nothing is listening.
 const RECONNECT_PAUSE: Duration = Duration::from_millis(100);
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
 pub enum Api {
     /// `POST /_bulk`
     #[default]
     Bulk,
     /// `POST /INDEX/_doc`, or `PUT /INDEX/_doc/ID` with ids: one document a request
     Document,
+    /// `POST /INDEX/_search`
+    Search,
 }
 
 #[derive(Clone, Copy, Debug)]

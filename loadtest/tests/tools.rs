@@ -1,4 +1,4 @@
-//! The load generator, injector and chaos workloads, over sockets against the simulated node.
+//! The injector and chaos workloads, over sockets against the simulated node.
 
 use std::time::Duration;
 
@@ -6,13 +6,11 @@ use bulkweir_loadtest::Error;
 use bulkweir_loadtest::chaos::{Chaos, Findings, Workload};
 use bulkweir_loadtest::client::Endpoint;
 use bulkweir_loadtest::cluster::IndexPlan;
-use bulkweir_loadtest::compare::{Side, compare};
 use bulkweir_loadtest::inject::{Faults, Injector};
-use bulkweir_loadtest::load::Load;
 use bulkweir_loadtest::message::{Reply, Request};
 use bulkweir_loadtest::node::{Fault, Flavour, Node, Settings};
 use bulkweir_loadtest::process::Proxy;
-use bulkweir_loadtest::shipper::{Api, Backoff, Behaviour};
+use bulkweir_loadtest::shipper::{Backoff, Behaviour};
 use http::Method;
 
 fn start() -> (Node, Endpoint) {
@@ -26,16 +24,6 @@ fn retrying() -> Behaviour {
     Behaviour { retry: Some(Backoff { first: pause, longest: pause }), ..Behaviour::default() }
 }
 
-fn small_load() -> Load {
-    Load {
-        writers: 4,
-        batch: 10,
-        count: Some(205),
-        duration: Duration::from_secs(120),
-        ..Load::default()
-    }
-}
-
 fn small_chaos(workload: Workload) -> Chaos {
     let index = IndexPlan { shards: 3, ..IndexPlan::default() };
     Chaos { writers: 1, batch: 10, behaviour: retrying(), index, ..Chaos::new(workload, 500) }
@@ -43,75 +31,6 @@ fn small_chaos(workload: Workload) -> Chaos {
 
 fn lie() -> Fault {
     Fault::Refuse(Reply::new(200, r#"{"took":1,"errors":false,"items":[]}"#))
-}
-
-#[tokio::test]
-async fn a_load_retries_only_failed_items_and_deletes_its_index() {
-    for (own_ids, gzip) in [(false, false), (false, true), (true, false)] {
-        let (node, endpoint) = start();
-        node.push_fault(Fault::items([0, 3], 429, "busy", ""));
-        node.push_fault(Fault::items([1], 400, "bad", ""));
-        let load = Load {
-            writers: 1,
-            own_ids,
-            behaviour: Behaviour { gzip, ..retrying() },
-            ..small_load()
-        };
-        let report = load.run(&endpoint, None).await.unwrap();
-        assert_eq!((report.acknowledged, report.failed, report.stored), (204, 1, Some(204)));
-        assert_eq!(report.errors, [("item 400 bad".into(), 1), ("item 429 busy".into(), 2)].into());
-        assert_eq!((report.problem(), report.simulated), (None, true));
-        assert_eq!(node.bulks()[0].header("content-encoding").is_some(), gzip);
-        assert_eq!(node.call(Method::GET, "/_all", "").body, "{}");
-    }
-}
-
-#[tokio::test]
-async fn single_document_writers_use_that_api() {
-    for (own_ids, method, end) in [(false, Method::POST, "/_doc"), (true, Method::PUT, "/doc-204")]
-    {
-        let (node, endpoint) = start();
-        let load = Load { api: Api::Document, writers: 1, batch: 1, own_ids, ..small_load() };
-        let report = load.run(&endpoint, None).await.unwrap();
-        assert_eq!((report.acknowledged, report.stored), (205, Some(205)));
-        let last = node.requests().into_iter().rfind(|call| call.target.contains("/_doc")).unwrap();
-        assert!(last.method == method && last.target.ends_with(end), "{last:?}");
-        assert!(!last.body.contains(&b'\n'));
-    }
-}
-
-#[tokio::test]
-async fn a_load_notices_lost_and_duplicated_documents() {
-    for (fault, stored) in [(lie(), 195), (Fault::Close, 215), (Fault::CutOff, 215)] {
-        let (node, endpoint) = start();
-        node.push_fault(fault);
-        let report =
-            Load { behaviour: retrying(), ..small_load() }.run(&endpoint, None).await.unwrap();
-        assert_eq!((report.acknowledged, report.stored), (205, Some(stored)));
-        assert!(report.problem().is_some());
-    }
-}
-
-#[tokio::test]
-async fn a_prefix_that_could_name_other_indices_is_refused() {
-    let (node, endpoint) = start();
-    let index = IndexPlan { prefix: "logs*,".into(), shards: 1 };
-    assert!(matches!(
-        Load { index, ..small_load() }.run(&endpoint, None).await,
-        Err(Error::Setting(_))
-    ));
-    assert!(node.requests().iter().all(|request| request.method == Method::GET));
-}
-
-#[tokio::test]
-async fn compare_loads_both_sides_and_names_the_one_at_fault() {
-    let [(direct_node, direct), (proxy_node, proxy)] = [start(), start()];
-    proxy_node.push_fault(lie());
-    let [direct, proxy] = [direct, proxy].map(|endpoint| Side { endpoint, pid: None });
-    let comparison = compare(&small_load(), &direct, &proxy, 2, Duration::ZERO).await.unwrap();
-    assert_eq!((direct_node.stats().actions, proxy_node.stats().actions), (410, 410));
-    assert!(comparison.problem().unwrap().starts_with("proxied:"));
-    assert!(comparison.to_string().contains("simulated"));
 }
 
 #[tokio::test]

@@ -127,7 +127,7 @@ impl Chaos {
             entry: entry.clone(),
             index: index.to_owned(),
             documents,
-            filler: Documents::new(documents.clamp(1, 4096) as usize),
+            filler: Documents::logs(documents.clamp(1, 4096) as usize),
             next_serial: AtomicU64::new(0),
         });
         let retry = self.behaviour.retry.filter(|_| self.workload != Workload::Counters);
@@ -216,6 +216,7 @@ impl Run {
             }
         }
         write!(body, r#"{{"serial":{serial},"n":{step},"#)?;
-        body.write_all(&self.filler.line(serial)[1..])
+        body.write_all(&self.filler.source(serial)[1..])?;
+        writeln!(body)
     }
 }

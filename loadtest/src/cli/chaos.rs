@@ -6,6 +6,7 @@ use bulkweir_loadtest::chaos::{Chaos, Findings, Workload};
 use bulkweir_loadtest::client::Endpoint;
 use bulkweir_loadtest::cluster::Cluster;
 use bulkweir_loadtest::inject::{Injected, Injector};
+use bulkweir_loadtest::load::Load;
 use bulkweir_loadtest::node::{Node, Settings};
 use bulkweir_loadtest::process::Proxy;
 use clap::Args;
@@ -124,10 +125,11 @@ impl ChaosArgs {
             .await?;
             url = proxy.insert(started).url.clone();
         }
+        let load = self.client.apply(Load { retry: true, ..Load::default() });
         let chaos = Chaos {
-            writers: self.client.writers,
-            batch: self.client.batch,
-            behaviour: self.client.retrying(),
+            writers: load.writers,
+            batch: load.batch,
+            behaviour: load.behaviour(),
             time_limit: self.time_limit,
             index: self.client.index(),
             seed: self.faults.seed,

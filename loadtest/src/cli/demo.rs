@@ -3,11 +3,11 @@ use std::time::Duration;
 
 use anyhow::bail;
 use bulkweir_loadtest::client::Endpoint;
-use bulkweir_loadtest::cluster::IndexPlan;
-use bulkweir_loadtest::compare::{Side, compare};
+use bulkweir_loadtest::compare::compare;
 use bulkweir_loadtest::load::Load;
 use bulkweir_loadtest::node::{Node, Settings};
 use bulkweir_loadtest::process::Proxy;
+use bulkweir_loadtest::scenario::{Control, Scenario, Side};
 use clap::Args;
 use humantime::parse_duration;
 use tokio_util::sync::CancellationToken;
@@ -52,9 +52,11 @@ impl DemoArgs {
         let direct = Side { endpoint: Endpoint::new(upstream)?, pid: None };
         let proxied = Side { endpoint: Endpoint::new(&proxy.url)?, pid: None };
         for (writers, batch, shards) in LOADS {
-            let index = IndexPlan { shards, ..IndexPlan::default() };
-            let load = Load { writers, batch, index, duration: self.duration, ..Load::default() };
-            let comparison = compare(&load, &direct, &proxied, 1, Duration::ZERO).await?;
+            let load = Load { writers, batch, duration: self.duration, ..Load::default() };
+            let scenario = Scenario { shards, ..load.into() };
+            let comparison =
+                compare(&scenario, [&direct, &proxied], 1, Duration::ZERO, &Control::default())
+                    .await?;
             print!("\n{comparison}");
             if let Some(problem) = comparison.problem() {
                 bail!(problem);

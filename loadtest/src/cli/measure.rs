@@ -1,61 +1,115 @@
-//! `run` and `compare`.
+//! `run`, `compare` and `scenarios`.
 
+use std::fs::{self, OpenOptions};
+use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
-use bulkweir_loadtest::compare::{Side, compare};
-use bulkweir_loadtest::load::Load;
+use anyhow::Context;
+use bulkweir_loadtest::compare::{Medians, compare};
+use bulkweir_loadtest::html;
+use bulkweir_loadtest::load::{Corpus, Load};
+use bulkweir_loadtest::scenario::{BUILT_IN, Control, Scenario, Side};
 use bulkweir_loadtest::shipper::Api;
 use clap::Args;
 use humantime::parse_duration;
+use indicatif::{ProgressBar, ProgressStyle};
 use tokio_util::sync::CancellationToken;
 
 use super::ClientArgs;
 
+/// How long `--count` may take unless `--duration` says.
+const TIME_FOR_A_COUNT: Duration = Duration::from_secs(900);
+
 #[derive(Args)]
-struct LoadArgs {
+struct ScenarioArgs {
+    /// A built-in scenario or a TOML file; flags replace its values in every load
+    #[arg(long, value_name = "NAME|FILE")]
+    scenario: Option<String>,
+    /// Send the documents of this NDJSON file, which may have action lines
+    #[arg(long, value_name = "FILE")]
+    corpus: Option<PathBuf>,
     /// Length of a run [default: 10s, or 15m with --count]
     #[arg(long, value_parser = parse_duration)]
     duration: Option<Duration>,
     /// End a run after this many documents
     #[arg(long)]
     count: Option<u64>,
-    /// What the writers call; `document` ignores --batch
-    #[arg(long, value_enum, default_value_t)]
-    api: Api,
+    /// Open loop: send this many documents a second, and count latency from when each was due
+    #[arg(long)]
+    rate: Option<u64>,
+    /// What the writers call [default: bulk]
+    #[arg(long, value_enum)]
+    api: Option<Api>,
     /// Give every document an id
     #[arg(long)]
     own_ids: bool,
     /// Retry failed items and requests as Logstash does
     #[arg(long)]
     retry: bool,
+    /// Replicas of each shard [default: 0]
+    #[arg(long)]
+    replicas: Option<u32>,
     /// Do not ask the node what it holds
     #[arg(long)]
     no_verify: bool,
+    /// Also write a report with plots to this file
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
     #[command(flatten)]
     client: ClientArgs,
 }
 
-impl LoadArgs {
-    fn load(&self, stop: &CancellationToken) -> Load {
-        let mut behaviour = self.client.retrying();
-        behaviour.retry.take_if(|_| !self.retry);
-        Load {
-            writers: self.client.writers,
-            api: self.api,
-            batch: if self.api == Api::Document { 1 } else { self.client.batch },
-            duration: self.duration.unwrap_or(Duration::from_secs(if self.count.is_some() {
-                900
-            } else {
-                10
-            })),
-            count: self.count,
-            own_ids: self.own_ids,
-            behaviour,
-            index: self.client.index(),
-            verify: !self.no_verify,
-            stop: stop.clone(),
+impl ScenarioArgs {
+    fn scenario(&self) -> anyhow::Result<Scenario> {
+        let scenario =
+            self.scenario.as_deref().map(Scenario::named).transpose()?.unwrap_or_default();
+        let corpus = self.corpus.as_deref().map(Corpus::read).transpose()?.map(Arc::new);
+        if let Some(corpus) = &corpus {
+            eprintln!("corpus: {}", corpus.summary());
         }
+        if let Some(path) = &self.html {
+            // Better to hear of this before the run than after it.
+            let opened = OpenOptions::new().create(true).append(true).open(path);
+            opened.with_context(|| format!("cannot write {}", path.display()))?;
+        }
+        let duration = self.duration.or(self.count.map(|_| TIME_FOR_A_COUNT));
+        let apply = |load: Load| Load {
+            corpus: corpus.clone(),
+            duration: duration.unwrap_or(load.duration),
+            count: self.count.or(load.count),
+            rate: self.rate.or(load.rate),
+            api: self.api.unwrap_or(load.api),
+            own_ids: self.own_ids || load.own_ids,
+            retry: self.retry || load.retry,
+            ..self.client.apply(load)
+        };
+        Ok(Scenario {
+            prefix: self.client.prefix.clone(),
+            shards: self.client.shards.unwrap_or(scenario.shards),
+            replicas: self.replicas.unwrap_or(scenario.replicas),
+            verify: !self.no_verify,
+            loads: scenario.loads.into_iter().map(apply).collect(),
+            ..scenario
+        })
     }
+
+    fn side(&self, url: &str, pid: Option<u32>) -> anyhow::Result<Side> {
+        Ok(Side { endpoint: self.client.endpoint(url)?, pid })
+    }
+
+    fn save_html(&self, scenario: &Scenario, columns: &[html::Column]) -> anyhow::Result<()> {
+        let Some(path) = &self.html else { return Ok(()) };
+        fs::write(path, html::page(scenario, columns))
+            .with_context(|| format!("cannot write {}", path.display()))
+    }
+}
+
+/// The bar shows on standard error if that is a terminal, and is cleared when dropped.
+fn control(stop: &CancellationToken) -> anyhow::Result<Control> {
+    let style = ProgressStyle::with_template("{prefix} [{bar:30}] {percent:>3}%  {msg}")?;
+    let progress = ProgressBar::no_length().with_style(style.progress_chars("=> "));
+    Ok(Control { stop: stop.clone(), progress })
 }
 
 #[derive(Args)]
@@ -67,14 +121,17 @@ pub struct RunArgs {
     #[arg(long)]
     pid: Option<u32>,
     #[command(flatten)]
-    load: LoadArgs,
+    flags: ScenarioArgs,
 }
 
 impl RunArgs {
     pub async fn run(self, stop: &CancellationToken) -> anyhow::Result<()> {
-        let client = &self.load.client;
-        let report = self.load.load(stop).run(&client.endpoint(&self.url)?, self.pid).await?;
-        client.conclude(&report, report.problem())
+        let Self { url, pid, flags } = &self;
+        let (side, scenario) = (flags.side(url, *pid)?, flags.scenario()?);
+        let report = scenario.run(&side, &control(stop)?).await?;
+        let medians = &Medians::of(vec![report.clone()]);
+        let saved = flags.save_html(&scenario, &[html::Column { name: "run", url, medians }]);
+        flags.client.conclude(&report, report.problem()).and(saved)
     }
 }
 
@@ -98,16 +155,42 @@ pub struct CompareArgs {
     #[arg(long, default_value = "5s", value_parser = parse_duration)]
     warm_up: Duration,
     #[command(flatten)]
-    load: LoadArgs,
+    flags: ScenarioArgs,
 }
 
 impl CompareArgs {
     pub async fn run(self, stop: &CancellationToken) -> anyhow::Result<()> {
-        let client = &self.load.client;
-        let direct = Side { endpoint: client.endpoint(&self.direct)?, pid: self.direct_pid };
-        let proxy = Side { endpoint: client.endpoint(&self.proxy)?, pid: self.proxy_pid };
+        let Self { flags, rounds, warm_up, .. } = &self;
+        let direct = flags.side(&self.direct, self.direct_pid)?;
+        let proxy = flags.side(&self.proxy, self.proxy_pid)?;
+        let scenario = flags.scenario()?;
         let comparison =
-            compare(&self.load.load(stop), &direct, &proxy, self.rounds, self.warm_up).await?;
-        client.conclude(&comparison, comparison.problem())
+            compare(&scenario, [&direct, &proxy], *rounds, *warm_up, &control(stop)?).await?;
+        let columns = [
+            html::Column { name: "direct", url: &self.direct, medians: &comparison.direct },
+            html::Column { name: "proxied", url: &self.proxy, medians: &comparison.proxied },
+        ];
+        let saved = flags.save_html(&scenario, &columns);
+        flags.client.conclude(&comparison, comparison.problem()).and(saved)
+    }
+}
+
+#[derive(Args)]
+pub struct ScenariosArgs {
+    /// Print this one as TOML
+    name: Option<String>,
+}
+
+impl ScenariosArgs {
+    pub fn run(self) -> anyhow::Result<()> {
+        if let Some(wanted) = self.name {
+            let found = BUILT_IN.iter().find(|(name, _)| *name == wanted);
+            print!("{}", found.with_context(|| format!("no scenario `{wanted}` is built in"))?.1);
+            return Ok(());
+        }
+        for (name, _) in BUILT_IN {
+            println!("{name:<18}{}", Scenario::named(name)?.description);
+        }
+        Ok(())
     }
 }

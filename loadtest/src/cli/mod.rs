@@ -8,41 +8,56 @@ pub mod serve;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
 use bulkweir_loadtest::client::Endpoint;
 use bulkweir_loadtest::cluster::IndexPlan;
 use bulkweir_loadtest::inject::Faults;
-use bulkweir_loadtest::shipper::{Backoff, Behaviour};
+use bulkweir_loadtest::load::Load;
 use clap::Args;
 use humantime::parse_duration;
 
 #[derive(Args)]
 struct ClientArgs {
-    /// Concurrent writers, each with one connection
-    #[arg(long, default_value_t = 16)]
-    writers: usize,
-    /// Documents per request
-    #[arg(long, default_value_t = 125)]
-    batch: usize,
-    /// Primary shards of the index that each run creates and deletes
-    #[arg(long, default_value_t = 1)]
-    shards: u32,
+    /// Concurrent writers, each with one connection [default: 16]
+    #[arg(long)]
+    writers: Option<usize>,
+    /// Documents per bulk [default: 125]
+    #[arg(long)]
+    batch: Option<usize>,
+    /// Primary shards of the index that each run creates and deletes [default: 1]
+    #[arg(long)]
+    shards: Option<u32>,
     /// Start of that index's name
-    #[arg(long, default_value = "bulkweir-loadtest-")]
+    #[arg(long, default_value_t = IndexPlan::default().prefix)]
     prefix: String,
     /// Compress requests
     #[arg(long)]
     gzip: bool,
-    /// Time limit for one attempt
-    #[arg(long, default_value = "60s", value_parser = parse_duration)]
-    timeout: Duration,
-    /// Pause before the first retry; it doubles
-    #[arg(long, default_value = "2s", value_parser = parse_duration)]
-    backoff: Duration,
-    /// Longest pause between retries
-    #[arg(long, default_value = "64s", value_parser = parse_duration)]
-    max_backoff: Duration,
-    /// Extra header, such as 'Authorization: ApiKey ...'; repeatable
+    /// Time limit for one attempt [default: 60s]
+    #[arg(long, value_parser = parse_duration)]
+    timeout: Option<Duration>,
+    /// Pause before the first retry; it doubles [default: 2s]
+    #[arg(long, value_parser = parse_duration)]
+    backoff: Option<Duration>,
+    /// Longest pause between retries [default: 64s]
+    #[arg(long, value_parser = parse_duration)]
+    max_backoff: Option<Duration>,
+    /// Basic credentials
+    #[arg(
+        long,
+        short,
+        value_name = "NAME:PASSWORD",
+        env = "LOADTEST_USER",
+        hide_env_values = true
+    )]
+    user: Option<String>,
+    /// An API key, encoded as the cluster gave it
+    #[arg(long, value_name = "KEY", env = "LOADTEST_API_KEY", hide_env_values = true)]
+    #[arg(conflicts_with = "user")]
+    api_key: Option<String>,
+    /// Extra header; repeatable
     #[arg(long, short = 'H', value_name = "NAME: VALUE")]
     header: Vec<String>,
     /// PEM file of certificates to trust instead of the system's
@@ -55,23 +70,39 @@ struct ClientArgs {
 
 impl ClientArgs {
     fn endpoint(&self, url: &str) -> anyhow::Result<Endpoint> {
-        self.header.iter().try_fold(
-            Endpoint::with_ca(url, self.ca.as_deref())?,
-            |endpoint, header| {
-                let (name, value) =
-                    header.split_once(':').context("--header takes 'Name: value'")?;
-                Ok(endpoint.with_header(name.trim(), value.trim())?)
-            },
-        )
+        let mut endpoint = Endpoint::with_ca(url, self.ca.as_deref())?;
+        for header in &self.header {
+            let (name, value) = header.split_once(':').context("--header takes 'Name: value'")?;
+            endpoint = endpoint.with_header(name.trim(), value.trim())?;
+        }
+        let authorization = match (&self.user, &self.api_key) {
+            (Some(user), _) => {
+                ensure!(user.contains(':'), "--user takes NAME:PASSWORD");
+                format!("Basic {}", BASE64_STANDARD.encode(user))
+            }
+            (None, Some(key)) => format!("ApiKey {}", key.trim()),
+            (None, None) => return Ok(endpoint),
+        };
+        ensure!(!endpoint.has_header("authorization"), "credentials are given twice");
+        Ok(endpoint.with_header("authorization", &authorization)?)
     }
 
-    fn retrying(&self) -> Behaviour {
-        let retry = Some(Backoff { first: self.backoff, longest: self.max_backoff });
-        Behaviour { timeout: self.timeout, retry, gzip: self.gzip }
+    /// `load`, with whatever the flags say instead.
+    fn apply(&self, load: Load) -> Load {
+        Load {
+            writers: self.writers.unwrap_or(load.writers),
+            batch: self.batch.unwrap_or(load.batch),
+            gzip: self.gzip || load.gzip,
+            timeout: self.timeout.unwrap_or(load.timeout),
+            backoff: self.backoff.unwrap_or(load.backoff),
+            max_backoff: self.max_backoff.unwrap_or(load.max_backoff),
+            ..load
+        }
     }
 
     fn index(&self) -> IndexPlan {
-        IndexPlan { prefix: self.prefix.clone(), shards: self.shards }
+        let shards = self.shards.unwrap_or(IndexPlan::default().shards);
+        IndexPlan { prefix: self.prefix.clone(), shards }
     }
 
     /// Prints a result, then fails if there is a problem with it.

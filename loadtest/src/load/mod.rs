@@ -1,231 +1,197 @@
-//! The load generator: a closed loop of writers, each with one connection and one request out.
+//! The load generator: a group of like writers, each with one connection and one request out.
 
+mod corpus;
 pub(crate) mod documents;
-mod report;
+mod figures;
+mod requests;
+mod run;
 
-use std::borrow::Cow;
+use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use hdrhistogram::Histogram;
-use http::Method;
-use parking_lot::Mutex;
-use tokio::task::JoinSet;
-use tokio::time::Instant;
+use bytesize::ByteSize;
+use serde::{Deserialize, Deserializer};
 use tokio_util::sync::CancellationToken;
 
-use self::documents::Documents;
-pub use self::report::{Latency, Report};
+pub use self::corpus::Corpus;
+pub(crate) use self::figures::Tally;
+pub use self::figures::{Figures, Latency, Moment};
+pub(crate) use self::run::Run;
+use crate::Error;
 use crate::client::Endpoint;
-use crate::cluster::{Cluster, IndexPlan};
-use crate::message::Request;
-use crate::shipper::{self, Api, Behaviour, Fate, Shipper, add_errors};
-use crate::{Error, process};
+use crate::server::MAX_BODY;
+use crate::shipper::{Api, Backoff, Behaviour};
 
-/// Enough variety that the node cannot compress or cache its way to a flattering figure.
-const DISTINCT_DOCUMENTS: usize = 32_768;
+const MAX_WRITERS: usize = 50_000;
+const MAX_CREDENTIALS: usize = 100_000;
+const MAX_DURATION: Duration = Duration::from_secs(24 * 3600);
 
-#[derive(Clone, Debug)]
+/// A `[[load]]` table of a scenario file.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 pub struct Load {
+    pub name: String,
     pub writers: usize,
     pub api: Api,
-    /// Documents per request.
+    /// Documents per bulk. The other APIs ignore it.
     pub batch: usize,
-    /// The run ends after this long, or once `count` documents are sent.
+    /// The load ends after this long, or once `count` documents are sent.
+    #[serde(deserialize_with = "duration")]
     pub duration: Duration,
     pub count: Option<u64>,
+    /// Documents a second, which makes the loop open: requests fall due whether or not earlier
+    /// ones have been answered.
+    pub rate: Option<u64>,
     pub own_ids: bool,
-    pub behaviour: Behaviour,
-    pub index: IndexPlan,
-    /// Asks the node how many documents it holds afterwards.
-    pub verify: bool,
-    /// Ends the run early; its index is still checked and deleted.
-    pub stop: CancellationToken,
+    /// Own ids that repeat after this many documents.
+    pub keys: Option<u64>,
+    /// Updates with `doc_as_upsert`, under own ids.
+    pub upsert: bool,
+    /// Of generated documents. Without it they are log lines of about 250 bytes.
+    pub document_size: Option<ByteSize>,
+    /// Takes the place of generated documents.
+    #[serde(skip)]
+    pub corpus: Option<Arc<Corpus>>,
+    /// The body of a search.
+    pub search: String,
+    pub filter_path: Option<String>,
+    /// Added unless the endpoint has one of the same name.
+    pub headers: BTreeMap<String, String>,
+    /// Requests take turns among this many made-up API keys.
+    pub credentials: usize,
+    pub gzip: bool,
+    pub retry: bool,
+    #[serde(deserialize_with = "duration")]
+    pub timeout: Duration,
+    #[serde(deserialize_with = "duration")]
+    pub backoff: Duration,
+    #[serde(deserialize_with = "duration")]
+    pub max_backoff: Duration,
+}
+
+fn duration<'de, D: Deserializer<'de>>(value: D) -> Result<Duration, D::Error> {
+    humantime::parse_duration(&String::deserialize(value)?).map_err(serde::de::Error::custom)
 }
 
 impl Default for Load {
     fn default() -> Self {
         Self {
+            name: String::new(),
             writers: 16,
             api: Api::Bulk,
             batch: 125,
             duration: Duration::from_secs(10),
             count: None,
+            rate: None,
             own_ids: false,
-            behaviour: Behaviour::default(),
-            index: IndexPlan::default(),
-            verify: true,
-            stop: CancellationToken::new(),
+            keys: None,
+            upsert: false,
+            document_size: None,
+            corpus: None,
+            search: r#"{"query":{"match_all":{}}}"#.into(),
+            filter_path: None,
+            headers: BTreeMap::new(),
+            credentials: 0,
+            gzip: false,
+            retry: false,
+            timeout: Behaviour::default().timeout,
+            backoff: Backoff::default().first,
+            max_backoff: Backoff::default().longest,
         }
     }
 }
 
-impl Load {
-    /// Creates an index, loads it, checks it and deletes it. `watch` is a process to charge CPU to.
-    pub async fn run(&self, endpoint: &Endpoint, watch: Option<u32>) -> Result<Report, Error> {
-        let cluster = Cluster(endpoint.clone());
-        let simulated = cluster.is_simulated().await?;
-        let index = cluster.create_index(&self.index).await?;
-        let checked = async {
-            let report = self.write_to(endpoint, &index, watch).await?;
-            let stored = if self.verify { Some(cluster.count(&index).await?) } else { None };
-            Ok(Report { simulated, stored, ..report })
-        };
-        let report: Result<Report, Error> = checked.await;
-        let deleted = cluster.delete_index(&index).await;
-        report.and_then(|report| deleted.map(|()| report))
-    }
+/// Where a load goes.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Destination {
+    pub indices: Vec<String>,
+    /// Data streams take only `create`.
+    pub are_streams: bool,
+}
 
-    /// Only the writing, to an index that the caller looks after.
+impl Load {
+    /// Writes to an index that the caller looks after.
     pub async fn write_to(
         &self,
         endpoint: &Endpoint,
         index: &str,
-        watch: Option<u32>,
-    ) -> Result<Report, Error> {
-        if self.writers == 0 || self.batch == 0 {
-            return Err(Error::Setting("writers and batch must be at least 1".into()));
-        }
-        if self.api == Api::Document && self.batch != 1 {
-            return Err(Error::Setting("the document API takes a batch of 1".into()));
-        }
-        let run = Arc::new(Run::new(self, endpoint, index));
-        let cpu_before = watch.map(process::cpu_time).transpose()?;
-        let started = Instant::now();
-        let mut writers = JoinSet::new();
-        for _ in 0..self.writers {
-            let shipper =
-                Shipper::new(endpoint, self.behaviour, started + self.duration, &self.stop);
-            writers.spawn(run.clone().write(shipper));
-        }
-        writers.join_all().await;
-        let seconds = started.elapsed().as_secs_f64();
-        let cpu = watch.map(process::cpu_time).transpose()?.zip(cpu_before);
-        let (report, latency) = &*run.tally.lock();
-        let millis = |quantile| latency.value_at_quantile(quantile) as f64 / 1e3;
-        let documents = report.acknowledged as f64;
-        Ok(Report {
-            seconds,
-            documents_per_second: documents / seconds,
-            latency_ms: Latency {
-                p50: millis(0.5),
-                p90: millis(0.9),
-                p99: millis(0.99),
-                max: millis(1.0),
-            },
-            cpu_micros_per_document: cpu.map(|(after, before)| {
-                after.saturating_sub(before).as_secs_f64() * 1e6 / documents
-            }),
-            ..report.clone()
-        })
+        stop: Option<&CancellationToken>,
+    ) -> Result<Figures, Error> {
+        self.check()?;
+        let destination = Destination { indices: vec![index.to_owned()], are_streams: false };
+        let run = Run::new(self, 0, endpoint, &destination)?;
+        run.clone().go(stop.cloned().unwrap_or_default()).await;
+        Ok(run.figures())
     }
-}
 
-/// What the writers of one run share.
-struct Run {
-    endpoint: Endpoint,
-    behaviour: Behaviour,
-    api: Api,
-    index: String,
-    batch: u64,
-    count: u64,
-    own_ids: bool,
-    /// An action line up to where an id would go.
-    action: String,
-    documents: Documents,
-    /// Whole encoded requests. Empty with own ids, which make every request different.
-    ready: Vec<Vec<u8>>,
-    next_request: AtomicU64,
-    /// The histogram is in microseconds.
-    tally: Mutex<(Report, Histogram<u64>)>,
-}
+    pub fn behaviour(&self) -> Behaviour {
+        let backoff = Backoff { first: self.backoff, longest: self.max_backoff };
+        Behaviour { timeout: self.timeout, retry: self.retry.then_some(backoff), gzip: self.gzip }
+    }
 
-impl Run {
-    fn new(load: &Load, endpoint: &Endpoint, index: &str) -> Self {
-        let count = load.count.unwrap_or(u64::MAX);
-        let requests = (count.clamp(1, DISTINCT_DOCUMENTS as u64) as usize).div_ceil(load.batch);
-        let latency = Histogram::new_with_max(3_600_000_000, 3).expect("valid bounds");
-        let mut run = Self {
-            endpoint: endpoint.clone(),
-            behaviour: load.behaviour,
-            api: load.api,
-            index: index.to_owned(),
-            batch: load.batch as u64,
-            count,
-            own_ids: load.own_ids,
-            action: format!(r#"{{"index":{{"_index":{}"#, serde_json::Value::from(index)),
-            documents: Documents::new(requests * load.batch),
-            ready: Vec::new(),
-            next_request: AtomicU64::new(0),
-            tally: Mutex::new((Report::default(), latency)),
+    /// Its name if it has one, and its shape.
+    pub fn title(&self) -> String {
+        let Self { name, writers, batch, .. } = self;
+        let shape = match self.api {
+            Api::Bulk => format!("{writers} × {batch} per bulk"),
+            Api::Document => format!("{writers} × single documents"),
+            Api::Search => format!("{writers} × searches"),
         };
-        if !load.own_ids {
-            let all: Vec<_> = (0..load.batch).collect();
-            let encode = |request| run.encode(request * run.batch, &all);
-            run.ready = (0..requests as u64).map(encode).collect();
-        }
-        run
+        let name = if name.is_empty() { String::new() } else { format!("{name}: ") };
+        let rate = self.rate.map(|rate| format!(" at {rate} a second")).unwrap_or_default();
+        format!("{name}{shape}{rate}")
     }
 
-    fn encode(&self, first: u64, positions: &[usize]) -> Vec<u8> {
-        let index = &self.index;
-        let request = match self.api {
-            Api::Bulk => {
-                let mut body = Vec::with_capacity(positions.len() * 384);
-                positions.iter().for_each(|&at| self.append(first + at as u64, &mut body));
-                Request::bulk(body)
-            }
-            Api::Document => {
-                let source = self.documents.line(first).trim_ascii_end().to_vec();
-                match self.own_ids {
-                    true => Request::new(Method::PUT, format!("/{index}/_doc/doc-{first}"), source),
-                    false => Request::new(Method::POST, format!("/{index}/_doc"), source),
+    /// Documents per request. A search counts as one.
+    fn per_request(&self) -> u64 {
+        if self.api == Api::Bulk { self.batch as u64 } else { 1 }
+    }
+
+    pub(crate) fn has_ids(&self) -> bool {
+        self.own_ids || self.upsert || self.keys.is_some()
+    }
+
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        let refuse = |why: String| Err(Error::Setting(why));
+        let amounts = [
+            ("writers", Some(self.writers as u64), MAX_WRITERS as u64),
+            ("batch", Some(self.batch as u64), 10_000_000),
+            ("count", self.count, u64::MAX),
+            ("rate", self.rate, 1_000_000_000),
+            ("keys", self.keys, u64::MAX),
+        ];
+        for (name, amount, most) in amounts {
+            match amount {
+                Some(0) => return refuse(format!("{name} must be at least 1")),
+                Some(amount) if amount > most => {
+                    return refuse(format!("{name} must be at most {most}"));
                 }
-            }
-        };
-        shipper::encode(&self.endpoint, self.behaviour, request)
-    }
-
-    fn append(&self, serial: u64, body: &mut Vec<u8>) {
-        body.extend_from_slice(self.action.as_bytes());
-        if self.own_ids {
-            body.extend_from_slice(br#","_id":"doc-"#);
-            body.extend_from_slice(itoa::Buffer::new().format(serial).as_bytes());
-            body.push(b'"');
-        }
-        body.extend_from_slice(b"}}\n");
-        body.extend_from_slice(self.documents.line(serial));
-    }
-
-    async fn write(self: Arc<Self>, mut shipper: Shipper) {
-        while !shipper.is_due_to_stop() {
-            let request = self.next_request.fetch_add(1, Ordering::Relaxed);
-            let first = request * self.batch;
-            let actions = self.count.saturating_sub(first).min(self.batch);
-            if actions == 0 {
-                break;
-            }
-            let ready =
-                request.checked_rem(self.ready.len() as u64).filter(|_| actions == self.batch);
-            let ready = ready.map(|slot| &*self.ready[slot as usize]);
-            let sent = Instant::now();
-            let encode = |positions: &[usize]| match ready {
-                Some(wire) if positions.len() as u64 == actions => Cow::Borrowed(wire),
-                _ => self.encode(first, positions).into(),
-            };
-            let fates = shipper.deliver(self.api, actions as usize, encode).await;
-            let (report, latency) = &mut *self.tally.lock();
-            latency.saturating_record(sent.elapsed().as_micros() as u64);
-            report.requests += 1;
-            for fate in fates {
-                match fate {
-                    Fate::Acknowledged => report.acknowledged += 1,
-                    Fate::NotWritten => report.failed += 1,
-                    Fate::Unknown => report.unknown += 1,
-                }
+                _ => {}
             }
         }
-        add_errors(&mut self.tally.lock().0.errors, shipper.errors);
+        if self.credentials > MAX_CREDENTIALS {
+            return refuse(format!("credentials must be at most {MAX_CREDENTIALS}"));
+        }
+        let times = [self.duration, self.timeout, self.backoff, self.max_backoff];
+        if self.duration.is_zero() || times.iter().any(|time| *time > MAX_DURATION) {
+            return refuse("duration must be above 0, and no time may be over 24h".into());
+        }
+        if self.document_size.is_some_and(|size| size.as_u64() < documents::SMALLEST) {
+            return refuse(format!("document_size must be at least {}B", documents::SMALLEST));
+        }
+        if self.mean_size().saturating_mul(self.per_request()) > MAX_BODY as u64 {
+            let most = ByteSize(MAX_BODY as u64);
+            return refuse(format!("a request would be over {most}: lower batch or document_size"));
+        }
+        Ok(())
+    }
+
+    /// Bytes per document.
+    fn mean_size(&self) -> u64 {
+        match &self.corpus {
+            Some(corpus) => corpus.documents.mean_size(),
+            None => self.document_size.map_or(250, |size| size.as_u64()),
+        }
     }
 }

@@ -122,7 +122,7 @@ fn write_plots(out: &mut String, columns: &[Column], load: usize, unit: &str) ->
     });
     let points = rates.iter().flat_map(|line| &line.points);
     let throughput = Plot {
-        caption: &format!("Acknowledged {unit} per second, over the seconds of each run"),
+        caption: &format!("Acknowledged {unit}/s, by second of the run"),
         x: Axis::linear(points.clone().map(|point| point.0)),
         y: Axis::linear(points.map(|point| point.1)),
         lines: &rates,

@@ -46,7 +46,7 @@ pub struct Scenario {
     pub pipeline: bool,
     /// Documents that are written and refreshed before the clock starts.
     pub preload: u64,
-    #[serde(rename = "load")]
+    #[serde(rename = "load", default)]
     pub loads: Vec<Load>,
     /// Asks the node how many documents it holds afterwards.
     #[serde(skip)]

@@ -10,12 +10,13 @@ use crate::bulk::Reply;
 use crate::config::{Login, NodeUrl, Secret, Settings};
 use crate::keys::Keys;
 use crate::targets::Takes;
+use crate::upstream::monitor::{QUEUES, TASKS, WRITES};
 use crate::upstream::{Call, CallError, Facts, LibraryCache, Lookup, Sender, Upstream};
 
 const PATIENCE: Duration = Duration::from_secs(10);
 
 /// A call that needs a privilege, what it reads, and what follows from its refusal.
-const PRIVILEGES: [(&str, &str, &str); 2] = [
+const PRIVILEGES: [(&str, &str, &str); 5] = [
     (
         "/_cluster/state/version",
         "the cluster state",
@@ -27,6 +28,21 @@ const PRIVILEGES: [(&str, &str, &str); 2] = [
         "ingest pipelines",
         "They are read from the cluster state instead, so a change takes up to 5 minutes to be \
          noticed. The cluster privilege `read_pipeline` avoids that.",
+    ),
+    (
+        QUEUES,
+        "the nodes' queues",
+        "The dashboard goes without them. They need the cluster privilege `monitor`.",
+    ),
+    (
+        WRITES,
+        "the indices' statistics",
+        "Writes that bypass the proxy are not estimated. That needs the index privilege `monitor`.",
+    ),
+    (
+        TASKS,
+        "the running tasks",
+        "Detached by-query tasks cannot be followed. That needs the cluster privilege `monitor`.",
     ),
 ];
 

@@ -2,33 +2,40 @@
 //!
 //! The library exists for the binary and its tests. Its interface is not promised.
 
+pub mod accounts;
 pub mod bulk;
 mod check;
 pub mod config;
 pub mod engine;
+mod guards;
 mod ingest;
 mod keys;
+mod message;
 mod observe;
 mod reload;
 mod server;
 pub mod targets;
 mod upstream;
+mod watch;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use arc_swap::ArcSwap;
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
 pub use crate::check::check;
 use crate::config::Settings;
+use crate::guards::Tasks;
 use crate::ingest::Ingest;
 use crate::keys::{KeyError, Keys};
 use crate::observe::Exposition;
 use crate::reload::{Reloader, Reloads};
 use crate::server::{Admin, Handshakes, Listener, Proxy};
 use crate::upstream::Upstream;
+use crate::watch::Watch;
 
 /// A drain has three steps, which end well within Kubernetes' default grace period of 30 s.
 const DRAIN_HOLDS: Duration = Duration::from_secs(20);
@@ -58,14 +65,13 @@ pub async fn serve(
     let handshakes = keys.listener.map(Handshakes::new);
     let (clients, listen) = bind("listen", settings.listen, settings.max_connections)?;
     let (operators, admin) = bind("admin", settings.admin, MAX_ADMIN_CONNECTIONS)?;
-    let ingest = Ingest::start(&settings, upstream.clone());
-    let proxy = Proxy::new(&settings, ingest.clone(), upstream.clone());
-    let pages = Admin {
-        ingest: ingest.clone(),
-        exposition,
-        splits: proxy.splits.clone(),
-        draining: stop.clone(),
-    };
+    let rules = Arc::new(ArcSwap::new(settings.rules.clone()));
+    let ingest = Ingest::start(&settings, rules.clone(), upstream.clone());
+    let tasks = Tasks::start(&settings, rules.clone(), upstream.clone());
+    let proxy = Proxy::new(&settings, rules, ingest.clone(), upstream.clone(), &tasks);
+    let watch =
+        Watch::start(&settings, ingest.clone(), upstream.clone(), tasks, proxy.splits.clone());
+    let pages = Admin { watch, exposition, draining: stop.clone() };
     let nodes: Vec<_> = settings.nodes.iter().map(ToString::to_string).collect();
     info!(%listen, %admin, upstream = %nodes.join(","), "ready");
     let reloader = Reloader {

@@ -132,6 +132,11 @@ impl Actions {
         )
     }
 
+    /// The target of each run of actions that have the same, and the run's length.
+    pub fn runs(&self) -> impl Iterator<Item = (usize, usize)> {
+        self.list.chunk_by(|a, b| a.target == b.target).map(|run| (run[0].target(), run.len()))
+    }
+
     /// The same for the same targets in any order.
     pub fn targets_hash(&self) -> u64 {
         self.targets.iter().fold(0, |sum, target| sum.wrapping_add(target.key()))

@@ -7,7 +7,7 @@ use std::borrow::Cow;
 
 use wildmatch::WildMatchPattern;
 
-use super::pretty::string_length;
+use super::scan::{string_length, value_length};
 
 /// Beyond what the servers accept in a document, and shallow enough for the stack.
 const MAX_DEPTH: usize = 1100;
@@ -87,7 +87,7 @@ impl Filter {
         pass.out
     }
 
-    pub(super) fn apply_to_object(&self, json: &[u8]) -> Vec<u8> {
+    pub fn apply_to_object(&self, json: &[u8]) -> Vec<u8> {
         let mut pass = Pass { filter: self, rest: json, out: Vec::new() };
         if pass.value(self.root(), 0) { pass.out } else { b"{}".into() }
     }
@@ -213,23 +213,6 @@ impl<'a> Pass<'a> {
         self.rest = rest.trim_ascii_start();
         taken
     }
-}
-
-/// At least 1, so that a pass always moves on.
-fn value_length(json: &[u8]) -> usize {
-    let mut depth = 0_usize;
-    let mut at = 0;
-    while let Some(byte) = json.get(at) {
-        match byte {
-            b'"' => at += string_length(&json[at..]) - 1,
-            b'{' | b'[' => depth += 1,
-            b',' | b'}' | b']' if depth == 0 => break,
-            b'}' | b']' => depth -= 1,
-            _ => {}
-        }
-        at += 1;
-    }
-    at.max(1)
 }
 
 #[cfg(test)]

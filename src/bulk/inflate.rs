@@ -87,6 +87,17 @@ impl Inflater {
     }
 }
 
+/// Up to `limit` plain bytes from the start of a body, and whether that start holds no more.
+pub fn inflate_start(encoding: Encoding, start: &Bytes, limit: usize) -> (Bytes, bool) {
+    let Some(mut inflater) = Inflater::new(encoding, start) else {
+        return (start.slice(..start.len().min(limit)), start.len() <= limit);
+    };
+    let mut plain = Vec::new();
+    // A stream that breaks off here is no fault.
+    let is_all = matches!(inflater.inflate(&mut plain, limit), Ok(Inflated::Whole));
+    (plain.into(), is_all)
+}
+
 fn has_zlib_header(bytes: &[u8]) -> bool {
     bytes.first_chunk().is_some_and(|&[method, flags]| {
         method & 0x0F == 8 && u16::from_be_bytes([method, flags]).is_multiple_of(31)

@@ -1,5 +1,7 @@
 //! Indents JSON as the servers do for `pretty`, leaving every token's bytes alone.
 
+use super::scan::string_length;
+
 /// `json` must be valid.
 pub(super) fn prettify(json: &[u8]) -> Vec<u8> {
     let mut out = Vec::with_capacity(json.len() * 2);
@@ -43,19 +45,6 @@ pub(super) fn prettify(json: &[u8]) -> Vec<u8> {
 fn new_line(out: &mut Vec<u8>, depth: usize) {
     out.push(b'\n');
     out.resize(out.len() + depth * 2, b' ');
-}
-
-/// The length, with both quotes, of the string that `json` starts with.
-pub(super) fn string_length(json: &[u8]) -> usize {
-    let mut at = 1;
-    while let Some(byte) = json.get(at) {
-        match byte {
-            b'"' => return at + 1,
-            b'\\' => at += 2,
-            _ => at += 1,
-        }
-    }
-    json.len()
 }
 
 #[cfg(test)]

@@ -11,6 +11,7 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use super::render::Summary;
+use super::scan::members;
 
 #[derive(Clone, Debug)]
 pub struct Reply {
@@ -29,6 +30,17 @@ impl Reply {
         }
         let failure: Failure = serde_json::from_slice(&self.body).ok()?;
         ErrorDetail::read(failure.error).map(|_| failure.error)
+    }
+
+    /// The `result` of a single-document call.
+    pub fn result(&self) -> Option<&[u8]> {
+        members(&self.body).find(|(key, ..)| *key == b"result")?.1.get(1..)
+    }
+
+    /// Whether a single-document call took effect. The delete of a missing one gets a 404.
+    pub fn is_document_written(&self) -> bool {
+        self.status.is_success()
+            || (self.status == StatusCode::NOT_FOUND && self.result().is_some())
     }
 }
 
@@ -95,6 +107,15 @@ impl<'a> Item<'a> {
     pub fn read_first(run: &'a [u8]) -> Option<Self> {
         let first = serde_json::Deserializer::from_slice(run).into_iter::<&RawValue>().next()?;
         Self::read(first.ok()?.get())
+    }
+
+    /// Reads items that are joined by commas.
+    pub fn read_run(mut run: &'a [u8]) -> impl Iterator<Item = Self> {
+        std::iter::from_fn(move || {
+            let item = Self::read_first(run)?;
+            run = run.get(item.raw.len() + 1..).unwrap_or_default();
+            Some(item)
+        })
     }
 
     pub fn index_name(&self) -> Option<String> {

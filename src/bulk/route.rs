@@ -49,11 +49,7 @@ pub struct Route {
 impl Route {
     /// `None` if the body or the reply is in a format other than JSON.
     pub fn new(endpoint: Endpoint, received: &HeaderMap, harmless: &Harmless) -> Option<Self> {
-        let pairs = harmless.others(received);
-        let mut headers = HeaderMap::with_capacity(pairs.len() + 1);
-        for (name, value) in pairs {
-            headers.append(name, secret_copy(value)?);
-        }
+        let mut headers = harmless.credential_headers(received);
         let credentials = harmless.credentials(received);
 
         let content_type = match media_type(only(received, &CONTENT_TYPE)??)? {
@@ -195,6 +191,11 @@ impl Harmless {
     /// Covers every header that may be a credential.
     pub fn credentials(&self, headers: &HeaderMap) -> Digest {
         Digest::of(header_bytes(self.others(headers)))
+    }
+
+    pub fn credential_headers(&self, headers: &HeaderMap) -> HeaderMap {
+        let copy = |(name, value): (&HeaderName, _)| Some((name.clone(), secret_copy(value)?));
+        self.others(headers).into_iter().filter_map(copy).collect()
     }
 
     /// The headers that are neither harmless nor media types, by name.

@@ -6,8 +6,9 @@ use clap::{Args, CommandFactory, Parser};
 use serde::Deserialize;
 
 use super::ConfigError;
+use super::index_rules::IndexRule;
 use super::keys::Hidden;
-use super::rules::{IndexRule, ProfileRule, ShareRule};
+use super::rules::{ProfileRule, ShareRule};
 use super::values::{
     Address, Count, Header, HostPort, Level, Pattern, Size, Span, Switch, one_or_many,
 };
@@ -97,6 +98,9 @@ pub struct Layer {
     /// How long the reply to one batch is awaited [default: 2m]
     #[arg(long, value_name = "TIME")]
     pub attempt_timeout: Option<Span>,
+    /// How often the nodes' queues and tasks are read; 0s for never [default: 10s]
+    #[arg(long, value_name = "TIME")]
+    pub poll_interval: Option<Span>,
     /// Further clients wait until a connection closes [default: 16384]
     #[arg(long, value_name = "COUNT")]
     pub max_connections: Option<Count>,
@@ -213,6 +217,7 @@ impl Layer {
             min_in_flight: self.min_in_flight.or(lower.min_in_flight),
             max_in_flight: self.max_in_flight.or(lower.max_in_flight),
             attempt_timeout: self.attempt_timeout.or(lower.attempt_timeout),
+            poll_interval: self.poll_interval.or(lower.poll_interval),
             max_connections: self.max_connections.or(lower.max_connections),
             threads: self.threads.or(lower.threads),
             log: self.log.or(lower.log),

@@ -1,5 +1,6 @@
 //! Typed settings: defaults, under the file, under the environment, under the flags.
 
+mod index_rules;
 mod keys;
 mod layer;
 mod node_url;
@@ -15,10 +16,11 @@ use std::time::Duration;
 use http::uri::Authority;
 use tracing::level_filters::LevelFilter;
 
+pub use self::index_rules::{ByQueryRule, Ids, LeaseRule};
 pub use self::keys::{Certificate, KeyFile, KeySources, Login, Secret};
 pub use self::layer::Layer;
 pub use self::node_url::NodeUrl;
-pub use self::rules::{Ids, Rules};
+pub use self::rules::Rules;
 use crate::bulk::is_credential;
 use crate::engine::Limits;
 
@@ -51,6 +53,7 @@ pub struct Settings {
     pub request_memory: usize,
     pub limits: Limits,
     pub attempt_timeout: Duration,
+    pub poll_interval: Option<Duration>,
     pub max_connections: usize,
     pub threads: usize,
     pub log: LevelFilter,
@@ -78,6 +81,7 @@ impl Settings {
             "harmless_header",
             "no header that holds credentials",
         )?;
+        let poll_interval = layer.poll_interval.map_or(Duration::from_secs(10), |span| span.0);
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let loopback = |port| SocketAddr::from((Ipv4Addr::LOCALHOST, port));
         let listen = layer.listen.map_or(loopback(9201), |address| address.0);
@@ -92,6 +96,7 @@ impl Settings {
             request_memory: memory - limits.resend_bytes,
             limits,
             attempt_timeout,
+            poll_interval: (!poll_interval.is_zero()).then_some(poll_interval),
             max_connections: layer.max_connections.map_or(16_384, |count| count.0),
             threads: layer.threads.map_or((cores / 4).clamp(1, 4), |count| count.0),
             log: layer.log.map_or(LevelFilter::INFO, |level| level.0),

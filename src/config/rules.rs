@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use wildmatch::WildMatchPattern;
 
 use super::Layer;
+use super::index_rules::IndexRule;
 use super::values::{Count, Header, Pattern, Refusal, Span};
 use crate::bulk::{Actions, Harmless, Target};
 use crate::engine::{Cap, Profile, Share};
@@ -15,12 +16,12 @@ use crate::engine::{Cap, Profile, Share};
 /// The settings that a reload changes.
 #[derive(Debug, Serialize)]
 pub struct Rules {
-    steer: Vec<Pattern>,
+    pub(super) steer: Vec<Pattern>,
     harmless_header: Vec<Header>,
     #[serde(skip)]
     pub harmless: Harmless,
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    index: Vec<IndexRule>,
+    pub(super) index: Vec<IndexRule>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     profile: Vec<ProfileRule>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -39,34 +40,6 @@ impl Rules {
             profile: layer.profile,
             share: layer.share,
         }
-    }
-}
-
-#[derive(Clone, Copy, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Ids {
-    /// Where a look-up shows that it is safe.
-    #[default]
-    Auto,
-    Always,
-    Never,
-}
-
-#[derive(Clone, Debug, Deserialize, Serialize)]
-#[serde(deny_unknown_fields)]
-pub struct IndexRule {
-    pattern: Pattern,
-    ids: Ids,
-}
-
-impl Rules {
-    pub fn ids(&self, target: &str) -> Ids {
-        let rule = self.index.iter().find(|rule| rule.pattern.0.matches(target));
-        rule.map(|rule| rule.ids).unwrap_or_default()
-    }
-
-    pub fn is_steered(&self, target: &str) -> bool {
-        self.steer.iter().any(|pattern| pattern.0.matches(target))
     }
 }
 

@@ -13,6 +13,7 @@ impl Settings {
             let is_exact = rounded.parse() == Ok(ByteSize(bytes as u64));
             Value::from(if is_exact { rounded.replace(".0 ", "") } else { format!("{bytes}B") })
         };
+        let time = |time| Value::from(humantime::format_duration(time).to_string());
         let count = |count: &usize| Value::from(*count as i64);
         let nodes: Vec<_> = self.nodes.iter().map(ToString::to_string).collect();
         let mut entries = vec![
@@ -25,10 +26,8 @@ impl Settings {
             ("batch_size", size(*self.limits.batch_bytes.end())),
             ("min_in_flight", count(self.limits.in_flight.start())),
             ("max_in_flight", count(self.limits.in_flight.end())),
-            (
-                "attempt_timeout",
-                humantime::format_duration(self.attempt_timeout).to_string().into(),
-            ),
+            ("attempt_timeout", time(self.attempt_timeout)),
+            ("poll_interval", time(self.poll_interval.unwrap_or_default())),
             ("max_connections", count(&self.max_connections)),
             ("threads", count(&self.threads)),
             ("log", self.log.to_string().into()),

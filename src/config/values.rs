@@ -95,6 +95,7 @@ shown! {
     Header: |name| name.0.as_str().into();
     Pattern: |pattern| pattern.0.pattern().into();
     Refusal: |status| i64::from(status.0.as_u16()).into();
+    Switch: |switch| switch.0.into();
     Span: |span| humantime::format_duration(span.0).to_string().into();
 }
 

@@ -8,6 +8,7 @@ use http::{HeaderName, HeaderValue};
 use super::payload::Payload;
 use super::progress::{Pick, Progress};
 use super::{BatchId, RequestId};
+use crate::accounts::Count;
 use crate::bulk::{BatchWriter, Route};
 
 /// The actions that one request has in a batch.
@@ -74,6 +75,23 @@ impl Batch {
 
     pub fn actions(&self) -> usize {
         self.excerpts.iter().map(Excerpt::len).sum()
+    }
+
+    pub fn payloads(&self) -> impl Iterator<Item = &Payload> {
+        self.excerpts.iter().map(|excerpt| &*excerpt.payload)
+    }
+
+    pub fn enter_offered(&self) {
+        for Excerpt { payload, picks } in &*self.excerpts {
+            let offer = |(target, actions)| payload.tab.add(target, Count::Offered, actions);
+            match picks {
+                None => payload.actions.runs().for_each(offer),
+                Some(picks) => picks
+                    .iter()
+                    .map(|it| (payload.actions.list[it.position].target(), 1))
+                    .for_each(offer),
+            }
+        }
     }
 
     /// Whether the body is byte for byte what one client sent.

@@ -21,6 +21,7 @@ mod poison;
 mod progress;
 mod queue;
 mod resends;
+mod results;
 mod tally;
 mod timers;
 mod verdict;
@@ -151,6 +152,7 @@ pub struct Snapshot {
     pub limit: usize,
     pub batch_bytes: usize,
     pub last_move: Move,
+    pub last_rejection: Option<Instant>,
     pub batches_in_flight: usize,
     /// Includes those that are kept, after their answer, only for the order of their documents.
     pub open_requests: usize,
@@ -159,6 +161,14 @@ pub struct Snapshot {
     pub lanes: usize,
     pub ordered_documents: usize,
     pub remembered_ids: usize,
+}
+
+/// What an unanswered request is waiting for.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Wait {
+    Cap,
+    Turn,
+    Cluster,
 }
 
 impl<W> Request<W> {
@@ -214,22 +224,30 @@ impl<W> Engine<W> {
         self.resends.forget(is_gone);
     }
 
+    /// With the age of each.
+    pub fn unanswered(&self, now: Instant) -> impl Iterator<Item = (&Payload, Duration, Wait)> {
+        self.requests.values().filter(|request| request.waiter.is_some()).map(move |request| {
+            let wait = match request.place {
+                Place::Capped => Wait::Cap,
+                Place::InFlight => Wait::Cluster,
+                _ => Wait::Turn,
+            };
+            (&*request.payload, now.duration_since(request.arrived), wait)
+        })
+    }
+
     pub fn snapshot(&self, now: Instant) -> Snapshot {
-        let waiting = || {
-            self.requests.values().filter(|it| it.waiter.is_some() && it.place != Place::InFlight)
-        };
+        let waiting = || self.unanswered(now).filter(|(.., wait)| *wait != Wait::Cluster);
         Snapshot {
             tally: self.tally.clone(),
             limit: self.limiter.slots(),
             batch_bytes: self.limiter.batch_bytes(now),
             last_move: self.limiter.last_move,
+            last_rejection: self.last_rejection,
             batches_in_flight: self.flights.len(),
             open_requests: self.requests.len(),
             waiting_requests: waiting().count(),
-            oldest_wait: waiting()
-                .map(|it| now.duration_since(it.arrived))
-                .max()
-                .unwrap_or_default(),
+            oldest_wait: waiting().map(|(_, age, _)| age).max().unwrap_or_default(),
             lanes: self.queue.lanes(),
             ordered_documents: self.order.documents(),
             remembered_ids: self.resends.len(),

@@ -9,6 +9,7 @@ use http::{HeaderName, HeaderValue, Method};
 
 use super::caps::Share;
 use super::client::Client;
+use crate::accounts::Tab;
 use crate::bulk::{Action, Actions, Digest, Id, Identity, Route, Target};
 use crate::targets::{Aim, IdBlock, Protection};
 
@@ -22,6 +23,7 @@ pub struct Payload {
     /// One for each target. Empty if no action is to get an id.
     pub protections: Vec<Protection>,
     pub share: Share,
+    pub tab: Tab,
     /// Sent along when no other request shares the batch.
     pub tracing_headers: Vec<(HeaderName, HeaderValue)>,
     /// For a single-document call that has been put as a bulk.
@@ -57,6 +59,7 @@ impl Payload {
             actions,
             protections: Vec::new(),
             share: Share::default(),
+            tab: Tab::default(),
             tracing_headers: Vec::new(),
             original: None,
             borrowed: Vec::new(),
@@ -80,6 +83,7 @@ impl Payload {
         Some(Self {
             share,
             tracing_headers,
+            tab: self.tab.clone(),
             ..Self::new(self.client.clone(), route.into(), body, actions)
         })
     }

@@ -40,6 +40,12 @@ pub struct Actions {
     pub departed: u64,
 }
 
+impl Requests {
+    pub fn answered(&self) -> u64 {
+        self.itemised + self.relayed + self.refused + self.unknown
+    }
+}
+
 impl Tally {
     /// The one place where a request ends. `None` if its client has left.
     pub(super) fn close(&mut self, actions: usize, answer: Option<&Answer>) {

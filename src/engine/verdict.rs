@@ -101,13 +101,13 @@ pub(super) fn judge_whole(reply: &Reply, sent_bytes: usize) -> Verdict {
 
 /// For any reply to a single-document call that went alone.
 pub(super) fn judge_single(reply: &Reply, has_timeout: bool) -> Verdict {
-    let says = |text: &[u8]| memchr::memmem::find(&reply.body, text).is_some();
-    let error = (!reply.status.is_success()).then(|| reply.error()).flatten();
+    if reply.is_document_written() {
+        return Verdict::Stored;
+    }
+    let error = reply.error();
     let is_from_pipeline = reply.headers.contains_key("processor_type")
         || error.and_then(ErrorDetail::read).is_some_and(|error| error.is(&PIPELINE_FAILURES));
     match reply.status.as_u16() {
-        200..300 => Verdict::Stored,
-        404 if error.is_none() && says(b"\"not_found\"") => Verdict::Stored,
         500.. if is_from_pipeline => Verdict::Refused,
         _ => match judge_whole(reply, 0) {
             Verdict::Suspect => Verdict::Refused,

@@ -7,6 +7,7 @@ mod memory;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
+use arc_swap::ArcSwap;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 use tokio_util::sync::CancellationToken;
@@ -14,16 +15,21 @@ use tokio_util::sync::CancellationToken;
 use self::catalog::Catalog;
 pub use self::compression::GZIP_WORK;
 pub use self::memory::{Memory, Permit};
-use crate::config::Settings;
-use crate::engine::{Answer, Batch, Delivery, Doubt, Engine, Epoch, Payload, RequestId, Snapshot};
+use crate::accounts::{Book, Tab};
+use crate::config::{Rules, Settings};
+use crate::engine::{
+    Answer, Batch, Delivery, Doubt, Engine, Epoch, Payload, RequestId, Response, Snapshot, Wait,
+};
 use crate::observe::BatchLog;
-use crate::targets::Change;
+use crate::targets::{Change, RecentWrites};
 use crate::upstream::Upstream;
 
 /// What is reserved for each action: its place in the tables, and its item in the reply.
 pub const ALLOWANCE_PER_ACTION: usize = 256;
 /// Work on more bytes than this would hold up an I/O thread for too long.
 const INLINE_BYTES: usize = 1024 * 1024;
+/// The index in the account of a bulk that goes untouched.
+const UNREAD_TARGET: &str = "(not read)";
 const MAX_LOOKUP_WAIT: Duration = Duration::from_secs(15);
 
 pub struct Ingest {
@@ -36,6 +42,8 @@ pub struct Ingest {
     log: BatchLog,
     pub catalog: Arc<Catalog>,
     pub memory: Memory,
+    pub book: Arc<Mutex<Book>>,
+    pub recent_writes: Arc<Mutex<RecentWrites>>,
 }
 
 struct State {
@@ -45,7 +53,11 @@ struct State {
 }
 
 impl Ingest {
-    pub fn start(settings: &Settings, upstream: Arc<Upstream>) -> Arc<Self> {
+    pub fn start(
+        settings: &Settings,
+        rules: Arc<ArcSwap<Rules>>,
+        upstream: Arc<Upstream>,
+    ) -> Arc<Self> {
         let since_unix = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         let epoch = Epoch { instant: Instant::now(), since_unix };
         // The standard hasher's keys come from the operating system's random source.
@@ -57,10 +69,12 @@ impl Ingest {
             }),
             timer_moved: Notify::new(),
             abandon: CancellationToken::new(),
-            catalog: Catalog::new(settings.rules.clone(), upstream.clone()),
+            catalog: Catalog::new(rules, upstream.clone()),
             upstream,
             compresses: settings.upstream_gzip,
             log: BatchLog::new(),
+            book: Arc::default(),
+            recent_writes: Arc::default(),
             memory: Memory::new(settings.request_memory),
         });
         tokio::spawn(ingest.clone().run_timer());
@@ -68,7 +82,12 @@ impl Ingest {
     }
 
     /// Dropping the future tells the engine that the client has left.
-    pub async fn write(self: &Arc<Self>, arrived: Instant, mut payload: Payload) -> Option<Answer> {
+    pub async fn write(
+        self: &Arc<Self>,
+        arrived: Instant,
+        mut payload: Payload,
+    ) -> Option<(Arc<Payload>, Response)> {
+        payload.tab = self.open_tab(arrived, &payload);
         // Half of the hold is left for the write itself, and a drain is not outlasted.
         let patience = (payload.client.profile.hold / 2).min(MAX_LOOKUP_WAIT);
         self.catalog.protect(&mut payload, Instant::now() + patience).await;
@@ -87,7 +106,34 @@ impl Ingest {
         if !answer.is_all_stored() {
             self.drive(|engine, now| engine.handle_delivery(now, &answer, true));
         }
-        Some(answer)
+        let work = answer.payload.actions.list.len() * ALLOWANCE_PER_ACTION;
+        let conclude = move || {
+            let response = answer.response();
+            response.enter_results(&answer.payload);
+            answer.payload.tab.settle(arrived.elapsed());
+            (answer.payload, response)
+        };
+        Some(run_heavy(work, conclude).await)
+    }
+
+    fn open_tab(&self, now: Instant, payload: &Payload) -> Tab {
+        let mut names: Vec<_> =
+            payload.actions.targets.iter().map(|target| &*target.name).collect();
+        names.extend(names.is_empty().then_some(UNREAD_TARGET));
+        let mut book = self.book.lock();
+        let mut targets: Vec<_> =
+            names.iter().map(|name| (book.account(now, &payload.client.name, name), 0)).collect();
+        drop(book);
+        payload.actions.runs().for_each(|(target, actions)| targets[target].1 += actions);
+        Tab::open(targets, payload.body.len())
+    }
+
+    pub fn for_each_open(&self, mut visit: impl FnMut(&Payload, Duration, Wait)) {
+        let state = self.state.lock();
+        state
+            .engine
+            .unanswered(Instant::now())
+            .for_each(|(payload, age, wait)| visit(payload, age, wait));
     }
 
     pub fn snapshot(&self) -> Snapshot {
@@ -96,6 +142,12 @@ impl Ingest {
 
     /// A forwarded call has changed the cluster.
     pub fn note_change(&self, change: &Change) {
+        let (mut writes, now) = (self.recent_writes.lock(), Instant::now());
+        match change.names() {
+            Some(names) => names.for_each(|name| writes.note(now, &name)),
+            None => writes.note_anywhere(now),
+        }
+        drop(writes);
         if change.redefines {
             self.catalog.note_change(change);
         }
@@ -143,6 +195,7 @@ impl Ingest {
 
     async fn attempt(self: Arc<Self>, batch: Batch) {
         let started = Instant::now();
+        batch.enter_offered();
         let delivery = self.abandon.run_until_cancelled(self.deliver(&batch)).await;
         let mut delivery = delivery.unwrap_or_else(|| {
             Delivery::MaybeSent(
@@ -157,12 +210,24 @@ impl Ingest {
                 reply.body = self.memory.charge(std::mem::take(&mut reply.body), excess);
             }
         }
-        self.log.note_delivery(&batch, &delivery, started.elapsed());
+        let took = started.elapsed();
+        batch.payloads().for_each(|payload| payload.tab.note_attempt(took));
+        self.log.note_delivery(&batch, &delivery, took);
+        self.note_writes(&batch);
         let work = reply_bytes.max(batch.actions() * ALLOWANCE_PER_ACTION);
         let mut report = run_heavy(work, move || batch.judge(delivery)).await;
         report.lessons.drain(..).for_each(|lesson| self.catalog.learn(lesson));
         self.log.note_signal(report.signal());
         self.drive(|engine, now| engine.handle_report(now, report));
+    }
+
+    /// The requests of a batch all have the same targets.
+    fn note_writes(&self, batch: &Batch) {
+        let (mut writes, now) = (self.recent_writes.lock(), Instant::now());
+        match batch.payloads().next().map(|payload| &payload.actions.targets[..]) {
+            None | Some([]) => writes.note_anywhere(now),
+            Some(targets) => targets.iter().for_each(|target| writes.note(now, &target.name)),
+        }
     }
 
     async fn run_timer(self: Arc<Self>) {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use metrics::{counter, describe_counter, describe_gauge, describe_histogram, gauge};
 use metrics_exporter_prometheus::{BuildError, Matcher, PrometheusBuilder, PrometheusHandle};
 
-use super::TargetStatus;
+use super::{MemoryUsage, Status, series};
 use crate::engine::{Move, Snapshot, Tally};
 
 const SECONDS: [f64; 13] =
@@ -23,12 +23,6 @@ const MOVES: [(Move, &str); 7] = [
     (Move::TooLarge, "too_large"),
     (Move::Starving, "starving"),
 ];
-
-pub struct MemoryUsage {
-    pub budget: usize,
-    pub used: usize,
-    pub waiters: usize,
-}
 
 pub struct Exposition(PrometheusHandle);
 
@@ -70,19 +64,14 @@ impl Exposition {
         Ok(Self(handle))
     }
 
-    pub fn render(
-        &self,
-        snapshot: &Snapshot,
-        memory: &MemoryUsage,
-        targets: &[TargetStatus],
-    ) -> String {
+    pub fn render(&self, snapshot: &Snapshot, status: &Status) -> String {
         describe_gauge!("bulkweir_unprotected_targets", "Targets whose id-less actions get no ids");
         gauge!("bulkweir_unprotected_targets")
-            .set(targets.iter().filter(|it| !it.protected).count() as f64);
+            .set(status.targets.iter().filter(|it| !it.protected).count() as f64);
         publish_counters(&snapshot.tally);
         publish_outcomes(&snapshot.tally);
-        publish_gauges(snapshot, memory);
-        self.0.render()
+        publish_gauges(snapshot, &status.memory);
+        self.0.render() + &series::render(status)
     }
 }
 

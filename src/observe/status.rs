@@ -4,32 +4,73 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::Splits;
-use crate::engine::Snapshot;
+use super::History;
+use super::diagnosis::Diagnosis;
+use crate::accounts::Statement;
 use crate::targets::{Exposure, Protection, Takes};
+use crate::upstream::NodeLoad;
 
 #[derive(Serialize)]
 pub struct Status {
-    limit: usize,
-    batches_in_flight: usize,
-    waiting_requests: usize,
-    oldest_wait_seconds: f64,
+    pub diagnosis: Diagnosis,
+    pub limit: usize,
+    pub batches_in_flight: usize,
+    pub waiting_requests: usize,
+    pub oldest_wait_seconds: f64,
+    pub memory: MemoryUsage,
     /// How often each has changed between one client's requests.
-    splitting_headers: BTreeMap<String, u64>,
-    targets: Vec<TargetStatus>,
+    pub splitting_headers: BTreeMap<String, u64>,
+    pub targets: Vec<TargetStatus>,
+    pub accounts: Vec<Statement>,
+    pub tasks: TasksStatus,
+    pub cluster: ClusterStatus,
+    pub history: History,
 }
 
-impl Status {
-    pub fn new(snapshot: &Snapshot, splits: &Splits, targets: Vec<TargetStatus>) -> Self {
-        Self {
-            limit: snapshot.limit,
-            batches_in_flight: snapshot.batches_in_flight,
-            waiting_requests: snapshot.waiting_requests,
-            oldest_wait_seconds: snapshot.oldest_wait.as_secs_f64(),
-            splitting_headers: splits.headers(),
-            targets,
-        }
-    }
+#[derive(Serialize)]
+pub struct MemoryUsage {
+    pub budget: usize,
+    pub used: usize,
+    pub waiters: usize,
+}
+
+#[derive(Clone, Default, Serialize)]
+pub struct ClusterStatus {
+    pub polling: Polling,
+    pub bypass_share: Option<f64>,
+    pub nodes: Vec<NodeLoad>,
+    /// Between the last two polls.
+    pub newly_rejected: u64,
+}
+
+#[derive(Clone, Copy, Default, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Polling {
+    On,
+    #[default]
+    Off,
+    Forbidden,
+    Failing,
+}
+
+#[derive(Serialize)]
+pub struct TasksStatus {
+    pub waiting: usize,
+    pub running: Vec<TaskStatus>,
+}
+
+#[derive(Serialize)]
+pub struct TaskStatus {
+    pub id: Option<String>,
+    pub kind: &'static str,
+    pub indices: Vec<String>,
+    /// `None` if it was not started through this process.
+    pub client: Option<Box<str>>,
+    pub guarded: bool,
+    pub rate: Option<f64>,
+    pub done: u64,
+    pub total: u64,
+    pub seconds: u64,
 }
 
 /// A target that has been sent actions without ids.

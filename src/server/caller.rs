@@ -1,4 +1,4 @@
-//! Who is making a write, and where it leads.
+//! Who is making a call, and where it leads.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -19,6 +19,7 @@ const CLIENT_HEADER: HeaderName = HeaderName::from_static("x-bulkweir-client");
 const MAX_NAME_CHARS: usize = 200;
 
 pub(super) struct Caller {
+    pub is_writing: bool,
     pub client: Arc<Client>,
     /// `None` if the request has to be forwarded as it came, whatever its body holds.
     pub route: Option<Arc<Route>>,
@@ -39,16 +40,10 @@ impl Callers {
         Self { peer, last: None, last_head: Box::default() }
     }
 
-    /// `None` if it is neither a bulk request nor `single`.
-    pub fn of_write(
-        &mut self,
-        head: &Parts,
-        single: Option<&Single>,
-        proxy: &Proxy,
-    ) -> Option<Arc<Caller>> {
+    pub fn of(&mut self, head: &Parts, single: Option<&Single>, proxy: &Proxy) -> Arc<Caller> {
         let line = match single {
             Some(single) => ["", &single.index, &single.bulk_query],
-            None if !head.uri.path().contains("/_bulk") => return None,
+            None if !head.uri.path().contains("/_bulk") => ["", "", ""],
             None => [head.method.as_str(), head.uri.path(), head.uri.query().unwrap_or("")],
         };
         let rules = proxy.rules.load();
@@ -63,12 +58,13 @@ impl Callers {
         };
         let rest = parts()
             .try_fold(&*self.last_head, |rest, part| rest.strip_prefix(part)?.strip_prefix(b"\n"));
-        let is_current = self.last.as_ref().is_some_and(|last| Arc::ptr_eq(&last.rules, &rules));
-        if rest != Some(&[]) || !is_current {
-            self.last = self.identify(head, single, &rules, &proxy.splits).map(Arc::new);
-            self.last_head = parts().flat_map(|part| [part, b"\n"]).flatten().copied().collect();
+        let is_current = |last: &Arc<Caller>| rest == Some(&[]) && Arc::ptr_eq(&last.rules, &rules);
+        if let Some(last) = self.last.clone().filter(is_current) {
+            return last;
         }
-        self.last.clone()
+        self.last_head = parts().flat_map(|part| [part, b"\n"]).flatten().copied().collect();
+        let caller = self.identify(head, single, &rules, &proxy.splits);
+        self.last.insert(caller.into()).clone()
     }
 
     fn identify(
@@ -77,8 +73,9 @@ impl Callers {
         single: Option<&Single>,
         rules: &Arc<Rules>,
         splits: &Splits,
-    ) -> Option<Caller> {
+    ) -> Caller {
         let (headers, harmless) = (&head.headers, &rules.harmless);
+        let mut is_writing = true;
         let (route, shape) = match single.map(Single::endpoint) {
             Some(Some((endpoint, shape))) => {
                 (Route::for_single(endpoint, headers, harmless), shape)
@@ -87,7 +84,10 @@ impl Callers {
             None => match Call::read(&head.method, &head.uri) {
                 Call::Bulk(endpoint, shape) => (Route::new(endpoint, headers, harmless), shape),
                 Call::Unusual => Default::default(),
-                Call::Other => return None,
+                Call::Other => {
+                    is_writing = false;
+                    Default::default()
+                }
             },
         };
         let route = route.filter(|_| !is_signed(headers));
@@ -100,7 +100,14 @@ impl Callers {
         let route = route.map(Arc::new).inspect(|route| splits.note(client.key, route));
         let credentials =
             route.as_ref().map_or_else(|| harmless.credentials(headers), |it| it.credentials);
-        Some(Caller { client: Arc::new(client), route, shape, credentials, rules: rules.clone() })
+        Caller {
+            is_writing,
+            client: Arc::new(client),
+            route,
+            shape,
+            credentials,
+            rules: rules.clone(),
+        }
     }
 }
 

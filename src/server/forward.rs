@@ -6,13 +6,11 @@ use std::task::{Context, Poll};
 
 use http::header::{EXPECT, HOST, TRANSFER_ENCODING};
 use http::{Request, Response, StatusCode};
-use hyper::body::Incoming;
 use metrics::{Counter, counter};
 
-use super::body::{Body, Responding};
-use super::respond::own_failure;
 use crate::bulk::{is_signed, remove_hop_by_hop};
 use crate::engine::UNKNOWN_OUTCOME;
+use crate::message::{Body, Responding, own_failure};
 use crate::observe::Summarised;
 use crate::upstream::{Call, CallError, Sender, Upstream};
 
@@ -32,7 +30,7 @@ impl Forward {
     }
 }
 
-impl tower::Service<Request<Incoming>> for Forward {
+impl tower::Service<Request<Body>> for Forward {
     type Response = Response<Body>;
     type Error = Infallible;
     type Future = Responding;
@@ -41,7 +39,7 @@ impl tower::Service<Request<Incoming>> for Forward {
         Poll::Ready(Ok(()))
     }
 
-    fn call(&mut self, request: Request<Incoming>) -> Self::Future {
+    fn call(&mut self, request: Request<Body>) -> Self::Future {
         let shared = self.0.clone();
         shared.calls.increment(1);
         Box::pin(async move {
@@ -51,7 +49,7 @@ impl tower::Service<Request<Incoming>> for Forward {
 }
 
 impl Shared {
-    async fn forward(&self, request: Request<Incoming>) -> Result<Response<Body>, CallError> {
+    async fn forward(&self, request: Request<Body>) -> Result<Response<Body>, CallError> {
         let (mut head, body) = request.into_parts();
         // Without this header, hyper would send a chunked GET with no body.
         let framing = head.headers.remove(TRANSFER_ENCODING);
@@ -72,7 +70,7 @@ impl Shared {
         remove_hop_by_hop(&mut head.headers);
         // The version is that of the client's connection, not of the cluster's.
         head.version = Default::default();
-        Ok(Response::from_parts(head, Body::Streamed(body)))
+        Ok(Response::from_parts(head, Body::streamed(body)))
     }
 
     fn fail(&self, error: &CallError) -> Response<Body> {

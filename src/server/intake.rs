@@ -9,7 +9,9 @@ use hyper::body::{Body, Incoming};
 use tokio::time::{timeout, timeout_at};
 
 use super::caller::Caller;
-use crate::bulk::{Encoding, InflateError, Inflated, Inflater, Target, first_target};
+use crate::bulk::{
+    Encoding, InflateError, Inflated, Inflater, Target, first_target, inflate_start,
+};
 use crate::engine::{Ask, Grant};
 use crate::ingest::{Memory, Permit, run_heavy};
 
@@ -176,15 +178,8 @@ impl<'a> Intake<'a> {
     /// Memory is shared out by a request's first target, which is known before any is reserved.
     fn peek(&self, start: &[u8], encoding: Encoding) -> Option<Target> {
         let default_index = self.caller.route.as_ref()?.endpoint.default_index.as_deref();
-        let start = &start[..start.len().min(PEEK_BYTES)];
-        if encoding == Encoding::Plain {
-            return first_target(start, default_index);
-        }
-        let mut plain = Vec::new();
-        // The stream breaks off here, which is no fault.
-        _ = Inflater::new(encoding, &Bytes::copy_from_slice(start))?
-            .inflate(&mut plain, PEEK_BYTES);
-        first_target(&plain, default_index)
+        let start = Bytes::copy_from_slice(&start[..start.len().min(PEEK_BYTES)]);
+        first_target(&inflate_start(encoding, &start, PEEK_BYTES).0, default_index)
     }
 
     /// Makes the last reservation, of `bytes` in all, which lasts as long as `body` does.

@@ -1,7 +1,6 @@
 //! The HTTP side: listeners, routing, admission and forwarding.
 
 mod admin;
-mod body;
 mod caller;
 mod changes;
 mod forward;
@@ -26,7 +25,6 @@ use parking_lot::Mutex;
 use tower::{Service as _, ServiceBuilder};
 
 pub use self::admin::Admin;
-use self::body::{Body, Responding};
 use self::caller::Callers;
 use self::changes::NoticeChanges;
 use self::forward::Forward;
@@ -35,7 +33,9 @@ pub use self::listener::Listener;
 use self::sniffing::KeepSniffers;
 use crate::bulk::Single;
 use crate::config::{Rules, Settings};
+use crate::guards::{ByQuery, Leases, Origin, Searches, Tasks};
 use crate::ingest::Ingest;
+use crate::message::{Body, Responding};
 use crate::observe::Splits;
 use crate::upstream::Upstream;
 
@@ -43,17 +43,35 @@ use crate::upstream::Upstream;
 pub struct Proxy {
     ingest: Arc<Ingest>,
     upstream: Arc<Upstream>,
-    forward: NoticeChanges<KeepSniffers<Forward>>,
-    rules: ArcSwap<Rules>,
+    forward: Searches<NoticeChanges<ByQuery<KeepSniffers<Forward>>>>,
+    rules: Arc<ArcSwap<Rules>>,
     pub splits: Arc<Splits>,
     request_seconds: Histogram,
 }
 
 impl Proxy {
-    pub fn new(settings: &Settings, ingest: Arc<Ingest>, upstream: Arc<Upstream>) -> Arc<Self> {
+    pub fn new(
+        settings: &Settings,
+        rules: Arc<ArcSwap<Rules>>,
+        ingest: Arc<Ingest>,
+        upstream: Arc<Upstream>,
+        tasks: &Arc<Tasks>,
+    ) -> Arc<Self> {
+        let leases = Leases::new(ingest.recent_writes.clone(), upstream.clone());
         Arc::new(Self {
+            // Each layer acts on calls of its own kind. Searches are the commonest, so they come first.
             forward: ServiceBuilder::new()
-                .layer_fn(|inner| NoticeChanges { inner, ingest: ingest.clone() })
+                .layer_fn(|inner| Searches {
+                    inner,
+                    leases: leases.clone(),
+                    upstream: upstream.clone(),
+                })
+                .layer_fn(|inner| NoticeChanges {
+                    inner,
+                    ingest: ingest.clone(),
+                    leases: leases.clone(),
+                })
+                .layer_fn(|inner| ByQuery { inner, tasks: tasks.clone() })
                 .layer_fn(|inner| KeepSniffers {
                     inner,
                     advertise: settings.advertise.clone(),
@@ -62,15 +80,15 @@ impl Proxy {
                 .service(Forward::new(upstream.clone())),
             ingest,
             upstream,
-            rules: settings.rules.clone().into(),
+            rules,
             splits: Arc::default(),
             request_seconds: histogram!("bulkweir_request_duration_seconds"),
         })
     }
 
     pub fn set_rules(&self, rules: Arc<Rules>) {
-        self.ingest.catalog.set_rules(rules.clone());
         self.rules.store(rules);
+        self.ingest.catalog.outdate_all();
     }
 
     pub fn connect(self: &Arc<Self>, peer: IpAddr) -> Connection {
@@ -90,15 +108,20 @@ impl Service<Request<Incoming>> for Connection {
     type Future = Responding;
 
     fn call(&self, request: Request<Incoming>) -> Responding {
-        let (head, body) = request.into_parts();
+        let (mut head, body) = request.into_parts();
         let (proxy, single) = (self.proxy.clone(), Single::read(&head.method, &head.uri));
-        match self.callers.lock().of_write(&head, single.as_ref(), &proxy) {
-            Some(caller) => {
-                Box::pin(
-                    async move { Ok(write::handle(&proxy, &caller, single, head, body).await) },
-                )
-            }
-            None => proxy.forward.clone().call(Request::from_parts(head, body)),
+        let caller = self.callers.lock().of(&head, single.as_ref(), &proxy);
+        if caller.is_writing {
+            return Box::pin(async move {
+                Ok(write::handle(&proxy, &caller, single, head, body).await)
+            });
         }
+        head.extensions.insert(Origin {
+            client: caller.client.clone(),
+            credentials: caller.credentials,
+            rules: caller.rules.clone(),
+            book: proxy.ingest.book.clone(),
+        });
+        proxy.forward.clone().call(Request::from_parts(head, Body::streamed(body)))
     }
 }

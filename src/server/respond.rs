@@ -3,58 +3,42 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use http::header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, LOCATION, RETRY_AFTER};
-use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode};
+use http::header::{CONTENT_ENCODING, CONTENT_LENGTH, LOCATION};
+use http::{HeaderMap, HeaderValue, Response, StatusCode};
 use metrics::counter;
 
-use super::body::Body;
 use super::caller::Caller;
 use super::intake::Refusal;
 use crate::bulk::{
-    Item, Reply, Shape, Single, Summary, WORTH_GZIP_BYTES, error_body, error_object, gzip,
-    remove_hop_by_hop,
+    Item, Reply, Shape, Single, Summary, WORTH_GZIP_BYTES, error_object, gzip, remove_hop_by_hop,
 };
-use crate::engine::{self, Answer, UNKNOWN_OUTCOME};
+use crate::engine::{self, Payload, UNKNOWN_OUTCOME};
 use crate::ingest::{ALLOWANCE_PER_ACTION, GZIP_WORK, run_heavy};
+use crate::message::{Body, build, failure, own_failure};
 
 /// Items are copied below this size, so that a slow client does not keep a whole batch's reply.
 const COPY_BELOW_BYTES: usize = 2 * 1024 * 1024;
-const JSON: HeaderValue = HeaderValue::from_static("application/json; charset=UTF-8");
-const ECHOED: [HeaderName; 2] =
-    [HeaderName::from_static("x-opaque-id"), HeaderName::from_static("x-request-id")];
-
-/// The headers that the cluster returns to whoever sent them.
-pub(super) struct Echo([Option<HeaderValue>; 2]);
-
-impl Echo {
-    pub fn of(headers: &HeaderMap) -> Self {
-        Self(ECHOED.map(|name| headers.get(name).cloned()))
-    }
-
-    pub fn apply(self, headers: &mut HeaderMap) {
-        for (name, value) in ECHOED.into_iter().zip(self.0) {
-            if let Some(value) = value {
-                headers.insert(name, value);
-            }
-        }
-    }
-}
 
 pub(super) async fn to_answer(
     caller: &Arc<Caller>,
     single: Option<Single>,
-    answer: Option<Answer>,
+    answer: Option<(Arc<Payload>, engine::Response)>,
 ) -> Response<Body> {
-    let Some(answer) = answer else {
+    let Some((payload, answer)) = answer else {
         let reason = "the write may have happened: bulkweir stopped before it knew";
         return own_failure(StatusCode::INTERNAL_SERVER_ERROR, UNKNOWN_OUTCOME, reason);
     };
-    let (caller, work) = (caller.clone(), answer.payload.actions.list.len() * ALLOWANCE_PER_ACTION);
-    run_heavy(work, move || render(&caller, single.as_ref(), &answer)).await
+    let (caller, work) = (caller.clone(), payload.actions.list.len() * ALLOWANCE_PER_ACTION);
+    run_heavy(work, move || render(&caller, single.as_ref(), &payload, answer)).await
 }
 
-fn render(caller: &Caller, single: Option<&Single>, answer: &Answer) -> Response<Body> {
-    match answer.response() {
+fn render(
+    caller: &Caller,
+    single: Option<&Single>,
+    payload: &Payload,
+    answer: engine::Response,
+) -> Response<Body> {
+    match answer {
         engine::Response::Items { ref items, ref headers, .. }
             if let Some(single) = single
                 && let Some(item) = str::from_utf8(items).ok().and_then(Item::read) =>
@@ -62,11 +46,11 @@ fn render(caller: &Caller, single: Option<&Single>, answer: &Answer) -> Response
             from_item(single, &caller.shape, &item, (**headers).clone())
         }
         engine::Response::Items { summary, items, headers } => {
-            let body = items_body(&caller.shape, &summary, items, answer.payload.body.clone());
+            let body = items_body(&caller.shape, &summary, items, payload.body.clone());
             build(StatusCode::OK, (*headers).clone(), body)
         }
         // An opaque request went with its own `pretty`.
-        engine::Response::Relayed(reply) if answer.payload.is_opaque() => {
+        engine::Response::Relayed(reply) if payload.is_opaque() => {
             relay(&reply, reply.body.clone())
         }
         engine::Response::Relayed(reply) => {
@@ -102,7 +86,7 @@ fn from_item(
 }
 
 pub(super) async fn compress(response: &mut Response<Body>) {
-    let Body::Pieces(pieces) = response.body() else { return };
+    let pieces = response.body().pieces();
     let bytes: usize = pieces.iter().map(Bytes::len).sum();
     if bytes < WORTH_GZIP_BYTES || response.headers().contains_key(CONTENT_ENCODING) {
         return;
@@ -134,7 +118,7 @@ fn items_body(shape: &Shape, summary: &Summary, items: Bytes, request: Bytes) ->
     }
     let mut head = Vec::new();
     summary.write_head(&mut head);
-    Body::Pieces([head.into(), items, reserved(Summary::TAIL.into())])
+    Body::of_pieces([head.into(), items, reserved(Summary::TAIL.into())])
 }
 
 fn relay(reply: &Reply, body: Bytes) -> Response<Body> {
@@ -157,28 +141,4 @@ pub(super) fn to_refusal(caller: &Caller, refusal: &Refusal) -> Response<Body> {
     };
     counter!("bulkweir_turned_away_total", "status" => status.as_str().to_owned()).increment(1);
     failure(status, &error_object(kind, &refusal.to_string(), None), &caller.shape)
-}
-
-pub(super) fn own_failure(status: StatusCode, kind: &str, reason: &str) -> Response<Body> {
-    failure(status, &error_object(kind, reason, None), &Shape::default())
-}
-
-fn failure(status: StatusCode, error: &str, shape: &Shape) -> Response<Body> {
-    let mut headers = HeaderMap::from_iter([(CONTENT_TYPE, JSON)]);
-    if matches!(status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE) {
-        headers.insert(RETRY_AFTER, HeaderValue::from_static("1"));
-    }
-    let body = error_body(status.as_u16(), error);
-    build(status, headers, shape.render_error(body.as_bytes()).into_owned().into())
-}
-
-pub(super) fn build(status: StatusCode, mut headers: HeaderMap, body: Body) -> Response<Body> {
-    // Items that the proxy worded itself come with no reply to take a type from.
-    if status == StatusCode::OK && !headers.contains_key(CONTENT_TYPE) {
-        headers.insert(CONTENT_TYPE, JSON);
-    }
-    let mut response = Response::new(body);
-    *response.status_mut() = status;
-    *response.headers_mut() = headers;
-    response
 }

@@ -18,7 +18,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
-use super::body::Body;
+use crate::message::Body;
 
 /// Caps a connection's read buffer, and so the size of a request's head.
 const BUFFER_BYTES: usize = 32 * 1024;

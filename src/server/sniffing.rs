@@ -10,9 +10,8 @@ use http::{Method, Request, Response, StatusCode};
 use serde_json::{Value, json};
 use tower::Service;
 
-use super::body::{Body, Responding};
-use super::respond::own_failure;
 use crate::bulk::is_signed;
+use crate::message::{Body, Responding, own_failure};
 use crate::upstream::read_whole;
 
 const MAX_LIST_BYTES: usize = 16 * 1024 * 1024;

@@ -9,15 +9,15 @@ use http::{HeaderName, HeaderValue, Response};
 use hyper::body::Incoming;
 
 use super::Proxy;
-use super::body::Body;
 use super::caller::Caller;
 use super::intake::{Intake, Refusal, discard};
-use super::respond::{self, Echo};
+use super::respond;
 use crate::bulk::{
     Action, Actions, Encoding, Route, Single, accepts_gzip, count_lines, read_actions,
 };
 use crate::engine::{Original, Payload};
 use crate::ingest::{ALLOWANCE_PER_ACTION, run_heavy};
+use crate::message::{Body, Echo};
 
 /// What a request takes beside its body and its actions.
 const ALLOWANCE_PER_REQUEST: usize = 2048;

@@ -1,4 +1,4 @@
-//! Which forwarded calls outdate what is known about targets.
+//! Which forwarded calls outdate what is known about targets, or what a search has found in them.
 
 use http::Method;
 use percent_encoding::percent_decode_str;
@@ -16,7 +16,9 @@ pub struct Change {
 
 impl Change {
     pub fn of(method: &Method, path: &str) -> Option<Self> {
-        if !matches!(*method, Method::PUT | Method::POST | Method::DELETE) {
+        if !matches!(*method, Method::PUT | Method::POST | Method::DELETE)
+            && !path.ends_with("/_refresh")
+        {
             return None;
         }
         let mut segments = path.split('/').filter(|segment| !segment.is_empty());
@@ -31,6 +33,10 @@ impl Change {
             | (_, Some("_alias" | "_aliases" | "_split" | "_shrink" | "_clone")) => {
                 (None, true, false)
             }
+            ("_refresh" | "_reindex", None) => (None, false, false),
+            (names, Some("_refresh" | "_update_by_query")) => (Some(names), false, false),
+            // A bulk with a type in its path, as on Elasticsearch 7.
+            _ if path.ends_with("/_bulk") => (None, false, false),
             (names, Some("_delete_by_query")) => (Some(names), false, true),
             (names, Some("_settings" | "_mapping" | "_mappings" | "_rollover")) => {
                 (Some(names), true, false)
@@ -49,6 +55,11 @@ impl Change {
         });
         let creates_index = method == Method::PUT && second.is_none();
         Some(Self { names, redefines, creates_index, deletes_documents })
+    }
+
+    /// `None` if any target may be concerned.
+    pub fn names(&self) -> Option<impl Iterator<Item = String>> {
+        Some(self.names.as_ref()?.iter().map(WildMatchPattern::pattern))
     }
 
     pub fn concerns_all(&self) -> bool {

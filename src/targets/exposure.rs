@@ -16,7 +16,7 @@ pub enum Exposure {
     Pipeline { pipeline: String, hazard: String },
     #[error("it has refused or replaced an id")]
     RejectsIds,
-    #[error("the look-up may not read {0}")]
+    #[error("the credentials in use may not read {0}")]
     Forbidden(&'static str),
     #[error("{0} could not be read")]
     Unreadable(&'static str),

@@ -8,6 +8,7 @@ mod id;
 mod library;
 mod pipeline;
 mod protection;
+mod recent;
 mod steering;
 
 pub use change::Change;
@@ -17,4 +18,5 @@ pub use id::{IdBlock, Minter, minted_at};
 pub use library::Library;
 pub use pipeline::Pipeline;
 pub use protection::{Protection, Takes};
+pub use recent::{RecentWrites, Scope};
 pub use steering::{Aim, ShardMap, Steering};

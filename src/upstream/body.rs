@@ -9,13 +9,14 @@ use bytes::Bytes;
 use http::header::EXPECT;
 use http::{HeaderValue, Request};
 use http_body_util::{BodyExt, Limited};
-use hyper::body::{Body, Frame, Incoming, SizeHint};
+use hyper::body::{Body, Frame, SizeHint};
 use parking_lot::Mutex;
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tower::BoxError;
 use tower_http::timeout::TimeoutBody;
 
 use crate::engine::BatchBody;
+use crate::message;
 
 /// How long a `100 Continue` is awaited. Some gateways never send one.
 const CONTINUE_TIMEOUT: Duration = Duration::from_secs(1);
@@ -29,7 +30,7 @@ pub enum RequestBody {
     #[default]
     Empty,
     Batch(Arc<Mutex<Gated>>),
-    Streamed(Arc<Mutex<Pin<Box<TimeoutBody<Incoming>>>>>),
+    Streamed(Arc<Mutex<Pin<Box<TimeoutBody<message::Body>>>>>),
 }
 
 pub struct Gated {
@@ -72,8 +73,8 @@ pub(super) fn ask_first(request: &mut Request<RequestBody>) {
     hyper::ext::on_informational(request, move |_| go_ahead.cancel());
 }
 
-impl From<Incoming> for RequestBody {
-    fn from(body: Incoming) -> Self {
+impl From<message::Body> for RequestBody {
+    fn from(body: message::Body) -> Self {
         if body.is_end_stream() {
             return Self::Empty;
         }

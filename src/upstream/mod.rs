@@ -4,6 +4,7 @@ mod access;
 mod body;
 mod lookup;
 mod manner;
+pub mod monitor;
 mod nodes;
 
 use std::error::Error;
@@ -24,12 +25,17 @@ use self::access::{Access, CONNECT_TIMEOUT};
 pub use self::body::{RequestBody, read_whole};
 pub use self::lookup::{Facts, LibraryCache, Lookup, Miss};
 use self::manner::Manner;
+pub use self::monitor::{Listed, Listing, NodeLoad, TaskKind};
 use self::nodes::{Lease, Node, Nodes};
 use crate::bulk::Reply;
 use crate::config::Settings;
 use crate::engine::{Batch, BatchBody, Delivery, Doubt};
 use crate::keys::Keys;
 
+/// How long the proxy leaves a call alone that it may not make. Each try is an entry in an audit log.
+pub const RETRY_FORBIDDEN: Duration = Duration::from_secs(10 * 60);
+/// One lost reply is no outage.
+const FAILURES_FOR_OUTAGE: usize = 2;
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 /// A body up to this size fits the socket's buffers, so a refusal of it is always read.
 const SAFE_BODY_BYTES: usize = 256 * 1024;
@@ -59,6 +65,13 @@ pub struct Call<'a> {
     pub sender: Sender,
 }
 
+impl Call<'_> {
+    /// It may have no credentials, so a 401 is as good an answer as a 200.
+    fn probe() -> Self {
+        Self { method: Method::HEAD, path_and_query: "/", sender: Sender::Proxy, ..Self::default() }
+    }
+}
+
 pub struct Upstream {
     access: Arc<ArcSwap<Access>>,
     nodes: Nodes,
@@ -66,6 +79,7 @@ pub struct Upstream {
     pub max_reply_bytes: usize,
     /// The largest body that the cluster is known to take.
     proven_bytes: AtomicUsize,
+    failures_in_a_row: AtomicUsize,
     pub manner: Manner,
 }
 
@@ -80,6 +94,7 @@ impl Upstream {
             attempt_timeout: settings.attempt_timeout,
             max_reply_bytes: settings.request_memory,
             proven_bytes: SAFE_BODY_BYTES.into(),
+            failures_in_a_row: 0.into(),
             manner: Manner::default(),
         }
     }
@@ -91,6 +106,15 @@ impl Upstream {
 
     pub fn has_own_login(&self) -> bool {
         self.access.load().authorization.is_some()
+    }
+
+    pub fn is_unreachable(&self) -> bool {
+        self.failures_in_a_row.load(Relaxed) >= FAILURES_FOR_OUTAGE
+    }
+
+    /// Brings [`Self::is_unreachable`] up to date.
+    pub async fn probe(&self) {
+        _ = self.fetch(Call::probe(), CONNECT_TIMEOUT).await;
     }
 
     /// The pool opens a connection when none is idle, so no call ever queues behind another.
@@ -194,13 +218,14 @@ impl Upstream {
             Err(CallError::MaybeSent(_)) if deadline.is_none() => {}
             Err(error) => self.eject(node, error),
             Ok(response) if is_gateway_failure(response) => self.eject(node, &response.status()),
-            Ok(_) => {}
+            Ok(_) => self.failures_in_a_row.store(0, Relaxed),
         }
         Ok((lease, result?))
     }
 
     /// Keeps calls off a node until it answers a probe. No write is risked on finding out.
     fn eject(&self, node: &Arc<Node>, cause: &dyn std::fmt::Display) {
+        self.failures_in_a_row.fetch_add(1, Relaxed);
         if self.nodes.all.len() == 1 || !node.eject() {
             return;
         }
@@ -211,14 +236,7 @@ impl Upstream {
         tokio::spawn(async move {
             loop {
                 sleep(PROBE_INTERVAL).await;
-                let probe = Call {
-                    method: Method::HEAD,
-                    path_and_query: "/",
-                    sender: Sender::Proxy,
-                    ..Call::default()
-                };
-                // It may have no credentials, so a 401 is as good as a 200.
-                let reply = timeout(CONNECT_TIMEOUT, request(&access, &node, probe)).await;
+                let reply = timeout(CONNECT_TIMEOUT, request(&access, &node, Call::probe())).await;
                 if matches!(reply, Ok(Ok(response)) if !response.status().is_server_error()) {
                     break;
                 }

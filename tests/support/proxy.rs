@@ -22,7 +22,10 @@ pub struct Serve {
 impl Serve {
     /// Names no upstream: give one by flag, variable or `--config`.
     pub fn new() -> Self {
-        Self::command("serve").args(["--listen", "127.0.0.1:0", "--admin", "127.0.0.1:0"])
+        Self::command("serve")
+            .args(["--listen", "127.0.0.1:0", "--admin", "127.0.0.1:0"])
+            // Polls would show among the calls that tests count.
+            .env("BULKWEIR_POLL_INTERVAL", "0s")
     }
 
     /// `bulkweir check`, which takes the same settings. Run it with [`Self::output`].

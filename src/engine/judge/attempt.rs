@@ -3,6 +3,7 @@
 use foldhash::HashSet;
 
 use super::Ruling;
+use crate::accounts::Count;
 use crate::engine::RequestId;
 use crate::engine::answer::Outcome;
 use crate::engine::batch::{Excerpt, Passenger};
@@ -68,8 +69,14 @@ impl<'a> Attempt<'a> {
             let standing = &mut self.progress.standings[position];
             (standing.without_id, standing.was_id_refused) = (true, true);
         }
+        let (tab, target) = (&self.payload().tab, self.payload().actions.list[position].target());
+        match verdict {
+            Verdict::NotWritten(Pressure::IndexBlocked) => tab.add(target, Count::Blocked, 1),
+            Verdict::NotWritten(Pressure::Unavailable) => {}
+            Verdict::NotWritten(_) => tab.add(target, Count::Rejected, 1),
+            _ => {}
+        }
         if matches!(verdict, Verdict::NotWritten(_) | Verdict::Unknown(_)) {
-            let target = self.payload().actions.list[position].target();
             self.progress.setbacks.entry(target).or_insert_with(failure);
         }
     }

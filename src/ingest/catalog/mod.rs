@@ -37,7 +37,7 @@ const MAX_NAME_BYTES: usize = 512;
 pub struct Catalog {
     state: Mutex<State>,
     hasher: RandomState,
-    rules: ArcSwap<Rules>,
+    rules: Arc<ArcSwap<Rules>>,
     upstream: Arc<Upstream>,
     own_library: LibraryCache,
     lookups: Semaphore,
@@ -71,7 +71,7 @@ impl State {
 }
 
 impl Catalog {
-    pub fn new(rules: Arc<Rules>, upstream: Arc<Upstream>) -> Arc<Self> {
+    pub fn new(rules: Arc<ArcSwap<Rules>>, upstream: Arc<Upstream>) -> Arc<Self> {
         let (mut entries, mut tenants) = (LruCache::unbounded(), LruCache::unbounded());
         // Made with their bounds, they would take all of that memory at once.
         entries.resize(MAX_TARGETS);
@@ -84,7 +84,7 @@ impl Catalog {
                 library_changed: Instant::now(),
             }),
             hasher: RandomState::default(),
-            rules: rules.into(),
+            rules,
             own_library: LibraryCache::default(),
             upstream,
             lookups: Semaphore::new(MAX_LOOKUPS_AT_ONCE),
@@ -213,8 +213,8 @@ impl Catalog {
         }
     }
 
-    pub fn set_rules(&self, rules: Arc<Rules>) {
-        self.rules.store(rules);
+    /// The rules have changed.
+    pub fn outdate_all(&self) {
         let now = Instant::now();
         self.state.lock().entries.iter_mut().for_each(|(_, entry)| entry.outdate(now));
     }

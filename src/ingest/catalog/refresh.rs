@@ -38,7 +38,7 @@ impl Catalog {
             })
         };
         let tenant = self.state.lock().tenants.get_or_insert(key.credentials, new_tenant).clone();
-        let credentials = (!self.upstream.has_own_login()).then(|| route.credential_headers());
+        let credentials = route.credential_headers();
         let give_up = Instant::now() + RECONNECT_LIMIT;
         let (started, facts) = loop {
             let turn = async { (tenant.turns.acquire().await, self.lookups.acquire().await) };
@@ -54,8 +54,12 @@ impl Catalog {
             let library_changed = self.state.lock().library_changed;
             let lookup = Lookup {
                 upstream: &self.upstream,
-                credentials: credentials.as_ref(),
-                library: if credentials.is_some() { &tenant.library } else { &self.own_library },
+                credentials: Some(&credentials),
+                library: if self.upstream.has_own_login() {
+                    &self.own_library
+                } else {
+                    &tenant.library
+                },
                 library_changed,
             };
             let rules = self.rules.load_full();

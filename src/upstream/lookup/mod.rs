@@ -47,7 +47,7 @@ pub type LibraryCache = Mutex<Option<(Instant, Result<Arc<Library>, Exposure>)>>
 
 pub struct Lookup<'a> {
     pub upstream: &'a Upstream,
-    /// `None` for the proxy's own.
+    /// The client's, for where the proxy has none of its own.
     pub credentials: Option<&'a HeaderMap>,
     pub library: &'a LibraryCache,
     /// A library from before this is out of date.
@@ -185,21 +185,32 @@ impl Lookup<'_> {
         Ok(cache.insert((asked, library)).1.clone()?)
     }
 
-    /// Succeeds for a JSON object under a 200 or a 404.
     async fn call(
         &self,
         method: Method,
         path: &str,
         what: &'static str,
     ) -> Result<(StatusCode, Value), Miss> {
-        let call = Call {
-            method,
-            path_and_query: path,
-            headers: self.credentials.cloned().unwrap_or_default(),
-            sender: self.credentials.map_or(Sender::Proxy, |_| Sender::Client),
-            ..Call::default()
+        self.upstream.ask(method, path, self.credentials, what).await
+    }
+}
+
+impl Upstream {
+    /// Asks with the proxy's own login, or if it has none in the name of `client`. Succeeds for a
+    /// JSON object under a 200 or a 404.
+    pub(super) async fn ask(
+        &self,
+        method: Method,
+        path_and_query: &str,
+        client: Option<&HeaderMap>,
+        what: &'static str,
+    ) -> Result<(StatusCode, Value), Miss> {
+        let (sender, headers) = match client.filter(|_| !self.has_own_login()) {
+            Some(client) => (Sender::Client, client.clone()),
+            None => (Sender::Proxy, HeaderMap::new()),
         };
-        let reply = match self.upstream.fetch(call, CALL_TIMEOUT).await {
+        let call = Call { method, path_and_query, headers, sender, ..Call::default() };
+        let reply = match self.fetch(call, CALL_TIMEOUT).await {
             Ok(reply) => reply,
             Err(CallError::NeverSent(_)) => return Err(Miss::Unreachable),
             _ => return Err(Miss::NoAnswer),
@@ -214,6 +225,6 @@ impl Lookup<'_> {
     }
 }
 
-fn encode(name: &str) -> impl std::fmt::Display {
+pub(super) fn encode(name: &str) -> impl std::fmt::Display {
     utf8_percent_encode(name, NON_ALPHANUMERIC)
 }

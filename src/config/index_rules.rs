@@ -1,0 +1,107 @@
+//! Settings by index pattern. For each, the first rule that matches and has it wins.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use wildmatch::WildMatchPattern;
+
+use super::Rules;
+use super::values::{Count, Pattern, Span, Switch};
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct IndexRule {
+    pattern: Pattern,
+    ids: Option<Ids>,
+    by_query_tasks: Option<Count>,
+    by_query_rate: Option<Count>,
+    search_lease: Option<Span>,
+    lease_ends_on_write: Option<Switch>,
+    partial_results: Option<PartialResults>,
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Ids {
+    /// Where a look-up shows that it is safe.
+    #[default]
+    Auto,
+    Always,
+    Never,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum PartialResults {
+    Flag,
+    Error,
+}
+
+/// All tasks under one rule share its places and its rate.
+#[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
+pub struct ByQueryRule {
+    number: usize,
+    pub tasks: Option<usize>,
+    /// Documents per second.
+    pub rate: Option<usize>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct LeaseRule {
+    pub time: Duration,
+    pub ends_on_write: bool,
+}
+
+/// Where a function takes `names`, they have commas between them, as in a URL.
+impl Rules {
+    fn first<T>(&self, name: &str, key: impl Fn(&IndexRule) -> Option<T>) -> Option<T> {
+        self.index.iter().find_map(|rule| key(rule).filter(|_| rule.pattern.0.matches(name)))
+    }
+
+    pub fn ids(&self, target: &str) -> Ids {
+        self.first(target, |rule| rule.ids).unwrap_or_default()
+    }
+
+    pub fn is_steered(&self, target: &str) -> bool {
+        self.steer.iter().any(|pattern| pattern.0.matches(target))
+    }
+
+    pub fn is_strict(&self, names: &str) -> bool {
+        names.split(',').any(|name| {
+            self.first(name, |rule| rule.partial_results) == Some(PartialResults::Error)
+        })
+    }
+
+    /// Every name must have a lease, and the most cautious terms hold.
+    pub fn lease(&self, names: &str) -> Option<LeaseRule> {
+        names.split(',').try_fold(
+            LeaseRule { time: Duration::MAX, ends_on_write: false },
+            |so_far, name| {
+                let time =
+                    self.first(name, |rule| rule.search_lease).filter(|it| !it.0.is_zero())?.0;
+                let ends_on_write =
+                    self.first(name, |rule| rule.lease_ends_on_write).is_none_or(|it| it.0);
+                Some(LeaseRule {
+                    time: time.min(so_far.time),
+                    ends_on_write: ends_on_write || so_far.ends_on_write,
+                })
+            },
+        )
+    }
+
+    /// A call on `*` also reaches the indices of a narrower rule.
+    pub fn by_query(&self, names: &str) -> Option<ByQueryRule> {
+        let reaches = |pattern: &Pattern, name: &str| {
+            name == "_all"
+                || pattern.0.matches(name)
+                || (name.contains('*')
+                    && WildMatchPattern::<'*', '\0'>::new(name).matches(&pattern.0.pattern()))
+        };
+        self.index.iter().enumerate().find_map(|(number, rule)| {
+            let (tasks, rate) =
+                (rule.by_query_tasks.map(|it| it.0), rule.by_query_rate.map(|it| it.0));
+            (tasks.or(rate).is_some() && names.split(',').any(|name| reaches(&rule.pattern, name)))
+                .then_some(ByQueryRule { number, tasks, rate })
+        })
+    }
+}

@@ -1,0 +1,100 @@
+//! Enters what became of each action into the accounts.
+
+use std::sync::LazyLock;
+
+use memchr::memmem::Finder;
+
+use super::answer::Response;
+use super::payload::Payload;
+use crate::accounts::Count;
+use crate::bulk::{ErrorDetail, Item};
+
+const RESULT: &[u8] = b"\"result\":\"";
+
+impl Response {
+    /// Counts exactly one end for each action of `payload`.
+    pub fn enter_results(&self, payload: &Payload) {
+        let fail_all = |error_type: &str| {
+            for (target, actions) in payload.actions.runs() {
+                fail(payload, target, error_type, actions);
+            }
+        };
+        match self {
+            Self::Items { summary, items, .. } if !summary.errors && !payload.must_go_alone() => {
+                enter_flawless(payload, items);
+            }
+            Self::Items { items, .. } => enter_each(payload, items),
+            Self::Relayed(_) if payload.actions.list.is_empty() => {}
+            Self::Relayed(reply) => match reply.error() {
+                Some(error) => fail_all(&error_type(error.get())),
+                None if reply.is_document_written() => {
+                    let count = count_of(reply.result().unwrap_or_default(), reply.status.as_u16());
+                    payload.tab.add(0, count, payload.actions.list.len());
+                }
+                None => fail_all(&format!("http_{}", reply.status.as_u16())),
+            },
+            Self::Refused(failure) | Self::Unknown(failure) => {
+                fail_all(&error_type(&failure.error))
+            }
+        }
+    }
+}
+
+/// A quote inside a string is escaped, so each find is an item's own `result`.
+fn enter_flawless(payload: &Payload, items: &[u8]) {
+    static FINDER: LazyLock<Finder> = LazyLock::new(|| Finder::new(RESULT));
+    let mut results = FINDER.find_iter(items).map(|at| &items[at + RESULT.len()..]);
+    for (target, actions) in payload.actions.runs() {
+        let mut created = 0;
+        for _ in 0..actions {
+            match count_of(results.next().unwrap_or_default(), 201) {
+                Count::Created => created += 1,
+                other => payload.tab.add(target, other, 1),
+            }
+        }
+        payload.tab.add(target, Count::Created, created);
+    }
+}
+
+fn enter_each(payload: &Payload, items: &[u8]) {
+    let mut items = Item::read_run(items);
+    for action in &payload.actions.list {
+        match items.next() {
+            Some(Item { error: None, result, status, .. }) => {
+                payload.tab.add(
+                    action.target(),
+                    count_of(result.unwrap_or_default().as_bytes(), status),
+                    1,
+                );
+            }
+            item => {
+                let error = item.and_then(|item| item.error).map_or("", |error| error.get());
+                fail(payload, action.target(), &error_type(error), 1);
+            }
+        }
+    }
+}
+
+fn fail(payload: &Payload, target: usize, error_type: &str, actions: usize) {
+    let Some(account) = payload.tab.account(target) else { return };
+    account.add_failures(error_type, actions);
+    if error_type == "cluster_block_exception" {
+        account.add(Count::Blocked, actions);
+    }
+}
+
+/// `status` decides where a client's filter has hidden the result.
+fn count_of(result: &[u8], status: u16) -> Count {
+    match (result, status) {
+        ([b'c', ..], _) | ([], 201) => Count::Created,
+        ([b'd', ..], _) => Count::Deleted,
+        ([b'n', b'o', b'o', ..], _) => Count::Noop,
+        ([b'n', ..], _) => Count::NotFound,
+        _ => Count::Updated,
+    }
+}
+
+fn error_type(error: &str) -> String {
+    serde_json::from_str::<ErrorDetail>(error)
+        .map_or("unreadable".into(), |error| error.kind.into())
+}

@@ -1,0 +1,157 @@
+//! Empty answers that are reused for identical searches.
+
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use http::header::{AGE, DATE, SET_COOKIE};
+use http::{HeaderMap, HeaderName, HeaderValue, Response};
+use lru::LruCache;
+use parking_lot::Mutex;
+use tokio::sync::watch;
+use tokio::time::timeout;
+
+use crate::bulk::Digest;
+use crate::config::LeaseRule;
+use crate::message::Body;
+use crate::targets::{RecentWrites, Scope};
+use crate::upstream::Upstream;
+
+const MAX_LEASES: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
+const MAX_SCOPES: NonZeroUsize = NonZeroUsize::new(256).unwrap();
+const SCOPE_LIFETIME: Duration = Duration::from_secs(30);
+const SCOPE_PATIENCE: Duration = Duration::from_secs(1);
+const LEASE: HeaderName = HeaderName::from_static("x-bulkweir-lease");
+
+pub struct Leases {
+    table: Mutex<LruCache<Digest, Lease>>,
+    /// By credentials and the names that are searched.
+    scopes: Mutex<LruCache<Digest, (Instant, Arc<Scope>)>>,
+    writes: Arc<Mutex<RecentWrites>>,
+    upstream: Arc<Upstream>,
+}
+
+enum Lease {
+    /// Closed when that call ends.
+    Asking(watch::Receiver<()>),
+    Held(Box<Held>),
+    /// The last answer could not be reused, so waiting for the next would only add delay.
+    Open,
+}
+
+struct Held {
+    asked: Instant,
+    /// `None` if no write ends it.
+    scope: Option<Arc<Scope>>,
+    answer: Response<Bytes>,
+}
+
+/// One search under a lease rule.
+pub(super) struct Request<'a> {
+    pub identity: Digest,
+    pub rule: LeaseRule,
+    pub indices: &'a str,
+    pub credentials: (Digest, HeaderMap),
+}
+
+/// Those who wait for this call go on when it is dropped.
+pub(super) struct Turn {
+    asked: Instant,
+    _done: Option<watch::Sender<()>>,
+}
+
+impl Leases {
+    pub fn new(writes: Arc<Mutex<RecentWrites>>, upstream: Arc<Upstream>) -> Arc<Self> {
+        let (table, scopes) = (LruCache::new(MAX_LEASES).into(), LruCache::new(MAX_SCOPES).into());
+        Arc::new(Self { table, scopes, writes, upstream })
+    }
+
+    /// An answer to reuse, or else the caller's turn to ask.
+    pub(super) async fn consult(&self, request: &Request<'_>) -> Result<Response<Body>, Turn> {
+        let mut has_waited = false;
+        loop {
+            let mut asking = {
+                let (mut table, asked) = (self.table.lock(), Instant::now());
+                match table.get(&request.identity) {
+                    Some(Lease::Held(held))
+                        if asked < held.asked + request.rule.time && self.is_current(held) =>
+                    {
+                        return Ok(reuse(held));
+                    }
+                    Some(Lease::Open) => return Err(Turn { asked, _done: None }),
+                    _ if has_waited => return Err(Turn { asked, _done: None }),
+                    Some(Lease::Asking(asking)) if asking.has_changed().is_ok() => asking.clone(),
+                    _ => {
+                        let (done, asking) = watch::channel(());
+                        table.put(request.identity, Lease::Asking(asking));
+                        return Err(Turn { asked, _done: Some(done) });
+                    }
+                }
+            };
+            _ = timeout(request.rule.time, asking.changed()).await;
+            has_waited = true;
+        }
+    }
+
+    /// `empty` is the reply, if it is complete and holds nothing.
+    pub(super) async fn conclude(
+        &self,
+        request: &Request<'_>,
+        turn: Turn,
+        empty: Option<&Response<Body>>,
+    ) {
+        let mut lease = Lease::Open;
+        if let Some(answer) = empty.and_then(copy) {
+            let scope = match request.rule.ends_on_write {
+                true => Some(self.scope(request).await),
+                false => None,
+            };
+            let held = Held { asked: turn.asked, scope, answer };
+            if self.is_current(&held) {
+                lease = Lease::Held(held.into());
+            }
+        }
+        self.table.lock().put(request.identity, lease);
+    }
+
+    fn is_current(&self, held: &Held) -> bool {
+        held.scope.as_ref().is_none_or(|scope| self.writes.lock().are_all_seen(scope, held.asked))
+    }
+
+    async fn scope(&self, Request { indices, credentials, .. }: &Request<'_>) -> Arc<Scope> {
+        let key = Digest::of([&credentials.0.to_bytes()[..], indices.as_bytes()]);
+        let known = self.scopes.lock().get(&key).cloned();
+        if let Some((_, scope)) = known.filter(|(read, _)| read.elapsed() < SCOPE_LIFETIME) {
+            return scope;
+        }
+        let state =
+            timeout(SCOPE_PATIENCE, self.upstream.refresh_state(indices, &credentials.1)).await;
+        let scope = Arc::new(Scope::read(indices, state.ok().and_then(Result::ok).as_ref()));
+        self.scopes.lock().put(key, (Instant::now(), scope.clone()));
+        scope
+    }
+
+    /// Aliases or refresh intervals may have changed.
+    pub fn forget_scopes(&self) {
+        self.scopes.lock().clear();
+    }
+}
+
+/// What was received is a slice of a connection's read buffer, and would keep all of it alive.
+fn copy(reply: &Response<Body>) -> Option<Response<Bytes>> {
+    let mut answer = Response::new(reply.body().pieces().concat().into());
+    for (name, value) in
+        reply.headers().iter().filter(|(name, _)| ![SET_COOKIE, DATE].contains(name))
+    {
+        answer.headers_mut().append(name, HeaderValue::from_bytes(value.as_bytes()).ok()?);
+    }
+    Some(answer)
+}
+
+fn reuse(held: &Held) -> Response<Body> {
+    let mut reply = held.answer.clone().map(Body::from);
+    reply.headers_mut().insert(LEASE, HeaderValue::from_static("reused"));
+    reply.headers_mut().insert(AGE, held.asked.elapsed().as_secs().into());
+    reply
+}

@@ -1,0 +1,176 @@
+//! A layer that counts searches, flags partial results, and reuses empty answers under a lease.
+
+mod call;
+mod head;
+mod leases;
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Instant;
+
+use http::header::CONTENT_LENGTH;
+use http::{HeaderName, HeaderValue, Request, Response, StatusCode};
+use tower::Service;
+
+use self::call::{Kind, Search};
+use self::head::Head;
+pub use self::leases::Leases;
+use super::{Origin, read_small};
+use crate::accounts::{Account, Count};
+use crate::bulk::{Encoding, Filter, inflate_start};
+use crate::message::{Body, Echo, Responding, own_failure};
+use crate::upstream::Upstream;
+
+const PARTIAL: HeaderName = HeaderName::from_static("x-bulkweir-partial");
+/// The first holds any empty answer. The second is for a scroll id that names thousands of shards.
+const HEAD_BYTES: [usize; 2] = [4 * 1024, 256 * 1024];
+
+#[derive(Clone)]
+pub struct Searches<S> {
+    pub inner: S,
+    pub leases: Arc<Leases>,
+    pub upstream: Arc<Upstream>,
+}
+
+impl<S> Service<Request<Body>> for Searches<S>
+where
+    S: Service<Request<Body>, Error = Infallible, Future = Responding> + Clone + Send + 'static,
+{
+    type Response = Response<Body>;
+    type Error = Infallible;
+    type Future = Responding;
+
+    fn poll_ready(&mut self, context: &mut Context) -> Poll<Result<(), Infallible>> {
+        self.inner.poll_ready(context)
+    }
+
+    fn call(&mut self, mut request: Request<Body>) -> Responding {
+        let Some(search) = Search::read(request.method(), request.uri()) else {
+            return self.inner.call(request);
+        };
+        let Some(origin) = request.extensions_mut().remove() else {
+            return self.inner.call(request);
+        };
+        let layer = self.clone();
+        Box::pin(async move { Ok(layer.serve(&search, &origin, request).await) })
+    }
+}
+
+impl<S> Searches<S>
+where
+    S: Service<Request<Body>, Error = Infallible, Future = Responding>,
+{
+    async fn serve(
+        mut self,
+        search: &Search,
+        origin: &Origin,
+        request: Request<Body>,
+    ) -> Response<Body> {
+        let (account, (mut head, mut body)) =
+            (origin.account(&search.indices), request.into_parts());
+        let query = match read_small(&head.headers, &mut body).await {
+            Ok(query) => query,
+            Err(failure) => return *failure,
+        };
+        account.add(Count::Searches, 1);
+        let rule = origin.rules.lease(&search.indices).filter(|_| search.kind == Kind::Plain);
+        let lease = rule.zip(query.as_ref()).map(|(rule, query)| leases::Request {
+            identity: call::identity(&head, origin.credentials, query),
+            rule,
+            indices: &search.indices,
+            credentials: (
+                origin.credentials,
+                origin.rules.harmless.credential_headers(&head.headers),
+            ),
+        });
+        let (echo, mut turn) = (Echo::of(&head.headers), None);
+        if let Some(lease) = &lease {
+            match self.leases.consult(lease).await {
+                Ok(reused) => {
+                    [Count::EmptySearches, Count::ReusedSearches]
+                        .map(|count| account.add(count, 1));
+                    return self.as_own(reused, echo);
+                }
+                Err(own) => turn = Some(own),
+            }
+        }
+
+        let is_read = search.kind != Kind::Multiple;
+        let filter = is_read.then(|| call::widen_filter(&mut head)).flatten();
+        let began = Instant::now();
+        let Ok(mut reply) = self.inner.call(Request::from_parts(head, body)).await;
+        let (found, is_whole) = match is_read && reply.status() == StatusCode::OK {
+            true => inspect(&mut reply, filter.as_ref()).await,
+            false => Default::default(),
+        };
+        account.add_time(Count::SearchSeconds, began.elapsed());
+        let is_paging =
+            query.is_some_and(|it| memchr::memmem::find(&it, b"\"search_after\"").is_some());
+        let is_empty = is_whole && found.is_empty(is_paging);
+        account.add(Count::EmptySearches, is_empty.into());
+        account.add(Count::FailedSearches, (!reply.status().is_success()).into());
+        if let Some((lease, turn)) = lease.zip(turn) {
+            self.leases.conclude(&lease, turn, is_empty.then_some(&reply)).await;
+        }
+        match flag(&found, &account, &mut reply) {
+            Some(failure) if origin.rules.is_strict(&search.indices) => self.as_own(failure, echo),
+            _ => reply,
+        }
+    }
+
+    fn as_own(&self, mut reply: Response<Body>, echo: Echo) -> Response<Body> {
+        echo.apply(reply.headers_mut());
+        self.upstream.manner.apply(&mut reply);
+        reply
+    }
+}
+
+/// Reads the reply's head, and tells whether that was all of it.
+async fn inspect(reply: &mut Response<Body>, own_filter: Option<&Filter>) -> (Head, bool) {
+    let encoding = Encoding::of(reply.headers());
+    for bytes in HEAD_BYTES {
+        let start = match reply.body_mut().gather(bytes).await {
+            Ok(start) => start,
+            Err(error) => {
+                let reason = format!("the cluster's reply broke off: {error}");
+                *reply =
+                    own_failure(StatusCode::BAD_GATEWAY, "bulkweir_upstream_exception", &reason);
+                break;
+            }
+        };
+        let (json, is_all) = inflate_start(encoding, &start, bytes);
+        let (head, is_whole) = (Head::read(&json), is_all && reply.body().is_whole());
+        if let Some(end) = head.shards_end {
+            if let Some(filter) = own_filter.filter(|_| end < json.len()) {
+                let (start, replaced) = head::refilter(&json, end, filter);
+                reply.body_mut().replace_start(replaced, start);
+                reply.headers_mut().remove(CONTENT_LENGTH);
+            }
+            return (head, is_whole && bytes == HEAD_BYTES[0]);
+        }
+    }
+    Default::default()
+}
+
+/// Marks a partial result, and returns the error that strict mode has for it.
+fn flag(head: &Head, account: &Account, reply: &mut Response<Body>) -> Option<Response<Body>> {
+    let (mark, cause) = match (head.timed_out, head.lacks_shards) {
+        (false, false) => return None,
+        (true, false) => ("timed_out", "the search timed out"),
+        (false, true) => ("failed_shards", "some shards failed or did not answer"),
+        (true, true) => ("timed_out, failed_shards", "the search timed out and some shards failed"),
+    };
+    account.add(Count::PartialSearches, 1);
+    let reason =
+        format!("{cause}, and bulkweir's `partial_results` makes that an error for this index");
+    let mut failure = own_failure(
+        StatusCode::INTERNAL_SERVER_ERROR,
+        "bulkweir_partial_results_exception",
+        &reason,
+    );
+    for reply in [reply, &mut failure] {
+        reply.headers_mut().insert(PARTIAL, HeaderValue::from_static(mark));
+    }
+    Some(failure)
+}

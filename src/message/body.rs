@@ -1,0 +1,95 @@
+//! The body of a reply or of a forwarded call, whose start can be looked at on its way.
+
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use http_body_util::BodyExt;
+use hyper::body::{Body as _, Frame, Incoming, SizeHint};
+
+/// What is at hand goes first, and then whatever is still to arrive.
+#[derive(Default)]
+pub struct Body {
+    pieces: [Bytes; 3],
+    /// Without it, the body has a Content-Length, which Fluent Bit needs.
+    rest: Option<Incoming>,
+}
+
+impl<T: Into<Bytes>> From<T> for Body {
+    fn from(whole: T) -> Self {
+        Self::of_pieces([whole.into(), Bytes::new(), Bytes::new()])
+    }
+}
+
+impl Body {
+    pub fn of_pieces(pieces: [Bytes; 3]) -> Self {
+        Self { pieces, rest: None }
+    }
+
+    pub fn streamed(rest: Incoming) -> Self {
+        Self { rest: (!rest.is_end_stream()).then_some(rest), ..Self::default() }
+    }
+
+    pub fn pieces(&self) -> &[Bytes; 3] {
+        &self.pieces
+    }
+
+    pub fn is_whole(&self) -> bool {
+        self.rest.is_none()
+    }
+
+    /// Waits until `bytes` or all of a streamed body are at hand, and returns what is.
+    pub async fn gather(&mut self, bytes: usize) -> hyper::Result<Bytes> {
+        let start = &mut self.pieces[0];
+        while start.len() < bytes
+            && let Some(rest) = &mut self.rest
+        {
+            let frame = rest.frame().await.transpose()?;
+            if frame.is_none() || rest.is_end_stream() {
+                self.rest = None;
+            }
+            let more = frame.and_then(|frame| frame.into_data().ok()).unwrap_or_default();
+            if start.is_empty() {
+                *start = more;
+            } else {
+                let mut joined = bytes::BytesMut::from(std::mem::take(start));
+                joined.extend_from_slice(&more);
+                *start = joined.freeze();
+            }
+        }
+        Ok(start.clone())
+    }
+
+    /// Puts `new` in place of the first `bytes` that were gathered.
+    pub fn replace_start(&mut self, bytes: usize, new: Vec<u8>) {
+        self.pieces = [new.into(), self.pieces[0].slice(bytes..), Bytes::new()];
+    }
+}
+
+impl hyper::body::Body for Body {
+    type Data = Bytes;
+    type Error = hyper::Error;
+
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        context: &mut Context,
+    ) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
+        let Self { pieces, rest } = self.get_mut();
+        match (pieces.iter_mut().find(|piece| !piece.is_empty()), rest) {
+            (Some(piece), _) => Poll::Ready(Some(Ok(Frame::data(std::mem::take(piece))))),
+            (None, Some(rest)) => Pin::new(rest).poll_frame(context),
+            (None, None) => Poll::Ready(None),
+        }
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.pieces.iter().all(Bytes::is_empty)
+            && self.rest.as_ref().is_none_or(Incoming::is_end_stream)
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        let at_hand: u64 = self.pieces.iter().map(|it| it.len() as u64).sum();
+        let to_come = self.rest.as_ref().map_or(Some(0), |rest| rest.size_hint().exact());
+        to_come.map_or_else(SizeHint::new, |to_come| SizeHint::with_exact(at_hand + to_come))
+    }
+}

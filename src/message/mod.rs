@@ -1,0 +1,62 @@
+//! HTTP bodies, and the replies that the proxy words itself.
+
+mod body;
+
+use std::convert::Infallible;
+use std::pin::Pin;
+
+use http::header::{CONTENT_TYPE, RETRY_AFTER};
+use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode};
+
+pub use self::body::Body;
+use crate::bulk::{Shape, error_body, error_object};
+
+const JSON: HeaderValue = HeaderValue::from_static("application/json; charset=UTF-8");
+const ECHOED: [HeaderName; 2] =
+    [HeaderName::from_static("x-opaque-id"), HeaderName::from_static("x-request-id")];
+
+/// Boxed, so that an idle connection does not carry the room for a request's state.
+pub type Responding = Pin<Box<dyn Future<Output = Result<Response<Body>, Infallible>> + Send>>;
+
+/// The headers that the cluster returns to whoever sent them.
+pub struct Echo([Option<HeaderValue>; 2]);
+
+impl Echo {
+    pub fn of(headers: &HeaderMap) -> Self {
+        Self(ECHOED.map(|name| headers.get(name).cloned()))
+    }
+
+    /// Also takes out those of another client.
+    pub fn apply(self, headers: &mut HeaderMap) {
+        for (name, value) in ECHOED.into_iter().zip(self.0) {
+            match value {
+                Some(value) => headers.insert(name, value),
+                None => headers.remove(name),
+            };
+        }
+    }
+}
+
+pub fn own_failure(status: StatusCode, kind: &str, reason: &str) -> Response<Body> {
+    failure(status, &error_object(kind, reason, None), &Shape::default())
+}
+
+pub fn failure(status: StatusCode, error: &str, shape: &Shape) -> Response<Body> {
+    let mut headers = HeaderMap::from_iter([(CONTENT_TYPE, JSON)]);
+    if matches!(status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE) {
+        headers.insert(RETRY_AFTER, HeaderValue::from_static("1"));
+    }
+    let body = error_body(status.as_u16(), error);
+    build(status, headers, shape.render_error(body.as_bytes()).into_owned().into())
+}
+
+pub fn build(status: StatusCode, mut headers: HeaderMap, body: Body) -> Response<Body> {
+    // Items that the proxy worded itself come with no reply to take a type from.
+    if status == StatusCode::OK && !headers.contains_key(CONTENT_TYPE) {
+        headers.insert(CONTENT_TYPE, JSON);
+    }
+    let mut response = Response::new(body);
+    *response.status_mut() = status;
+    *response.headers_mut() = headers;
+    response
+}

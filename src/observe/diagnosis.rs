@@ -1,0 +1,163 @@
+//! Says in one sentence how things stand, and who loads the cluster most. Pure.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+use strum::{IntoStaticStr, VariantArray};
+
+use crate::accounts::{Count, Counts, Statement};
+use crate::upstream::NodeLoad;
+
+/// A write that takes longer is slow.
+const SLOW_SECONDS: f64 = 1.0;
+/// A queue is deep from this many entries for each of its threads.
+const DEEP_PER_THREAD: u64 = 8;
+
+#[derive(Clone, Copy, Debug, Eq, IntoStaticStr, PartialEq, Serialize, VariantArray)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum State {
+    Healthy,
+    Slow,
+    Overloaded,
+    Blocked,
+    Unreachable,
+    Held,
+}
+
+#[derive(Default)]
+pub struct Signs<'a> {
+    pub accounts: &'a [Statement],
+    pub nodes: &'a [NodeLoad],
+    pub is_unreachable: bool,
+    /// Whether a batch has lately been rejected for load.
+    pub was_rejected: bool,
+    /// What the nodes rejected between the last two polls, whoever sent it.
+    pub rejected_by_nodes: u64,
+    /// The age of the oldest write that no cap holds.
+    pub oldest_open_seconds: f64,
+    pub capped_writes: usize,
+    pub waiting_for_memory: usize,
+    pub waiting_tasks: usize,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Diagnosis {
+    pub state: State,
+    text: String,
+    top_client: Option<Box<str>>,
+    /// Whether a client that can wait would help by doing so.
+    slow_down: bool,
+}
+
+impl Signs<'_> {
+    pub fn diagnose(&self) -> Diagnosis {
+        let mut clients: BTreeMap<&str, Counts> = BTreeMap::new();
+        let mut all = Counts::default();
+        for account in self.accounts {
+            *clients.entry(&account.client).or_default() += account.per_second;
+            all += account.per_second;
+        }
+        let busy = clients.into_iter().filter(|(_, rates)| rates.load() > 0.0);
+        let top = busy.max_by(|a, b| a.1.load().total_cmp(&b.1.load()));
+        let (state, finding) = self.finding(&all);
+        let who = top.map_or("no client is active".into(), |(name, rates)| {
+            format!("the top client is \"{name}\", with {}", describe(&rates))
+        });
+        let slow_down = match state {
+            State::Healthy | State::Blocked => false,
+            State::Held => self.waiting_for_memory > 0,
+            State::Slow | State::Overloaded | State::Unreachable => true,
+        };
+        Diagnosis {
+            state,
+            text: format!("{finding}; {who}."),
+            top_client: top.map(|it| it.0.into()),
+            slow_down,
+        }
+    }
+
+    fn finding(&self, all: &Counts) -> (State, String) {
+        let blocked = self.accounts.iter().find(|it| it.per_second[Count::Blocked] > 0.0);
+        if self.is_unreachable {
+            (
+                State::Unreachable,
+                "Unreachable: the cluster does not answer, so writes are held".into(),
+            )
+        } else if self.was_rejected {
+            (
+                State::Overloaded,
+                "Overloaded: the cluster is rejecting writes, which are held and retried".into(),
+            )
+        } else if self.rejected_by_nodes > 0 {
+            let count = self.rejected_by_nodes;
+            (
+                State::Overloaded,
+                format!("Overloaded: the nodes have just rejected {count} writes or searches"),
+            )
+        } else if let Some(Statement { index, .. }) = blocked {
+            (
+                State::Blocked,
+                format!("Blocked: the index \"{index}\" takes no writes, as on a full disk"),
+            )
+        } else if self.waiting_for_memory > 0 {
+            let count = self.waiting_for_memory;
+            (
+                State::Held,
+                format!("Held by the proxy: {count} waiting for room in its `memory` budget"),
+            )
+        } else if let Some(sign) = self.slowness(all) {
+            (
+                State::Slow,
+                format!(
+                    "Slow: {sign}, but nothing is rejected, so this is latency and not overload"
+                ),
+            )
+        } else if self.capped_writes + self.waiting_tasks > 0 {
+            let (count, cap) = match self.capped_writes {
+                0 => (self.waiting_tasks, "`by_query_tasks`"),
+                writes => (writes, "a `rate`"),
+            };
+            (State::Held, format!("Held by the proxy: {count} waiting under {cap} in its settings"))
+        } else {
+            (
+                State::Healthy,
+                format!("Healthy: {} documents a second are stored", rate(all.goodput())),
+            )
+        }
+    }
+
+    fn slowness(&self, all: &Counts) -> Option<String> {
+        let pools = self
+            .nodes
+            .iter()
+            .flat_map(|node| [(node, "write", node.write), (node, "search", node.search)]);
+        let deep = pools.filter(|(.., pool)| pool.queue >= DEEP_PER_THREAD * pool.threads.max(1));
+        if let Some((node, name, pool)) = deep.max_by_key(|(.., pool)| pool.queue) {
+            return Some(format!(
+                "the {name} queue of \"{}\" holds {} entries",
+                node.name, pool.queue
+            ));
+        }
+        let usual = all[Count::ClusterSeconds] / all[Count::Requests].max(f64::MIN_POSITIVE);
+        let seconds =
+            self.oldest_open_seconds.max(if all[Count::Requests] > 0.0 { usual } else { 0.0 });
+        (seconds >= SLOW_SECONDS).then(|| format!("writes wait {seconds:.1} s for the cluster"))
+    }
+}
+
+/// The largest part of a client's load.
+fn describe(rates: &Counts) -> String {
+    let parts = [
+        (rates[Count::Offered], "writes"),
+        (rates[Count::Searches] - rates[Count::ReusedSearches], "searches"),
+        (rates[Count::ByQueryDocuments], "documents by query"),
+    ];
+    let (value, what) = parts.into_iter().max_by(|a, b| a.0.total_cmp(&b.0)).unwrap_or_default();
+    format!("{} {what} a second", rate(value))
+}
+
+fn rate(value: f64) -> String {
+    let decimals = usize::from(value > 0.0 && value < 10.0);
+    format!("{value:.decimals$}")
+}

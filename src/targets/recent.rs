@@ -1,0 +1,123 @@
+//! When each target was last written to, for those who reuse answers about it.
+
+use std::num::NonZeroUsize;
+use std::time::{Duration, Instant};
+
+use lru::LruCache;
+use serde_json::Value;
+use wildmatch::WildMatchPattern;
+
+const MAX_NAMES: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
+const MAX_NAME_BYTES: usize = 512;
+const DEFAULT_REFRESH: Duration = Duration::from_secs(1);
+/// A refresh takes time of its own, and replicas have their own beat.
+const REFRESH_SLACK: Duration = Duration::from_secs(2);
+
+pub struct RecentWrites {
+    by_name: LruCache<Box<str>, Instant>,
+    /// The last that may have been to any index.
+    anywhere: Option<Instant>,
+}
+
+/// The indices that a search reads, by all of their names.
+#[derive(Debug)]
+pub struct Scope {
+    /// `None` if they are not known, so that any write may be to one of them.
+    names: Option<Vec<WildMatchPattern<'*', '\0'>>>,
+    /// How long a write may take to become searchable.
+    delay: Duration,
+}
+
+impl Default for RecentWrites {
+    fn default() -> Self {
+        Self { by_name: LruCache::new(MAX_NAMES), anywhere: None }
+    }
+}
+
+impl RecentWrites {
+    pub fn note(&mut self, now: Instant, name: &str) {
+        if name.contains(['*', '<']) || name.len() > MAX_NAME_BYTES {
+            self.note_anywhere(now);
+        } else if let Some(last) = self.by_name.get_mut(name) {
+            *last = now;
+        } else if let Some((_, forgotten)) = self.by_name.push(name.into(), now) {
+            self.anywhere = self.anywhere.max(Some(forgotten));
+        }
+    }
+
+    pub fn note_anywhere(&mut self, now: Instant) {
+        self.anywhere = Some(now);
+    }
+
+    /// Whether a search that began at `asked` has seen every write so far.
+    pub fn are_all_seen(&self, scope: &Scope, asked: Instant) -> bool {
+        let may_be_unseen = |written: Instant| written + scope.delay >= asked;
+        let mut recent = self.by_name.iter().take_while(|(_, written)| may_be_unseen(**written));
+        !self.anywhere.is_some_and(may_be_unseen) && !recent.any(|(name, _)| scope.has(name))
+    }
+}
+
+impl Scope {
+    /// `state` is the cluster state's part about `searched`, if it could be read.
+    pub fn read(searched: &str, state: Option<&Value>) -> Self {
+        let indices = state.and_then(|state| state["metadata"]["indices"].as_object());
+        let mut names: Vec<_> = searched.split(',').collect();
+        let mut refresh = DEFAULT_REFRESH;
+        for (name, index) in indices.into_iter().flatten() {
+            let interval = index["settings"]["index"]["refresh_interval"].as_str();
+            let interval = interval.and_then(|text| humantime::parse_duration(text).ok());
+            refresh = refresh.max(interval.unwrap_or_default());
+            names.push(name);
+            names.extend(
+                index["aliases"].as_array().into_iter().flatten().filter_map(Value::as_str),
+            );
+        }
+        let is_known = state.is_some() && searched != "_all" && !searched.contains('<');
+        Self {
+            names: is_known.then(|| names.into_iter().map(WildMatchPattern::new).collect()),
+            delay: refresh + REFRESH_SLACK,
+        }
+    }
+
+    fn has(&self, written: &str) -> bool {
+        let backs_it =
+            |index: &str| index.strip_prefix(".ds-").is_some_and(|it| it.starts_with(written));
+        self.names.as_ref().is_none_or(|names| {
+            names.iter().any(|name| name.matches(written) || backs_it(&name.pattern()))
+        })
+    }
+}
+
+#[cfg(test)]
+#[allow(clippy::disallowed_methods)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_write_by_any_name_is_unseen_until_its_index_has_refreshed() {
+        let index =
+            json!({"aliases": ["jobs"], "settings": {"index": {"refresh_interval": "30s"}}});
+        let state = json!({"metadata": {"indices": {"q-1": index, ".ds-events-000001": {}}}});
+        let (scope, start) = (Scope::read("q-*,recent", Some(&state)), Instant::now());
+        for (name, is_its) in [
+            ("q-1", true),
+            ("q-2", true),
+            ("jobs", true),
+            ("events", true),
+            ("<q{now/d}>", true),
+            ("other", false),
+        ] {
+            let mut writes = RecentWrites::default();
+            writes.note(start, name);
+            assert_eq!(
+                writes.are_all_seen(&scope, start + Duration::from_secs(31)),
+                !is_its,
+                "{name}"
+            );
+            assert!(writes.are_all_seen(&scope, start + Duration::from_secs(33)));
+            assert!(!writes.are_all_seen(&Scope::read("q-*", None), start));
+        }
+    }
+}

@@ -161,11 +161,13 @@ impl Single {
     }
 
     /// The `Location` header of a document that was created.
-    pub fn location(&self, item: &Item) -> Option<String> {
+    pub fn location(&self, item: &Item, alias_routing: Option<&str>) -> Option<String> {
         let id: String = serde_json::from_str(item.id?.get()).ok()?;
         let index = item.index_name()?;
-        let mut parts = vec![("/", &index), ("/_doc/", &id)];
-        parts.extend(self.routing.as_ref().map(|routing| ("?routing=", routing)));
+        let mut parts = vec![("/", &*index), ("/_doc/", &id)];
+        parts.extend(
+            self.routing.as_deref().or(alias_routing).map(|routing| ("?routing=", routing)),
+        );
         let mut location = String::with_capacity(64);
         for (before, text) in parts {
             location.push_str(before);

@@ -11,7 +11,7 @@ use super::caps::Share;
 use super::client::Client;
 use crate::accounts::Tab;
 use crate::bulk::{Action, Actions, Digest, Id, Identity, Route, Target};
-use crate::targets::{Aim, IdBlock, Protection};
+use crate::targets::{AddedRouting, Aim, IdBlock, Protection};
 
 pub struct Payload {
     pub client: Arc<Client>,
@@ -40,6 +40,7 @@ pub struct Original {
     pub path_and_query: Box<str>,
     /// Where its body starts in the bulk's.
     pub source_start: usize,
+    pub added_routing: AddedRouting,
 }
 
 pub(super) struct Minted {
@@ -74,8 +75,8 @@ impl Payload {
     }
 
     /// The single-document call as its client made it.
-    pub(super) fn to_original(&self) -> Option<Self> {
-        let Original { method, path_and_query, source_start } = self.original.as_ref()?;
+    pub fn to_original(&self) -> Option<Self> {
+        let Original { method, path_and_query, source_start, .. } = self.original.as_ref()?;
         let route = self.route.back_to_single(method.clone(), path_and_query);
         let body = self.body.slice(*source_start..(self.body.len() - 1).max(*source_start));
         let actions = self.actions.without_action_line(body.len());

@@ -18,10 +18,11 @@ pub use self::memory::{Memory, Permit};
 use crate::accounts::{Book, Tab};
 use crate::config::{Rules, Settings};
 use crate::engine::{
-    Answer, Batch, Delivery, Doubt, Engine, Epoch, Payload, RequestId, Response, Snapshot, Wait,
+    Answer, Batch, Delivery, Doubt, Engine, Epoch, Original, Payload, RequestId, Response,
+    Snapshot, Wait,
 };
 use crate::observe::BatchLog;
-use crate::targets::{Change, RecentWrites};
+use crate::targets::{AddedRouting, Change, RecentWrites};
 use crate::upstream::Upstream;
 
 /// What is reserved for each action: its place in the tables, and its item in the reply.
@@ -91,6 +92,10 @@ impl Ingest {
         // Half of the hold is left for the write itself, and a drain is not outlasted.
         let patience = (payload.client.profile.hold / 2).min(MAX_LOOKUP_WAIT);
         self.catalog.protect(&mut payload, Instant::now() + patience).await;
+        let is_routed = |it: &Original| matches!(it.added_routing, AddedRouting::ByPipeline);
+        if payload.original.as_ref().is_some_and(is_routed) {
+            payload = payload.to_original()?;
+        }
         if payload.actions.has_unnamed && self.state.lock().engine.expects_resend(&payload) {
             payload = run_heavy(payload.body.len(), move || {
                 payload.fingerprints();

@@ -15,6 +15,7 @@ use crate::bulk::{
 use crate::engine::{self, Payload, UNKNOWN_OUTCOME};
 use crate::ingest::{ALLOWANCE_PER_ACTION, GZIP_WORK, run_heavy};
 use crate::message::{Body, build, failure, own_failure};
+use crate::targets::AddedRouting;
 
 /// Items are copied below this size, so that a slow client does not keep a whole batch's reply.
 const COPY_BELOW_BYTES: usize = 2 * 1024 * 1024;
@@ -43,7 +44,7 @@ fn render(
             if let Some(single) = single
                 && let Some(item) = str::from_utf8(items).ok().and_then(Item::read) =>
         {
-            from_item(single, &caller.shape, &item, (**headers).clone())
+            from_item(single, payload, &caller.shape, &item, (**headers).clone())
         }
         engine::Response::Items { summary, items, headers } => {
             let body = items_body(&caller.shape, &summary, items, payload.body.clone());
@@ -67,6 +68,7 @@ fn render(
 
 fn from_item(
     single: &Single,
+    payload: &Payload,
     shape: &Shape,
     item: &Item,
     mut headers: HeaderMap,
@@ -77,8 +79,13 @@ fn from_item(
         response.headers_mut().extend(headers);
         return response;
     }
+    let alias_routing = match payload.original.as_ref().map(|it| &it.added_routing) {
+        Some(AddedRouting::ByAlias(routing)) => Some(&**routing),
+        _ => None,
+    };
     if status == StatusCode::CREATED
-        && let Some(location) = single.location(item).and_then(|it| it.try_into().ok())
+        && let Some(location) =
+            single.location(item, alias_routing).and_then(|it| it.try_into().ok())
     {
         headers.insert(LOCATION, location);
     }

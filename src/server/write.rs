@@ -138,7 +138,12 @@ fn read_single(
         return None;
     };
     let path_and_query = head.uri.path_and_query().map_or("/", |both| both.as_str()).into();
-    let original = Some(Original { method: head.method.clone(), path_and_query, source_start });
+    let original = Some(Original {
+        method: head.method.clone(),
+        path_and_query,
+        source_start,
+        added_routing: Default::default(),
+    });
     Some(Understood { route, actions, original })
 }
 

@@ -13,7 +13,7 @@ pub enum Exposure {
     #[error("its mapping requires routing")]
     RequiresRouting,
     #[error("the pipeline {pipeline:?} {hazard}")]
-    Pipeline { pipeline: String, hazard: String },
+    Pipeline { pipeline: String, hazard: String, may_route: bool },
     #[error("it has refused or replaced an id")]
     RejectsIds,
     #[error("the credentials in use may not read {0}")]

@@ -17,6 +17,6 @@ pub use exposure::Exposure;
 pub use id::{IdBlock, Minter, minted_at};
 pub use library::Library;
 pub use pipeline::Pipeline;
-pub use protection::{Protection, Takes};
+pub use protection::{AddedRouting, Protection, Takes};
 pub use recent::{RecentWrites, Scope};
 pub use steering::{Aim, ShardMap, Steering};

@@ -11,6 +11,7 @@ const REDIRECTING_PROCESSORS: [&str; 2] = ["reroute", "date_index_name"];
 pub struct Pipeline {
     /// Completes the sentence "the pipeline ...".
     pub hazard: Option<String>,
+    pub may_route: bool,
     /// The pipelines that it calls.
     pub nested: Vec<String>,
 }
@@ -64,8 +65,9 @@ impl Pipeline {
     }
 
     fn visit_text(&mut self, text: &str) {
-        let mut words = text.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
-        if let Some(field) = words.find(|word| METADATA_FIELDS.contains(word)) {
+        let words = text.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
+        for field in words.filter(|word| METADATA_FIELDS.contains(word)) {
+            self.may_route |= field == "_routing";
             self.note(format!("uses `{field}`"));
         }
         if text.split("metadata").skip(1).any(|rest| rest.trim_start().starts_with('(')) {
@@ -106,6 +108,9 @@ mod tests {
             {"set": {"description": "leaves _id alone", "field": "user_id", "copy_from": "_ingest.timestamp"}},
             {"pipeline": {"name": "logs@custom", "ignore_missing_pipeline": true}},
         ]}));
-        assert_eq!(pipeline, Pipeline { hazard: None, nested: vec!["logs@custom".into()] });
+        assert_eq!(
+            pipeline,
+            Pipeline { nested: vec!["logs@custom".into()], ..Pipeline::default() }
+        );
     }
 }

@@ -22,6 +22,16 @@ pub struct Protection {
     pub shards: Option<Arc<ShardMap>>,
 }
 
+/// A routing value that the cluster adds to a write. Only the `Location` header shows it.
+#[derive(Clone, Debug, Default)]
+pub enum AddedRouting {
+    #[default]
+    None,
+    ByAlias(Arc<str>),
+    /// It can differ from one document to the next.
+    ByPipeline,
+}
+
 impl Protection {
     pub fn allows_id(&self, op: Op) -> bool {
         match self.takes {

@@ -4,10 +4,9 @@ use std::io::Read;
 
 use flate2::read::GzDecoder;
 use serde_json::{Value, json};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpListener;
 
 use crate::bodies::{KIB, documents, gzip, sized};
+use crate::canned::Canned;
 use crate::rig::Rig;
 use crate::support::{Proxy, Reply, Request, Serve};
 
@@ -60,23 +59,10 @@ async fn batches_are_compressed_on_request() {
     }
 }
 
-/// A proxy before a server that answers each call with these headers and this body.
-async fn before_canned(headers: &'static str, body: Vec<u8>, toml: &str) -> Proxy {
-    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let url = format!("http://{}", listener.local_addr().unwrap());
-    let head = format!(
-        "HTTP/1.1 200 OK\r\nconnection: close\r\n{headers}content-length: {}\r\n\r\n",
-        body.len()
-    );
-    tokio::spawn(async move {
-        while let Ok((mut stream, _)) = listener.accept().await {
-            stream.read_u8().await?;
-            stream.write_all(&[head.as_bytes(), &body].concat()).await?;
-            stream.read_to_end(&mut Vec::new()).await?;
-        }
-        std::io::Result::Ok(())
-    });
-    Serve::upstream(&url)
+async fn before_canned(headers: &str, body: Vec<u8>, toml: &str) -> Proxy {
+    let canned = Canned::start().await;
+    canned.answer(headers, body);
+    Serve::upstream(&canned.url)
         .config(&format!("{toml}\n[[index]]\npattern = '*'\nids = 'never'"))
         .start()
         .await

@@ -4,14 +4,17 @@
 mod support;
 
 mod bodies;
+mod canned;
 mod certificates;
 mod rig;
 
+mod accounts;
 mod admin;
 mod alone;
 mod catalog;
 mod check;
 mod credentials;
+mod diagnosis;
 mod dropin;
 mod duplicates;
 mod fidelity;
@@ -32,6 +35,7 @@ mod refusals;
 mod reload;
 mod resends;
 mod samples;
+mod searches;
 mod settings;
 mod shares;
 mod shippers;

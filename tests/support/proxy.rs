@@ -176,9 +176,13 @@ impl Proxy {
         eventually(&what, async || reached(self.metric(name).await)).await;
     }
 
+    pub async fn status(&self) -> Value {
+        Request::get("/status").send(self.admin).await.json()
+    }
+
     /// The entry of `/status` for the target `name`, as its latest writer left it.
     pub async fn target(&self, name: &str) -> Value {
-        let status = Request::get("/status").send(self.admin).await.json();
+        let status = self.status().await;
         let mut targets = status["targets"].as_array().into_iter().flatten();
         let target = targets.find(|target| target["name"] == name).cloned();
         target.unwrap_or_else(|| panic!("{name} is not in {status}"))

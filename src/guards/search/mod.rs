@@ -88,8 +88,8 @@ where
         if let Some(lease) = &lease {
             match self.leases.consult(lease).await {
                 Ok(reused) => {
-                    [Count::EmptySearches, Count::ReusedSearches]
-                        .map(|count| account.add(count, 1));
+                    account.add(Count::EmptySearches, 1);
+                    account.add(Count::ReusedSearches, 1);
                     return self.as_own(reused, echo);
                 }
                 Err(own) => turn = Some(own),

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant, SystemTime};
 use tokio::sync::watch;
 
 use crate::bulk::Digest;
-use crate::targets::{Change, Exposure, Protection};
+use crate::targets::{AddedRouting, Change, Exposure, Protection};
 use crate::upstream::Facts;
 
 /// After this, facts are still used while they are fetched again.
@@ -26,6 +26,8 @@ pub(super) struct Key {
 
 pub(super) struct Entry {
     pub key: Key,
+    /// False while only writes with ids of their own have asked.
+    pub needs_ids: bool,
     facts: Facts,
     /// When `facts` were asked for. `None` if they are known to be out of date.
     asked: Option<Instant>,
@@ -48,9 +50,11 @@ impl Entry {
             facts: Facts {
                 protection: Err(Exposure::NoAnswer),
                 unsteered: None,
+                routing: AddedRouting::None,
                 indices: Vec::new(),
                 aliases: Vec::new(),
             },
+            needs_ids: false,
             asked: None,
             generation: 0,
             looking: None,

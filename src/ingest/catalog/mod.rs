@@ -19,11 +19,11 @@ use tokio::sync::{Semaphore, watch};
 
 use self::entry::{Entry, Key};
 use self::refresh::Tenant;
-use crate::bulk::{Digest, Identity, Route, Target};
+use crate::bulk::{Digest, Identity, Op, Route, Target};
 use crate::config::{Ids, Rules};
 use crate::engine::{Finding, Lesson, Payload};
 use crate::observe::{Summarised, TargetStatus};
-use crate::targets::{Change, Protection};
+use crate::targets::{AddedRouting, Change, Protection};
 use crate::upstream::{LibraryCache, Upstream};
 
 const MAX_TARGETS: NonZeroUsize = NonZeroUsize::new(8192).unwrap();
@@ -93,40 +93,47 @@ impl Catalog {
         })
     }
 
-    /// Says for each target of `payload` whether it takes ids. Waits for look-ups, but not past
-    /// `deadline`.
+    /// Says for each target of `payload` whether it takes ids, and for a single-document call what
+    /// routing is added. Waits for look-ups, but not past `deadline`.
     pub async fn protect(self: &Arc<Self>, payload: &mut Payload, deadline: Instant) {
-        if !payload.actions.has_unnamed || payload.must_go_alone() {
+        let may_get_location =
+            payload.original.is_some() && payload.actions.list[0].op != Op::Delete;
+        if !(payload.actions.has_unnamed || may_get_location) || payload.must_go_alone() {
             return;
         }
         let actions = &payload.actions;
-        let mut needs_ids = vec![!actions.has_named; actions.targets.len()];
+        let mut is_asked = vec![!actions.has_named || may_get_location; actions.targets.len()];
         if actions.has_named {
             for action in
                 actions.list.iter().filter(|it| matches!(it.identity, Identity::Unnamed { .. }))
             {
-                needs_ids[action.target()] = true;
+                is_asked[action.target()] = true;
             }
         }
-        let mut waits = Vec::new();
-        let mut protections = vec![Protection::default(); needs_ids.len()];
+        let (mut waits, mut routing) = (Vec::new(), AddedRouting::None);
+        let mut protections = vec![Protection::default(); is_asked.len()];
         // Every look-up is started before any is awaited.
-        for (at, target) in actions.targets.iter().enumerate().filter(|(at, _)| needs_ids[*at]) {
+        for (at, target) in actions.targets.iter().enumerate().filter(|(at, _)| is_asked[*at]) {
             let wait;
-            (protections[at], wait) = self.consult(payload, target);
+            (protections[at], routing, wait) = self.consult(payload, target);
             waits.extend(wait.map(|_| at));
         }
         for at in waits {
             loop {
                 let wait;
-                (protections[at], wait) = self.consult(payload, &actions.targets[at]);
+                (protections[at], routing, wait) = self.consult(payload, &actions.targets[at]);
                 let Some((mut looking, until)) = wait.filter(|_| Instant::now() < deadline) else {
                     break;
                 };
                 _ = tokio::time::timeout_at(until.min(deadline).into(), looking.changed()).await;
             }
         }
-        payload.protections = protections;
+        if payload.actions.has_unnamed {
+            payload.protections = protections;
+        }
+        if let Some(original) = &mut payload.original {
+            original.added_routing = routing;
+        }
     }
 
     /// What is known now, and the look-up that is worth waiting for, if any.
@@ -134,11 +141,11 @@ impl Catalog {
         self: &Arc<Self>,
         payload: &Payload,
         target: &Target,
-    ) -> (Protection, Option<(watch::Receiver<()>, Instant)>) {
+    ) -> (Protection, AddedRouting, Option<(watch::Receiver<()>, Instant)>) {
         let route = &payload.route;
         let pipeline = pipeline_of(route, target);
         if target.name.len().max(pipeline.map_or(0, str::len)) > MAX_NAME_BYTES {
-            return (Protection::default(), None);
+            return Default::default();
         }
         let (slot, now) = (self.slot(route, target), Instant::now());
         let is_its = |entry: &&mut Entry| {
@@ -152,7 +159,7 @@ impl Catalog {
             Some(entry) => entry,
             None => {
                 if !state.admits(now, payload) {
-                    return (Protection::default(), None);
+                    return Default::default();
                 }
                 let key = Key {
                     credentials: route.credentials,
@@ -163,12 +170,17 @@ impl Catalog {
                 state.entries.get_or_insert_mut(slot, || Entry::new(key, now))
             }
         };
+        entry.needs_ids |= payload.actions.has_unnamed;
         if entry.needs_look(now) {
             let (done, looking) = watch::channel(());
             entry.looking = Some(looking);
             tokio::spawn(self.clone().look_up(slot, entry.key.clone(), route.clone(), done));
         }
-        (entry.protection(now).cloned().unwrap_or_default(), entry.wait(now))
+        (
+            entry.protection(now).cloned().unwrap_or_default(),
+            entry.facts().routing.clone(),
+            entry.wait(now),
+        )
     }
 
     fn slot(&self, route: &Route, target: &Target) -> u64 {
@@ -238,11 +250,18 @@ impl Catalog {
                 unsteered,
             )
         };
-        self.state.lock().entries.iter().map(describe).collect()
+        self.state
+            .lock()
+            .entries
+            .iter()
+            .filter(|(_, entry)| entry.needs_ids)
+            .map(describe)
+            .collect()
     }
 
     fn warn_if_exposed(&self, entry: &Entry) {
-        if let Err(cause) = entry.protection(Instant::now())
+        if entry.needs_ids
+            && let Err(cause) = entry.protection(Instant::now())
             && let Some(targets) = self.warnings.note()
         {
             let (latest, remedy) = (&*entry.key.target, cause.remedy());

@@ -144,7 +144,8 @@ impl Lookup<'_> {
                 None => None,
             };
             if let Some(hazard) = hazard {
-                return Err(Exposure::Pipeline { pipeline: name, hazard }.into());
+                let may_route = pipeline.is_some_and(|pipeline| pipeline.may_route);
+                return Err(Exposure::Pipeline { pipeline: name, hazard, may_route }.into());
             }
             for nested in pipeline.into_iter().flat_map(|pipeline| pipeline.nested) {
                 if !names.contains(&nested) {

@@ -2,15 +2,18 @@
 
 use std::sync::Arc;
 
-use super::{Found, Lookup, Miss};
+use http::Method;
+
+use super::{Found, Lookup, Miss, encode};
 use crate::config::Ids;
-use crate::targets::{Exposure, Protection, Takes};
+use crate::targets::{AddedRouting, Exposure, Protection, Takes};
 
 #[derive(Clone, Debug)]
 pub struct Facts {
     pub protection: Result<Protection, Exposure>,
     /// Why a target that was to be steered is not.
     pub unsteered: Option<Exposure>,
+    pub routing: AddedRouting,
     /// The concrete indices that these facts are about.
     pub indices: Vec<String>,
     /// Their other names.
@@ -42,7 +45,14 @@ impl Lookup<'_> {
             _ => &[],
         };
         let indices: Vec<_> = existing.iter().map(|index| index.name.clone()).collect();
-        let aliases = existing.iter().flat_map(|index| index.aliases.clone()).collect();
+        let aliases: Vec<_> = existing.iter().flat_map(|index| index.aliases.clone()).collect();
+        let routing = match &takes {
+            Err(Exposure::Pipeline { may_route: true, .. }) => AddedRouting::ByPipeline,
+            _ if aliases.iter().any(|alias| alias == target) => {
+                answered(self.alias_routing(target, &indices).await)?.unwrap_or_default()
+            }
+            _ => AddedRouting::None,
+        };
         let is_steered = is_steered(target) || indices.iter().any(|it| is_steered(it));
         let shards = match found {
             _ if !is_steered || takes.is_err() => Ok(None),
@@ -52,7 +62,17 @@ impl Lookup<'_> {
         let unsteered = shards.as_ref().err().cloned();
         let protection =
             takes.map(|takes| Protection { takes, shards: shards.ok().flatten().map(Arc::new) });
-        Ok(Facts { protection, unsteered, indices, aliases })
+        Ok(Facts { protection, unsteered, routing, indices, aliases })
+    }
+
+    /// The cluster state has only the names of aliases.
+    async fn alias_routing(&self, alias: &str, indices: &[String]) -> Result<AddedRouting, Miss> {
+        let (_, found) =
+            self.call(Method::GET, &format!("/_alias/{}", encode(alias)), "aliases").await?;
+        let entries = indices.iter().map(|index| &found[index]["aliases"][alias]);
+        let written = entries.max_by_key(|entry| entry["is_write_index"] == true);
+        let routing = written.and_then(|entry| entry["index_routing"].as_str());
+        Ok(routing.map_or(AddedRouting::None, |routing| AddedRouting::ByAlias(routing.into())))
     }
 }
 

@@ -99,15 +99,16 @@ impl Outcome {
     }
 }
 
-/// Equal, except that an item which failed before the cluster gave it an id, and so shows `null`,
-/// may show the id that the proxy assigned.
+/// Equal, except that an item which failed or was dropped before the cluster gave it an id may
+/// show the id that the proxy assigned.
 fn same_body(proxied: &str, direct: &str) -> bool {
     let unstored = format!("\"{UNSTORED_ID}\"");
     let mut pieces = proxied.split(&unstored);
     let start = direct.strip_prefix(pieces.next().unwrap_or_default());
     let end = pieces.fold(start, |rest, piece| {
         let rest = rest?;
-        let after_id = rest.strip_prefix(&unstored).or(rest.strip_prefix("null"));
+        let after_id =
+            [&unstored, "null", "\"auto-generated\""].iter().find_map(|id| rest.strip_prefix(id));
         after_id?.strip_prefix(piece)
     });
     end == Some("")
@@ -118,7 +119,8 @@ fn headers(reply: &Reply) -> Vec<String> {
         .headers
         .iter()
         .map(|(name, value)| (name.to_ascii_lowercase(), value))
-        .filter(|(name, _)| !FRAMING_HEADERS.contains(&name.as_str()))
+        // The proxy echoes it whether or not this release does.
+        .filter(|(name, _)| !FRAMING_HEADERS.contains(&name.as_str()) && name != "x-request-id")
         .map(|(name, value)| format!("{name}: {value}"))
         .collect();
     headers.sort();

@@ -112,6 +112,23 @@ fn a_foreign_queue_is_latency_without_rejections() {
 }
 
 #[test]
+fn a_monitor_sees_the_write_pool_and_what_was_indexed() {
+    let mut sim = Sim::timed(|settings| settings.queue_size = 3);
+    (0..9).for_each(|_| sim.send("t", ONE));
+    let pools = sim.get("/_nodes/stats/thread_pool?filter_path=nodes.*.thread_pool.write");
+    let node = pools["nodes"].as_object().unwrap().values().next().unwrap();
+    let write = json!({"threads": 2, "active": 2, "queue": 3, "rejected": 4});
+    assert_eq!(*node, json!({"thread_pool": {"write": write}}));
+
+    sim.drain();
+    let upsert = "{\"update\":{\"_id\":\"a\"}}\n{\"doc\":{},\"doc_as_upsert\":true}\n";
+    sim.bulk("u", &format!("{upsert}{upsert}{{\"delete\":{{\"_id\":\"a\"}}}}\n"));
+    let indexing = &sim.get("/_stats/indexing")["_all"]["primaries"]["indexing"];
+    assert_eq!(*indexing, json!({"index_total": 6, "delete_total": 1}), "the no-op is left out");
+    assert_eq!(sim.get("/_tasks?group_by=none"), json!({"tasks": []}));
+}
+
+#[test]
 fn a_full_queue_rejects_whole_shards_and_does_not_write_them() {
     let mut sim = Sim::timed(|settings| (settings.default_shards, settings.queue_size) = (8, 1));
     let reply = sim.bulk("t", &ONE.repeat(200));

@@ -5,19 +5,21 @@ use serde_json::{Value, json};
 use super::bulk::{Bulk, States};
 use super::catalog::Catalog;
 use super::failure::Failure;
+use super::pool::Pool;
 use super::single::{self, Single};
 use super::templates::{Kind, matches};
-use super::{CLUSTER_NAME, Flavour, Role, Settings, lookups, search};
+use super::{CLUSTER_NAME, Flavour, Role, Settings, lookups, monitor, search};
 use crate::message::{Reply, Request};
 
 pub(super) fn call(
     catalog: &mut Catalog,
     states: &States,
+    pool: &Pool,
     settings: &Settings,
     role: Role,
     request: &Request,
 ) -> Reply {
-    Call { catalog, states, settings, role, request }
+    Call { catalog, states, pool, settings, role, request }
         .route()
         .unwrap_or_else(|failure| failure.reply())
 }
@@ -33,6 +35,7 @@ fn acknowledged() -> Reply {
 struct Call<'a> {
     catalog: &'a mut Catalog,
     states: &'a States,
+    pool: &'a Pool,
     settings: &'a Settings,
     role: Role,
     request: &'a Request,
@@ -79,6 +82,9 @@ impl Call<'_> {
             ("GET", ["_nodes", "http"] | ["_nodes", "_all", "http"]) => {
                 ok(lookups::nodes(self.settings))
             }
+            ("GET", ["_nodes", "stats", ..]) => ok(monitor::thread_pools(self.pool, self.settings)),
+            ("GET", ["_stats", ..]) => ok(monitor::indexing(self.catalog)),
+            ("GET", ["_tasks"]) => ok(monitor::tasks(self.request.param("group_by").as_deref())),
             ("GET", ["_cluster", "health", ..]) => ok(
                 json!({"cluster_name": CLUSTER_NAME, "status": "green", "timed_out": false, "number_of_nodes": 1}),
             ),

@@ -42,6 +42,8 @@ pub(super) struct Shard {
     pub entries: BTreeMap<String, Entry>,
     pub live: u64,
     pub next_seq_no: i64,
+    /// How many of the sequence numbers went to deletes.
+    pub deletes: i64,
 }
 
 pub(super) struct Index {

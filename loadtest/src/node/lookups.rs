@@ -11,7 +11,7 @@ use super::templates::{Kind, matches};
 use super::{CLUSTER_NAME, Flavour, Settings};
 
 const CLUSTER_UUID: &str = "c2ltdWxhdGVkLWNsdXN0ZQ";
-const NODE_ID: &str = "c2ltdWxhdGVkLW5vZGUtMQ";
+pub(super) const NODE_ID: &str = "c2ltdWxhdGVkLW5vZGUtMQ";
 
 pub(super) fn root(flavour: Flavour) -> Value {
     let (version, tagline) = match flavour {

@@ -14,6 +14,7 @@ mod index;
 mod journal;
 mod lookups;
 mod model;
+mod monitor;
 pub(crate) mod parse;
 mod pool;
 pub mod routing;

@@ -192,8 +192,14 @@ impl Model {
     /// Any call but a bulk, at once and as the administrator. Neither logged nor counted.
     pub fn call(&mut self, method: Method, target: &str, body: &str) -> Reply {
         let request = Request::new(method, target, body.to_owned());
-        let reply =
-            api::call(&mut self.catalog, &self.states, &self.settings, Role::Admin, &request);
+        let reply = api::call(
+            &mut self.catalog,
+            &self.states,
+            &self.pool,
+            &self.settings,
+            Role::Admin,
+            &request,
+        );
         Shape::of(&request, self.settings.flavour).apply(reply)
     }
 
@@ -255,6 +261,7 @@ impl Model {
             return refuse(api::call(
                 &mut self.catalog,
                 &self.states,
+                &self.pool,
                 &self.settings,
                 role,
                 &request,
@@ -360,6 +367,7 @@ impl Model {
                 self.enqueue(id, share);
             } else {
                 rejected = true;
+                self.pool.rejected += 1;
                 job.bulk.fail_share(
                     &share,
                     &Failure::queue_full(self.settings.flavour, self.settings.queue_size),

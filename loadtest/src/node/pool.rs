@@ -16,9 +16,15 @@ pub(super) struct Pool {
     queue: VecDeque<Task>,
     foreign: usize,
     busy: usize,
+    /// Entries that found the queue full.
+    pub rejected: u64,
 }
 
 impl Pool {
+    pub fn busy(&self) -> usize {
+        self.busy
+    }
+
     /// Entries that have no thread to go to.
     pub fn waiting(&self, settings: &Settings) -> usize {
         self.queue.len().saturating_sub(settings.write_threads.saturating_sub(self.busy))

@@ -120,7 +120,7 @@ fn needed(request: &Request) -> (Privilege, &'static str) {
     let segments: Vec<&str> = segments.iter().map(String::as_str).collect();
     let reads = matches!(request.method, Method::GET | Method::HEAD);
     match segments[..] {
-        [] | ["_cluster" | "_license" | "_nodes", ..] => {
+        [] | ["_cluster" | "_license" | "_nodes" | "_tasks", ..] => {
             (Privilege::Anyone, "cluster:monitor/main")
         }
         [.., "_bulk"] => (Privilege::Anyone, "indices:data/write/bulk"),
@@ -141,6 +141,7 @@ fn needed(request: &Request) -> (Privilege, &'static str) {
         ),
         ["_ilm", ..] => (Privilege::Lifecycle, "cluster:admin/ilm/*"),
         [_] if request.method == Method::PUT => (Privilege::Lifecycle, "indices:admin/create"),
+        ["_stats", ..] => (Privilege::ViewIndex, "indices:monitor/stats"),
         ["_resolve", ..] => (Privilege::ViewIndex, "indices:admin/resolve/index"),
         ["_data_stream", ..] if reads => (Privilege::ViewIndex, "indices:admin/data_stream/get"),
         [_, "_settings", ..] if reads => (Privilege::ViewIndex, "indices:monitor/settings/get"),

@@ -59,6 +59,7 @@ pub(super) fn apply(
 fn count(shard: &mut Shard, action: &Action) -> Written {
     let created = action.op != Op::Delete;
     shard.live += u64::from(created);
+    shard.deletes += i64::from(!created);
     shard.next_seq_no += 1;
     Written {
         result: if created { "created" } else { "not_found" },
@@ -98,6 +99,7 @@ fn write(shard: &mut Shard, action: &Action, flavour: Flavour) -> Result<Written
         (false, false) => "not_found",
     };
     shard.live = shard.live + u64::from(source.is_some()) - u64::from(stored.is_some());
+    shard.deletes += i64::from(source.is_none());
     let seq_no = shard.next_seq_no;
     shard.next_seq_no += 1;
     shard

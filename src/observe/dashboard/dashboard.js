@@ -12,7 +12,7 @@
  * @typedef {{threads: number, active: number, queue: number, rejected: number}} Pool
  *
  * @typedef {object} Status
- * @property {{state: string, text: string}} diagnosis
+ * @property {{state: string, text: string, top_client: ?string}} diagnosis
  * @property {number} limit
  * @property {number} batches_in_flight
  * @property {number} waiting_requests
@@ -107,6 +107,11 @@ function html(tag, classes, ...children) {
 /** @param {string} tag @param {Record<string, string | number>} attributes @param {Child[]} children */
 function svg(tag, attributes, ...children) {
   return fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+}
+
+/** @param {Child[]} parts @param {() => Child} separator */
+function between(parts, separator) {
+  return parts.flatMap((part, n) => (n ? [separator(), part] : [part]));
 }
 
 /** One line, with the whole text as its tooltip. @param {string} text @param {string} classes */
@@ -207,14 +212,14 @@ function ceiling(value) {
  * @param {{label: string, tone: Tone, values: number[]}[]} series The first is shaded, and in front.
  */
 function plot(title, format, least, series) {
-  const [left, y, height, last] = [15, 8, 86, HISTORY_SAMPLES - 1];
+  const [y, height, last] = [8, 86, HISTORY_SAMPLES - 1];
   const top = ceiling(Math.max(least, ...series.flatMap(({ values }) => values)));
   const scale = [0, 0.5, 1].flatMap((share) => {
     const level = y + height * (1 - share);
     const label = share ? format(top * share) : "0";
     return [
-      svg("line", { x1: `${left}%`, x2: "100%", y1: level, y2: level }),
-      svg("text", { x: `${left}%`, dx: -6, y: level + 4, "text-anchor": "end" }, label),
+      svg("line", { x2: "100%", y1: level, y2: level }),
+      svg("text", { x: -6, y: level + 4, "text-anchor": "end" }, label),
     ];
   });
   const lines = series.map(({ tone, values }, n) => {
@@ -223,7 +228,7 @@ function plot(title, format, least, series) {
     const shade = n ? [] : [svg("polygon", { points: `${first},1 ${points} ${last},1` })];
     return svg("g", { class: tone }, ...shade, svg("polyline", { points }));
   });
-  const area = { x: `${left}%`, y, width: `${100 - left}%`, height, viewBox: `0 0 ${last} 1` };
+  const area = { y, width: "100%", height, viewBox: `0 0 ${last} 1` };
   const legend = series.map(({ label, tone, values }) =>
     html("span", tone, `${label} `, html("b", "", format(values.at(-1) ?? 0))),
   );
@@ -231,7 +236,7 @@ function plot(title, format, least, series) {
     "svg",
     { class: "plot", role: "img", "aria-label": `${title}, over the last two minutes` },
     ...scale,
-    svg("text", { x: `${left}%`, y: y + height + 15 }, "2 min ago"),
+    svg("text", { y: y + height + 15 }, "2 min ago"),
     svg("text", { x: "100%", y: y + height + 15, "text-anchor": "end" }, "now"),
     svg("svg", { ...area, preserveAspectRatio: "none" }, ...lines.reverse()),
   );
@@ -328,7 +333,7 @@ function doing({ name, rates, open }, tasks) {
   const completed = sum(rates, ...COMPLETED);
   results.sort(([a], [b]) => sum(rates, b) - sum(rates, a));
   for (const [key, words, activity, tone] of results) {
-    const part = share(key, completed, shares.length ? words : `of writes: ${words}`);
+    const part = share(key, completed, words);
     if (part >= 0.25 || (part && !activities.length)) activities.push([activity, tone]);
   }
   if (open && !completed) activities.push(["Waiting for its writes", "amber"]);
@@ -357,7 +362,7 @@ function doing({ name, rates, open }, tasks) {
 
   const words = activities.map(([text, tone]) => html("span", `toned ${tone}`, text));
   if (!words.length) return [html("div", "nothing", "Idle")];
-  return [html("div", "", ...words.flatMap((it, n) => (n ? [" · ", it] : [it]))), note(shares.join(", "))];
+  return [html("div", "", ...between(words, () => " · ")), note(shares.join(", "))];
 }
 
 /** @param {Status} status */
@@ -383,7 +388,7 @@ function clients({ accounts, tasks }) {
   const numbers = ["Requested/s", "Offered/s", "Completed/s", "Searches/s", "In proxy", "In cluster"];
   const items = inSteadyOrder(byClient(accounts));
   return [
-    heading("Clients", "over the last 10 seconds"),
+    heading("Clients", "over the last 10 seconds; writes are counted in actions, and times are per request"),
     ...table(["Client and indices", "Doing"], numbers, items, describe, "No client has written or searched yet."),
   ];
 }
@@ -418,7 +423,7 @@ function tasks({ tasks: { running, waiting } }) {
     key: id ?? "",
     cells: [
       [clipped(kind.replaceAll("_", " "), "name"), clipped(indices.join(", "), "note")],
-      [clipped(client ?? "Not through the proxy"), clipped(id ?? "", "note")],
+      [clipped(client ?? "(bypassing)"), clipped(id ?? "", "note")],
       [figure(done), note(total ? `of ${amount(total)}` : "")],
       [rate === null ? "no limit" : amount(rate), note(guarded ? "guarded" : "")],
       duration(seconds),
@@ -490,10 +495,10 @@ function figures({ limit, batches_in_flight, waiting_requests, memory, tasks, cl
   return facts.map(([term, value]) => html("div", "", html("dt", "", term), html("dd", "", value)));
 }
 
-/** @param {string} label @param {Tone} tone @param {string} text */
-function diagnose(label, tone, text) {
+/** @param {string} label @param {Tone} tone @param {Child[]} text */
+function diagnose(label, tone, ...text) {
   document.title = `${label} · bulkweir`;
-  show("diagnosis", [html("div", `verdict ${tone}`, html("strong", "toned", label), html("p", "", text))]);
+  show("diagnosis", [html("div", `verdict ${tone}`, html("strong", "toned", label), html("p", "", ...text))]);
 }
 
 /** @returns {Promise<Status>} */
@@ -516,8 +521,11 @@ async function refresh() {
     return;
   }
   lastAnswer = new Date();
-  const { state, text } = status.diagnosis;
-  diagnose(...(STATES[state] ?? [state, "grey"]), text);
+  const { state, text, top_client } = status.diagnosis;
+  const [label, tone] = STATES[state] ?? [state, "grey"];
+  // Isolated, or a right-to-left name could turn the rest of the sentence around.
+  const parts = top_client ? between(text.split(top_client), () => html("bdi", "", top_client)) : [text];
+  diagnose(label, tone, ...parts);
   for (const [id, draw] of Object.entries({ figures, plots, clients, tasks, nodes, targets, totals })) {
     show(id, draw(status));
   }

@@ -42,6 +42,9 @@ spec:
               value: 64MiB
             - name: BULKWEIR_MAX_CONNECTIONS
               value: "256"
+            # Or every pod of a fleet would ask the cluster for its statistics.
+            - name: BULKWEIR_POLL_INTERVAL
+              value: 0s
           ports:
             - name: admin
               containerPort: 9202

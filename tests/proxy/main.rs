@@ -26,6 +26,7 @@ mod logs;
 mod manual;
 mod memory;
 mod merging;
+mod monitoring;
 mod neighbours;
 mod nodes;
 mod order;

@@ -116,6 +116,7 @@ pub enum Port {
     Restart = 4,
     Chaos = 5,
     ShortQueue = 6,
+    Polling = 7,
 }
 
 /// An OpenSearch node for one test that needs special settings or kills it. Removed on drop.

@@ -7,6 +7,7 @@ mod chaos;
 mod clients;
 mod cluster;
 mod differential;
+mod guards;
 mod pressure;
 mod restart;
 mod steering;

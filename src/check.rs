@@ -99,9 +99,17 @@ impl<W: Write> Check<'_, W> {
 
     fn describe_credentials(&mut self) -> io::Result<()> {
         let Some(login) = &self.settings.keys.login else {
+            let certificate =
+                match (&self.settings.keys.towards_cluster, self.settings.lends_credentials) {
+                    (None, _) => "",
+                    (Some(_), true) => " Its certificate is lent to clients that send none.",
+                    (Some(_), false) => {
+                        " It has a certificate, so it refuses clients that send none."
+                    }
+                };
             return writeln!(
                 self.out,
-                "The proxy has no user or API key, so look-ups use each client's."
+                "The proxy has no user or API key, so look-ups use each client's.{certificate}"
             );
         };
         let kind = if matches!(login, Login::ApiKey(_)) { "API key" } else { "password" };
@@ -188,6 +196,12 @@ impl<W: Write> Check<'_, W> {
     }
 
     async fn survey(&mut self, upstream: &Upstream, name: &str) -> io::Result<()> {
+        let is_date_math = name.starts_with('<') && name.ends_with('>');
+        if !is_date_math && name.contains([' ', '"', '*', '\\', '<', '|', ',', '>', '/', '?', '#'])
+        {
+            return self
+                .problem(&format!("{name:?} is not the name of one index, alias or data stream."));
+        }
         let (library, rules) = (LibraryCache::default(), &self.settings.rules);
         let lookup = Lookup {
             upstream,

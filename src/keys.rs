@@ -19,6 +19,9 @@ use crate::config::{Certificate, KeyFile, KeySources, Login, NodeUrl, Secret, Se
 pub enum KeyError {
     #[error("cannot use the setting `{}`, {}: {cause}", file.setting, file.path.display())]
     File { file: KeyFile, cause: String },
+    /// Without the path, where people put the secret itself by mistake.
+    #[error("cannot use the file that `{setting}` names: {cause}")]
+    SecretFile { setting: &'static str, cause: String },
     #[error("cannot use the variable {name}: {cause}")]
     Variable { name: &'static str, cause: &'static str },
     #[error("this system has no root certificates: set `ca_file` to the cluster's CA")]
@@ -29,9 +32,7 @@ pub enum KeyError {
 
 pub struct Keys {
     pub listener: Option<Arc<ServerConfig>>,
-    /// Towards the cluster, without the proxy's certificate.
-    pub anonymous: ClientConfig,
-    pub certified: Option<ClientConfig>,
+    pub towards_cluster: ClientConfig,
     pub authorization: Option<HeaderValue>,
 }
 
@@ -41,14 +42,16 @@ impl Keys {
         let client = ClientConfig::builder_with_provider(default_provider().into())
             .with_safe_default_protocol_versions()?
             .with_root_certificates(cluster_roots(settings)?);
-        let certified = |own| {
-            with_certificate(own, |chain, key| client.clone().with_client_auth_cert(chain, key))
+        let towards_cluster = match &sources.towards_cluster {
+            Some(own) => {
+                with_certificate(own, |chain, key| client.with_client_auth_cert(chain, key))?
+            }
+            None => client.with_no_client_auth(),
         };
         let listener = |own| server_config(own, sources.client_ca.as_ref());
         Ok(Self {
             listener: sources.listener.as_ref().map(listener).transpose()?,
-            certified: sources.towards_cluster.as_ref().map(certified).transpose()?,
-            anonymous: client.with_no_client_auth(),
+            towards_cluster,
             authorization: sources.login.as_ref().map(authorization).transpose()?,
         })
     }
@@ -65,14 +68,17 @@ fn failure(file: &KeyFile, cause: impl ToString) -> KeyError {
     KeyError::File { file: file.clone(), cause: cause.to_string() }
 }
 
-fn read_text(file: &KeyFile) -> Result<String, KeyError> {
-    let text = std::fs::read_to_string(&file.path).map_err(|error| failure(file, error))?;
-    Ok(text.trim_start_matches('\u{feff}').into())
+fn read_text(file: &KeyFile) -> std::io::Result<String> {
+    Ok(std::fs::read_to_string(&file.path)?.trim_start_matches('\u{feff}').into())
+}
+
+fn read_pem(file: &KeyFile) -> Result<String, KeyError> {
+    read_text(file).map_err(|error| failure(file, error))
 }
 
 fn certificates(file: &KeyFile) -> Result<Vec<CertificateDer<'static>>, KeyError> {
     let found: Result<Vec<_>, _> =
-        CertificateDer::pem_slice_iter(read_text(file)?.as_bytes()).collect();
+        CertificateDer::pem_slice_iter(read_pem(file)?.as_bytes()).collect();
     found.ok().filter(|found| !found.is_empty()).ok_or_else(|| {
         failure(file, "expected PEM text with one or more whole -----BEGIN CERTIFICATE----- blocks")
     })
@@ -105,7 +111,7 @@ fn with_certificate<T>(
     build: impl FnOnce(Vec<CertificateDer<'static>>, PrivateKeyDer<'static>) -> Result<T, rustls::Error>,
 ) -> Result<T, KeyError> {
     let chain = certificates(&own.chain)?;
-    let key = PrivateKeyDer::from_pem_slice(read_text(&own.key)?.as_bytes()).map_err(|_| {
+    let key = PrivateKeyDer::from_pem_slice(read_pem(&own.key)?.as_bytes()).map_err(|_| {
         failure(&own.key, "expected PEM text with a private key that is not encrypted")
     })?;
     build(chain, key).map_err(|error| match error {
@@ -139,7 +145,10 @@ fn server_config(
 
 fn authorization(login: &Login) -> Result<HeaderValue, KeyError> {
     let text = match login.secret() {
-        Secret::File(file) => read_text(file)?,
+        Secret::File(file) => read_text(file).map_err(|error| KeyError::SecretFile {
+            setting: file.setting,
+            cause: error.to_string(),
+        })?,
         Secret::Variable(_, hidden) => hidden.0.clone(),
     };
     // Editors end a file with a line break. Spaces may be part of a password.

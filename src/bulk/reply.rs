@@ -32,6 +32,10 @@ impl Reply {
         ErrorDetail::read(failure.error).map(|_| failure.error)
     }
 
+    pub fn refuses_credentials(&self) -> bool {
+        matches!(self.status, StatusCode::UNAUTHORIZED | StatusCode::PROXY_AUTHENTICATION_REQUIRED)
+    }
+
     /// The `result` of a single-document call.
     pub fn result(&self) -> Option<&[u8]> {
         members(&self.body).find(|(key, ..)| *key == b"result")?.1.get(1..)

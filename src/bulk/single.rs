@@ -8,7 +8,6 @@ use serde_json::Value;
 
 use super::action::{Action, Actions, Effect, Gap, Identity, Op, Target};
 use super::call::{Endpoint, decode, read_bulk};
-use super::metadata::read_update_body;
 use super::render::Shape;
 use super::reply::Item;
 
@@ -149,8 +148,8 @@ impl Single {
             _ if self.is_versioned => Effect::Versioned,
             _ if self.is_unusual => Effect::Depends,
             Op::Index | Op::Delete => Effect::Replaces,
-            Op::Create => Effect::Depends,
-            Op::Update => read_update_body(body, false).map_or(Effect::Depends, |it| it.effect),
+            // Each run of this API's update also runs the index's pipelines.
+            Op::Create | Op::Update => Effect::Depends,
         };
         let unnamed = Identity::Unnamed { at: 0, gap: Gap::EmptyObject };
         let identity = self.id.as_deref().map_or(unnamed, Identity::named);

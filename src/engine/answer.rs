@@ -37,8 +37,10 @@ impl Outcome {
         if payload.original.is_none() || !payload.borrowed.is_empty() {
             return false;
         }
-        match (self, progress.and_then(|progress| progress.standings[0].ending.as_ref())) {
-            (Self::Relayed(_), _) => true,
+        let standing = progress.map(|it| &it.standings[0]).filter(|it| !it.is_overtaken);
+        match (self, standing.and_then(|standing| standing.ending.as_ref())) {
+            // A second try of a wrong password would bring a lock-out nearer.
+            (Self::Relayed(reply), _) => !reply.refuses_credentials(),
             (Self::Itemised { .. }, Some((Ending::Refused, item))) => {
                 Item::read_first(item).is_some_and(|item| item.status != 409)
             }

@@ -7,6 +7,7 @@ use foldhash::HashMap;
 use super::batch::Batch;
 use super::judge::Report;
 use super::limiter::Signal;
+use super::payload::hash;
 use super::queue::{Lane, LaneKey};
 use super::{Engine, Flight};
 use crate::bulk::Digest;
@@ -17,6 +18,8 @@ const OVERDUE_FACTOR: u32 = 4;
 /// What a lane may have out beyond the limit once its batches are overdue: enough to get past one
 /// lost batch, too little to pile onto a stalled index.
 const OVERDUE_PER_LANE: usize = 2;
+/// How long a target counts as stalled after a lone request was last overdue on it.
+const STALL_MEMORY: Duration = Duration::from_secs(5);
 /// How long a lane with nothing in flight waits for a slot while the cluster rejects nothing.
 const PATIENCE: Duration = Duration::from_secs(1);
 /// Slots are opened for such lanes only after this long without a rejection.
@@ -48,12 +51,27 @@ pub(super) struct Seats {
     refreshing: usize,
     /// By client.
     overdue: HashMap<Digest, usize>,
+    /// Until when, by [`Flight::stream`].
+    stalled: HashMap<u64, Instant>,
+    last_served: Option<u64>,
 }
 
 impl<W> Engine<W> {
     pub fn poll_batch(&mut self, now: Instant) -> Option<Batch> {
-        let (lane, seat) = self.choose(now)?;
+        let (lane, mut seat) = self.choose(now)?;
         let (boarded, bytes) = self.board(now, lane);
+        let payload = &self.requests[boarded[0]].payload;
+        let client = payload.client.key;
+        let stream = matches!(lane, LaneKey::Alone(_))
+            .then(|| hash((client, payload.actions.targets_hash())));
+        // Lone requests have a lane each, so each would keep a slot until it was overdue too.
+        if seat == Seat::Slot
+            && stream.is_some_and(|it| self.seats.stalled.contains_key(&it))
+            && !self.was_rejected_within(now, EXPRESS_CALM)
+        {
+            seat = Seat::Overdue;
+            *self.seats.overdue.entry(client).or_default() += 1;
+        }
         let ticket = match seat {
             Seat::Slot => self.limiter.take_slot(now, bytes),
             _ => self.limiter.bypass(now, bytes),
@@ -62,9 +80,8 @@ impl<W> Engine<W> {
             (self.seats.is_express_taken, self.seats.last_express) = (true, Some(now));
         }
         self.seats.refreshing += usize::from(seat == Seat::Refreshing);
-        let client = self.requests[boarded[0]].payload.client.key;
         self.queue.lane(lane).flights += 1;
-        let id = self.flights.insert(Flight { lane, ticket, seat, client });
+        let id = self.flights.insert(Flight { lane, ticket, seat, client, stream });
         Some(self.depart(now, id, &boarded))
     }
 
@@ -170,6 +187,9 @@ impl<W> Engine<W> {
         {
             self.limiter.measure(now, &flight.ticket, report.served);
         }
+        if report.signal == Signal::Served {
+            self.seats.last_served = flight.stream;
+        }
         self.limiter.react(now, &flight.ticket, report.signal);
         let lane = self.queue.lane(flight.lane);
         lane.flights -= 1;
@@ -206,6 +226,20 @@ impl<W> Engine<W> {
         }
     }
 
+    /// It is the target that stalls, and not the cluster, if others are served meanwhile.
+    pub(super) fn note_stalled_targets(&mut self, now: Instant) {
+        self.seats.stalled.retain(|_, until| now < *until);
+        let Some((_, last_served)) = self.served[0] else { return };
+        for flight in self.flights.values().filter(|it| it.seat == Seat::Overdue) {
+            if let Some(stream) = flight.stream
+                && self.seats.last_served != Some(stream)
+                && last_served >= flight.ticket.sent_at + OVERDUE_AFTER
+            {
+                self.seats.stalled.insert(stream, now + STALL_MEMORY);
+            }
+        }
+    }
+
     /// For work that cannot merge, on a cluster that rejects nothing, the limit only adds delay.
     pub(super) fn make_room_for_starving_lanes(&mut self, now: Instant) {
         if self.was_rejected_within(now, CALM) || self.is_troubled(now) {
@@ -220,5 +254,54 @@ impl<W> Engine<W> {
         if starving > 0 {
             self.limiter.widen(now, starving);
         }
+    }
+}
+
+#[cfg(test)]
+#[allow(clippy::disallowed_methods)]
+mod tests {
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::bulk::{Reply, Route, Single};
+    use crate::engine::{Client, Delivery, Epoch, Limits, Payload, Profile};
+
+    fn update(index: &str, id: usize) -> Payload {
+        let request = http::Request::post(format!("/{index}/_update/{id}")).body(());
+        let head = request.unwrap().into_parts().0;
+        let actions = Single::read(&head.method, &head.uri).unwrap().as_action(b"{}");
+        let client = Arc::new(Client::new(index, Profile::default()));
+        Payload::new(client, Route::verbatim(&head, Digest::default()).into(), "{}".into(), actions)
+    }
+
+    #[test]
+    fn lone_calls_to_a_stalled_index_leave_the_slot_to_others() {
+        let mut now = Instant::now();
+        let limits = Limits { in_flight: 1..=512, batch_bytes: 1024..=1024, resend_bytes: 1 << 20 };
+        let mut engine = Engine::new(limits, Epoch { instant: now, since_unix: Duration::ZERO }, 1);
+        for id in 0..100 {
+            engine.handle_request(now, now, update("red", id), ());
+        }
+        engine.handle_request(now, now, update("green", 0), ());
+        let mut served = 0;
+        for _ in 0..90 {
+            now += Duration::from_millis(10);
+            engine.handle_timeout(now);
+            let batches: Vec<_> = std::iter::from_fn(|| engine.poll_batch(now)).collect();
+            for batch in batches
+                .into_iter()
+                .filter(|it| it.route().endpoint.path_and_query.contains("green"))
+            {
+                let reply = Reply {
+                    status: http::StatusCode::OK,
+                    headers: Default::default(),
+                    body: "{}".into(),
+                };
+                engine.handle_report(now, batch.judge(Delivery::Replied(reply)));
+                served += 1;
+                engine.handle_request(now, now, update("green", served), ());
+            }
+        }
+        assert!(served > 20, "{served}");
     }
 }

@@ -143,6 +143,8 @@ struct Flight {
     seat: Seat,
     /// Of its first request.
     client: Digest,
+    /// Its client and targets, if it is a request that shares no lane.
+    stream: Option<u64>,
 }
 
 /// The engine's state at one moment.

@@ -74,6 +74,11 @@ impl Payload {
         self.route.is_verbatim
     }
 
+    /// Whether it is a single-document call that goes as it came.
+    pub fn is_lone_single(&self) -> bool {
+        self.is_opaque() && !self.actions.list.is_empty()
+    }
+
     /// The single-document call as its client made it.
     pub fn to_original(&self) -> Option<Self> {
         let Original { method, path_and_query, source_start, .. } = self.original.as_ref()?;

@@ -31,6 +31,8 @@ pub(super) struct Standing {
     pub without_id: bool,
     /// An error said that the target takes no id from the proxy.
     pub was_id_refused: bool,
+    /// Sending it again could undo a later action on its document.
+    pub is_overtaken: bool,
 }
 
 impl Standing {

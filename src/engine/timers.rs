@@ -93,6 +93,7 @@ impl<W> Engine<W> {
             self.give_up(now, id);
         }
         self.reclaim_overdue_slots(now);
+        self.note_stalled_targets(now);
         self.make_room_for_starving_lanes(now);
         self.queue.sweep();
         self.resends.expire(now);

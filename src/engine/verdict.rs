@@ -33,6 +33,8 @@ pub enum Doubt {
     StillRunning,
     /// A shard or node went away in the middle.
     Failover,
+    /// The cluster gave up waiting for a primary, which may have gone in the middle.
+    NoPrimary,
     /// An error that may well come again every time.
     ServerError,
 }
@@ -63,6 +65,7 @@ pub(super) fn judge_item(item: &Item) -> Verdict {
         ..500 => Verdict::Refused,
         _ if error.is(&PIPELINE_FAILURES) || is_from_pipeline(item) => Verdict::Refused,
         _ if wrote_nothing(&error) => Verdict::NotWritten(Pressure::Unavailable),
+        _ if error.is(&NO_PRIMARY) => Verdict::Unknown(Doubt::NoPrimary),
         _ if error.is(&FAILOVERS) => Verdict::Unknown(Doubt::Failover),
         _ => Verdict::Unknown(Doubt::ServerError),
     }
@@ -91,6 +94,7 @@ pub(super) fn judge_whole(reply: &Reply, sent_bytes: usize) -> Verdict {
         // An id-less action on an index that requires routing.
         500 if error.says("id must not be null") => Verdict::Suspect,
         500.. if wrote_nothing(&error) => Verdict::NotWritten(Pressure::Unavailable),
+        500.. if error.is(&NO_PRIMARY) => Verdict::Unknown(Doubt::NoPrimary),
         500.. if error.is(&FAILOVERS) => Verdict::Unknown(Doubt::Failover),
         500.. if !is_from_cluster || reply.status != StatusCode::INTERNAL_SERVER_ERROR => {
             Verdict::Unknown(Doubt::StillRunning)
@@ -170,7 +174,9 @@ fn is_from_pipeline(item: &Item) -> bool {
 const PIPELINE_FAILURES: [&str; 3] =
     ["fail_processor_exception", "ingest_processor_exception", "script_exception"];
 
-const FAILOVERS: [&str; 9] = [
+const NO_PRIMARY: [&str; 1] = ["unavailable_shards_exception"];
+
+const FAILOVERS: [&str; 8] = [
     "connect_transport_exception",
     "illegal_index_shard_state_exception",
     "no_shard_available_action_exception",
@@ -179,7 +185,6 @@ const FAILOVERS: [&str; 9] = [
     "node_not_connected_exception",
     "retry_on_primary_exception",
     "shard_not_in_primary_mode_exception",
-    "unavailable_shards_exception",
 ];
 
 #[cfg(test)]
@@ -212,7 +217,12 @@ mod tests {
             (500, "fail_processor_exception", "no", Refused),
             (500, "i_o_exception", "fsync", Unknown(ServerError)),
             (500, "node_closed_exception", "", Unknown(Failover)),
-            (503, "unavailable_shards_exception", "primary shard is not active", Unknown(Failover)),
+            (
+                503,
+                "unavailable_shards_exception",
+                "primary shard is not active",
+                Unknown(NoPrimary),
+            ),
             (
                 503,
                 "unavailable_shards_exception",

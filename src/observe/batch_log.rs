@@ -6,7 +6,7 @@ use metrics::{Histogram, histogram};
 use tracing::{debug, warn};
 
 use super::Summarised;
-use crate::engine::{Batch, Delivery, Signal};
+use crate::engine::{Batch, Delivery, Payload, Signal};
 
 pub struct BatchLog {
     seconds: Histogram,
@@ -40,7 +40,10 @@ impl BatchLog {
             Delivery::Replied(reply) => {
                 let status = reply.status.as_u16();
                 debug!(requests, actions, status, ?took, "batch");
+                // A single-document call that went alone can end in any status.
+                let is_single = batch.payloads().any(Payload::is_lone_single);
                 if !matches!(status, 200 | 429)
+                    && (!is_single || status >= 500)
                     && let Some(batches) = self.failed_whole.note()
                 {
                     warn!(batches, latest_status = status, "batches failed whole");

@@ -4,6 +4,7 @@ mod admin;
 mod caller;
 mod changes;
 mod forward;
+mod gate;
 mod handshake;
 mod intake;
 mod listener;
@@ -28,6 +29,7 @@ pub use self::admin::Admin;
 use self::caller::Callers;
 use self::changes::NoticeChanges;
 use self::forward::Forward;
+use self::gate::Gate;
 pub use self::handshake::Handshakes;
 pub use self::listener::Listener;
 use self::sniffing::KeepSniffers;
@@ -44,6 +46,7 @@ pub struct Proxy {
     ingest: Arc<Ingest>,
     upstream: Arc<Upstream>,
     forward: Searches<NoticeChanges<ByQuery<KeepSniffers<Forward>>>>,
+    gate: Option<Gate>,
     rules: Arc<ArcSwap<Rules>>,
     pub splits: Arc<Splits>,
     request_seconds: Histogram,
@@ -80,6 +83,7 @@ impl Proxy {
                 .service(Forward::new(upstream.clone())),
             ingest,
             upstream,
+            gate: Gate::new(settings),
             rules,
             splits: Arc::default(),
             request_seconds: histogram!("bulkweir_request_duration_seconds"),
@@ -109,6 +113,10 @@ impl Service<Request<Incoming>> for Connection {
 
     fn call(&self, request: Request<Incoming>) -> Responding {
         let (mut head, body) = request.into_parts();
+        if let Some(refusal) = self.proxy.gate.as_ref().and_then(|it| it.refusal(&head.headers)) {
+            intake::discard(body);
+            return Box::pin(async { Ok(refusal) });
+        }
         let (proxy, single) = (self.proxy.clone(), Single::read(&head.method, &head.uri));
         let caller = self.callers.lock().of(&head, single.as_ref(), &proxy);
         if caller.is_writing {

@@ -24,8 +24,6 @@ pub(super) const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// has just closed has an unknown outcome.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 const KEEPALIVE: Duration = Duration::from_secs(30);
-/// A page that a crawler or its browser visits can lead it to the sidecar's port.
-const SIGNS_OF_A_PAGE: [&str; 3] = ["origin", "referer", "sec-fetch-site"];
 
 type Connector = BoxCloneSyncService<Uri, MaybeHttpsStream<TokioIo<TcpStream>>, BoxError>;
 type Client = hyper_util::client::legacy::Client<Connector, RequestBody>;
@@ -38,38 +36,25 @@ pub enum Sender {
 }
 
 pub(super) struct Access {
-    anonymous: Client,
-    /// Shows the proxy's certificate, which a cluster may take as a login.
-    certified: Option<Client>,
+    pub client: Client,
     pub authorization: Option<HeaderValue>,
     pub lends: bool,
 }
 
 impl Access {
     pub fn new(keys: &Keys, lends: bool) -> Self {
-        Self {
-            anonymous: client(keys.anonymous.clone()),
-            certified: keys.certified.clone().map(client),
-            authorization: keys.authorization.clone(),
-            lends,
-        }
+        let client = client(keys.towards_cluster.clone());
+        Self { client, authorization: keys.authorization.clone(), lends }
     }
 
-    /// Adds the proxy's credentials where they are due, and picks the connections to match.
-    pub fn prepare(&self, sender: Sender, headers: &mut HeaderMap) -> &Client {
-        let is_ours = sender == Sender::Proxy || (self.lends && may_borrow(headers));
-        if is_ours && let Some(authorization) = &self.authorization {
+    /// Adds the proxy's credentials where they are due.
+    pub fn sign(&self, sender: Sender, headers: &mut HeaderMap) {
+        if let Some(authorization) = &self.authorization
+            && (sender == Sender::Proxy || (self.lends && !headers.keys().any(is_credential)))
+        {
             headers.insert(AUTHORIZATION, authorization.clone());
         }
-        let certified = self.certified.as_ref();
-        certified
-            .filter(|_| is_ours || headers.contains_key(AUTHORIZATION))
-            .unwrap_or(&self.anonymous)
     }
-}
-
-fn may_borrow(headers: &HeaderMap) -> bool {
-    !headers.keys().any(|name| is_credential(name) || SIGNS_OF_A_PAGE.contains(&name.as_str()))
 }
 
 fn client(tls: ClientConfig) -> Client {

@@ -262,7 +262,11 @@ async fn request(
     *request.method_mut() = call.method;
     *request.headers_mut() = call.headers;
     body::ask_first(&mut request);
-    let response = access.load().prepare(call.sender, request.headers_mut()).request(request);
+    let response = {
+        let access = access.load();
+        access.sign(call.sender, request.headers_mut());
+        access.client.request(request)
+    };
     response.await.map_err(|error| match error.is_connect() {
         true => CallError::NeverSent(describe(node, &error)),
         false => CallError::MaybeSent(describe(node, &error)),

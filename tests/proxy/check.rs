@@ -35,6 +35,11 @@ async fn it_names_the_product_and_judges_each_index_without_writing() {
     ] {
         assert_says(&check(&node).args(["--index", name]).output().await, 0, &phrases);
     }
+    assert_says(
+        &check(&node).args(["--index", "logs-*"]).output().await,
+        1,
+        &["not the name of one"],
+    );
     assert!(node.bulks().is_empty());
 }
 
@@ -53,6 +58,9 @@ async fn it_tells_missing_privileges_from_wrong_credentials_and_shows_no_secret(
     assert!(!output.1.contains(&Role::Logstash.authorization()[6..]));
     let output = login("hunter2").output().await;
     assert_says(&output, 1, &["refuses the proxy's credentials"]);
+    assert!(!output.1.contains("hunter2"));
+    let output = check(&node).args(["--api-key-file", "id:hunter2"]).output().await;
+    assert_says(&output, 1, &["`api_key_file`", "No such file"]);
     assert!(!output.1.contains("hunter2"));
 }
 

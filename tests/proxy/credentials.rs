@@ -56,9 +56,13 @@ async fn they_are_lent_only_to_programs_that_send_none() {
     let rig = as_admin(&["--lend-credentials"]).await;
     for request in [documents("a", 1), Request::get("/t/_count")] {
         assert_eq!(rig.send(&request).await.status, 200);
+        for host in ["localhost:9201", "[::1]:9201"] {
+            assert_eq!(rig.send(&request.clone().header("Host", host)).await.status, 200);
+        }
         for (name, value) in [
             ("Authorization", "Basic d3Jvbmc6d3Jvbmc="),
             ("Cookie", "session=1"),
+            ("Host", "page.example:9201"),
             ("Origin", "https://page.example"),
             ("Referer", "https://page.example/"),
         ] {

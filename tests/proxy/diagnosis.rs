@@ -89,6 +89,8 @@ async fn polling(settings: Settings) -> Rig {
 async fn somebody_elses_deep_queue_is_slow() {
     let foreign_cost = std::time::Duration::from_millis(20);
     let rig = polling(Settings { foreign_queue: 500, foreign_cost, ..elasticsearch() }).await;
+    // The simulated node fills its queue when a write comes.
+    let _held = Pending::send(&documents("a", 1), rig.proxy.addr);
     until(&rig, "slow", true, "the write queue of").await;
 }
 

@@ -69,7 +69,7 @@ async fn bodies_are_streamed_both_ways() {
     let mut client = TcpStream::connect(proxy.addr).await.unwrap();
 
     // Each half is sent only when the one before it has arrived.
-    let head = "POST /_search HTTP/1.1\r\nHost: proxy\r\nContent-Length: 10\r\n\r\n";
+    let head = "POST /_mget HTTP/1.1\r\nHost: proxy\r\nContent-Length: 10\r\n\r\n";
     client.write_all(format!("{head}first").as_bytes()).await.unwrap();
     let (mut node, _) = timeout(PATIENCE, listener.accept()).await.unwrap().unwrap();
     read_until(&mut node, "first").await;

@@ -82,6 +82,36 @@ async fn an_error_that_a_bulk_words_differently_comes_from_the_original_call() {
 }
 
 #[tokio::test]
+async fn a_refused_call_is_not_made_again_after_a_later_write_to_its_document() {
+    let rig = Rig::with(ONE_SLOT).await;
+    let [first, second] = [1, 2].map(|n| call("PUT /t/_doc/1", json!({"n": n})));
+    let refusal = Fault::items([1], 403, "cluster_block_exception", "index write (api)");
+    let [_, replies @ ..] =
+        rig.together_under([refusal], [&documents("a", 1), &first, &second]).await;
+    assert_eq!((replies.map(|it| it.status), lone_calls(&rig)), ([403, 201], vec![]));
+    assert_eq!(rig.node.document("t", "1").unwrap().json()["n"], 2);
+}
+
+#[tokio::test]
+async fn wrong_credentials_are_tried_once() {
+    let rig = Rig::start().await;
+    rig.node.push_fault(Fault::error(401, "security_exception", "unable to authenticate"));
+    assert_eq!(rig.send(&call("PUT /t/_doc/1", json!({}))).await.status, 401);
+    assert_eq!((rig.batches().len(), lone_calls(&rig)), (1, vec![]));
+}
+
+#[tokio::test]
+async fn a_call_with_a_timeout_waits_only_once_for_a_primary() {
+    let rig = Rig::start().await;
+    let no_primary = ("unavailable_shards_exception", "primary shard is not active Timeout: [1s]");
+    rig.node.push_fault(Fault::items([0], 503, no_primary.0, no_primary.1));
+    assert_unknown(&rig.send(&call("PUT /t/_doc/1?timeout=1s", json!({}))).await.json());
+    rig.node.push_fault(Fault::error(503, no_primary.0, no_primary.1));
+    assert_eq!(rig.send(&pretty("PUT /t/_doc/1?timeout=1s")).await.status, 503);
+    assert_eq!((rig.batches().len(), lone_calls(&rig).len()), (1, 1));
+}
+
+#[tokio::test]
 async fn a_call_that_goes_alone_is_untouched_and_retried_when_rejected() {
     let rig = Rig::start().await;
     for request in [pretty("PUT /t/_doc/1"), call("POST /t/_update/1", json!({"doc": {"m": 2}}))] {
@@ -100,7 +130,7 @@ async fn after_a_lost_reply_a_lone_call_is_repeated_only_if_that_is_harmless() {
     let script = json!({"script": {"source": COUNTER_SCRIPT}});
     for (request, attempts) in [
         (pretty("PUT /t/_doc/1"), 2),
-        (call("POST /t/_update/1", json!({"doc": {"m": 2}})), 2),
+        (call("POST /t/_update/1", json!({"doc": {"m": 2}})), 1),
         (call("POST /t/_update/1", script), 1),
         (pretty("PUT /t/_create/2"), 1),
         (pretty("POST /t/_doc"), 1),

@@ -61,7 +61,7 @@ async fn the_proxys_certificate_is_shown_for_clients_without_credentials_only_if
     let (authority, node) = (Authority::new(), Node::start(elasticsearch()).unwrap());
     let url = authority.sign("127.0.0.1").front(node.address(), Some(&authority)).await;
     let own = authority.sign("bulkweir");
-    for (lends, status) in [(false, 502), (true, 200)] {
+    for (lends, status) in [(false, 401), (true, 200)] {
         let toml = format!(
             "{}ca_file = {:?}\nlend_credentials = {lends}",
             own.settings("upstream"),

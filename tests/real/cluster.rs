@@ -117,6 +117,7 @@ pub enum Port {
     Chaos = 5,
     ShortQueue = 6,
     Polling = 7,
+    Dashboard = 8,
 }
 
 /// An OpenSearch node for one test that needs special settings or kills it. Removed on drop.

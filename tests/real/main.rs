@@ -6,6 +6,7 @@ mod support;
 mod chaos;
 mod clients;
 mod cluster;
+mod dashboard;
 mod differential;
 mod guards;
 mod pressure;

@@ -52,6 +52,7 @@ impl<'a> Attempt<'a> {
             Verdict::Unknown(Doubt::ServerError) => {
                 self.company > 1 || self.progress.server_errors + 1 < MAX_SERVER_ERRORS
             }
+            Verdict::Unknown(Doubt::NoPrimary) => !self.payload().route.endpoint.has_timeout,
             Verdict::NotWritten(_) | Verdict::Unknown(_) | Verdict::IdRefused => true,
         }
     }

@@ -17,6 +17,8 @@ pub(super) struct Sent<'a> {
     pub verdict: Verdict,
     pub item: Option<&'a Item<'a>>,
     pub fate: Fate,
+    /// A later action on its document has, or may have, taken effect.
+    pub is_overtaken: bool,
 }
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -38,6 +40,7 @@ impl<'a> Sent<'a> {
                 verdict,
                 item: None,
                 fate: Fate::End,
+                is_overtaken: false,
             })
         };
         excerpts.iter().enumerate().flat_map(of_excerpt).collect()
@@ -65,6 +68,12 @@ impl<'a> Sent<'a> {
         Document::of(&self.payload.body[self.action().span()])
     }
 
+    /// A refused single-document call is made again for the sake of its error.
+    fn may_go_again(&self) -> bool {
+        self.fate == Fate::Retry
+            || (self.verdict != Verdict::Stored && self.payload.original.is_some())
+    }
+
     fn replaced_its_document(&self) -> bool {
         self.verdict == Verdict::Stored
             && self.action().effect == Effect::Replaces
@@ -84,7 +93,7 @@ pub(super) fn make_safe(sent: &mut [Sent]) {
         forbid_unsafe_repeats(sent);
     }
     // Without items every action has the same verdict, so none can have overtaken another.
-    if sent.iter().any(|it| it.fate == Fate::Retry && it.item.is_some()) {
+    if sent.iter().any(|it| it.item.is_some() && it.may_go_again()) {
         forbid_overtaken(sent);
         retry_dependants(sent);
     }
@@ -119,11 +128,15 @@ fn forbid_overtaken(sent: &mut [Sent]) {
     let mut overtaken: HashMap<u64, Option<usize>> = HashMap::default();
     for at in (0..sent.len()).rev() {
         let it = &sent[at];
-        if it.fate == Fate::Retry {
+        if it.may_go_again() {
             let mut later = it.keys().filter_map(|key| overtaken.get(&key).copied()).peekable();
             if later.peek().is_some() {
                 let is_superseded = later.flatten().any(|later| it.is_superseded_by(&sent[later]));
-                sent[at].fate = if is_superseded { Fate::Superseded } else { Fate::End };
+                let it = &mut sent[at];
+                it.is_overtaken = true;
+                if it.fate == Fate::Retry {
+                    it.fate = if is_superseded { Fate::Superseded } else { Fate::End };
+                }
             }
         }
         let it = &sent[at];

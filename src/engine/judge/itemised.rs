@@ -112,6 +112,7 @@ fn rule(attempt: &mut Attempt, it: &Sent, item: &Item) {
     let failure = || Failure::relayed(item.status, item.error.map_or("{}", |error| error.get()));
     let standing = &mut attempt.progress.standings[position];
     standing.maybe_written |= matches!(it.verdict, Verdict::Unknown(_));
+    standing.is_overtaken = it.is_overtaken;
     match (it.fate, it.verdict) {
         (Fate::Retry, verdict) => attempt.retry(position, verdict, failure),
         (_, Verdict::Stored) => attempt.progress.end(position, Ending::Stored, success(it, item)),

@@ -12,7 +12,6 @@ use crate::engine::answer::Outcome;
 use crate::engine::batch::Batch;
 use crate::engine::failure::Failure;
 use crate::engine::limiter::Signal;
-use crate::engine::payload::Payload;
 use crate::engine::progress::Ending;
 use crate::engine::verdict::{Doubt, Pressure, Verdict, judge_single, judge_whole};
 
@@ -39,7 +38,7 @@ impl Trip {
             Delivery::Replied(mut reply) => {
                 let payload = &batch.excerpts[0].payload;
                 let verdict = match reply.status {
-                    _ if is_single(payload) => {
+                    _ if payload.is_lone_single() => {
                         judge_single(&reply, payload.route.endpoint.has_timeout)
                     }
                     StatusCode::OK => Verdict::Stored,
@@ -53,11 +52,6 @@ impl Trip {
             }
         }
     }
-}
-
-/// Whether it is a single-document call that went as it came.
-fn is_single(payload: &Payload) -> bool {
-    payload.is_opaque() && !payload.actions.list.is_empty()
 }
 
 fn failure_of(reply: &Reply) -> Failure {
@@ -78,7 +72,9 @@ pub(super) fn judge(batch: Batch, delivery: Delivery) -> Report {
     let trip = Trip::new(&batch, delivery, sent_bytes);
     // A document that is refused has been served, as it would have been in a bulk.
     let is_served = trip.verdict == Verdict::Stored
-        || (trip.verdict == Verdict::Refused && is_single(&batch.excerpts[0].payload));
+        || (trip.verdict == Verdict::Refused
+            && batch.excerpts[0].payload.is_lone_single()
+            && !trip.reply.as_deref().is_some_and(Reply::refuses_credentials));
     let signal = if is_served { Signal::Served } else { Signal::of(trip.verdict, sent_bytes) };
     let mut report = Report::new(&batch, signal);
     report.served = f64::from(u8::from(is_served));
@@ -97,7 +93,7 @@ pub(super) fn judge(batch: Batch, delivery: Delivery) -> Report {
     let mut sent = sent.into_iter().peekable();
     for (part, mut attempt) in attempts.drain(..).enumerate() {
         let own: Vec<_> = std::iter::from_fn(|| sent.next_if(|it| it.part == part)).collect();
-        let outcome = if is_single(attempt.payload()) {
+        let outcome = if attempt.payload().is_lone_single() {
             rule_single(&mut attempt, &trip, &own[0])
         } else if attempt.payload().is_opaque() {
             rule_opaque(&mut attempt, &trip)

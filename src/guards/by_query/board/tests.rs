@@ -81,7 +81,9 @@ fn a_blocking_call_is_found_in_the_list_and_keeps_its_place_after_its_client_has
     let first = rig.enter("/pages-1/_update_by_query");
     assert_eq!(rig.round(Some(&[])), "start 1 at 50");
     rig.board.leave(rig.now, first, None);
-    [(); 2].map(|()| rig.enter("/*/_update_by_query?requests_per_second=5"));
+    for _ in 0..2 {
+        rig.enter("/*/_update_by_query?requests_per_second=5");
+    }
     assert_eq!(rig.round(Some(&[("a", Some(50.0))])), "start 2 at 5, a to 45");
 }
 

@@ -1,0 +1,63 @@
+//! Keeps the proxy's own credentials from callers that they are not meant for.
+
+use std::net::IpAddr;
+
+use http::header::{AUTHORIZATION, HOST, WWW_AUTHENTICATE};
+use http::uri::Authority;
+use http::{HeaderMap, HeaderValue, Response, StatusCode};
+
+use crate::bulk::is_credential;
+use crate::config::Settings;
+use crate::message::{Body, own_failure};
+
+/// A page that a crawler or its browser visits can lead it to the sidecar's port.
+const SIGNS_OF_A_PAGE: [&str; 3] = ["origin", "referer", "sec-fetch-site"];
+
+pub(super) struct Gate {
+    lends: bool,
+    /// A page can point its own name at loopback, but cannot get a TLS listener to prove that name.
+    checks_host: bool,
+    advertise: Option<Authority>,
+}
+
+impl Gate {
+    /// `None` if no call can act in the proxy's name. A cluster may take a certificate as a login.
+    pub fn new(settings: &Settings) -> Option<Self> {
+        let lends = settings.lends_credentials;
+        (lends || settings.keys.towards_cluster.is_some()).then(|| Self {
+            lends,
+            checks_host: settings.keys.listener.is_none(),
+            advertise: settings.advertise.clone(),
+        })
+    }
+
+    pub fn refusal(&self, headers: &HeaderMap) -> Option<Response<Body>> {
+        let reason = if headers.contains_key(AUTHORIZATION) {
+            return None;
+        } else if SIGNS_OF_A_PAGE.iter().any(|name| headers.contains_key(*name)) {
+            "the call has no Authorization header, and seems to come from a web page"
+        } else if self.checks_host && !self.is_own_host(headers) {
+            "the call has no Authorization header, and its Host is not an IP address, localhost \
+             or bulkweir's `advertise`"
+        } else if !self.lends && !headers.keys().any(is_credential) {
+            "the call has no credentials, and bulkweir's certificate is lent only with \
+             `lend_credentials`"
+        } else {
+            return None;
+        };
+        let mut response = own_failure(StatusCode::UNAUTHORIZED, "security_exception", reason);
+        // Some clients send their password only when asked.
+        let challenge = HeaderValue::from_static("Basic realm=\"bulkweir\"");
+        response.headers_mut().insert(WWW_AUTHENTICATE, challenge);
+        Some(response)
+    }
+
+    fn is_own_host(&self, headers: &HeaderMap) -> bool {
+        let Some(called) = headers.get(HOST) else { return true };
+        Authority::try_from(called.as_bytes()).is_ok_and(|called| {
+            let mut names = self.advertise.iter().map(Authority::host).chain(["localhost"]);
+            names.any(|name| name.eq_ignore_ascii_case(called.host()))
+                || called.host().trim_matches(['[', ']']).parse::<IpAddr>().is_ok()
+        })
+    }
+}

@@ -19,8 +19,6 @@ use crate::config::Rules;
 use crate::engine::Client;
 use crate::message::{Body, own_failure};
 
-/// A longer body is streamed on unread.
-const SMALL_BODY_BYTES: usize = 64 * 1024;
 const BODY_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Who makes a forwarded call. The router puts it into the call's extensions.
@@ -38,14 +36,15 @@ impl Origin {
     }
 }
 
-/// The whole body, inflated, if it is small. `body` can still be sent on.
+/// The whole body, inflated, if it has up to `limit` bytes. `body` can still be sent on.
 async fn read_small(
     headers: &HeaderMap,
     body: &mut Body,
+    limit: usize,
 ) -> Result<Option<Bytes>, Box<Response<Body>>> {
-    let cause = match tokio::time::timeout(BODY_TIMEOUT, body.gather(SMALL_BODY_BYTES)).await {
+    let cause = match tokio::time::timeout(BODY_TIMEOUT, body.gather(limit)).await {
         Ok(Ok(start)) => {
-            let (plain, is_all) = inflate_start(Encoding::of(headers), &start, SMALL_BODY_BYTES);
+            let (plain, is_all) = inflate_start(Encoding::of(headers), &start, limit);
             return Ok((body.is_whole() && is_all).then_some(plain));
         }
         Ok(Err(error)) => error.to_string(),

@@ -149,6 +149,7 @@ impl Ingest {
     pub fn note_change(&self, change: &Change) {
         let (mut writes, now) = (self.recent_writes.lock(), Instant::now());
         match change.names() {
+            _ if change.redefines => writes.note_redefinition(now),
             Some(names) => names.for_each(|name| writes.note(now, &name)),
             None => writes.note_anywhere(now),
         }

@@ -39,6 +39,7 @@ pub struct Signs<'a> {
     pub capped_writes: usize,
     pub waiting_for_memory: usize,
     pub waiting_tasks: usize,
+    pub running_tasks: usize,
 }
 
 #[derive(Debug, Serialize)]
@@ -64,6 +65,11 @@ impl Signs<'_> {
         let who = top.map_or("no client is active".into(), |(name, rates)| {
             format!("the top client is \"{name}\", with {}", describe(&rates))
         });
+        let tasks = match self.running_tasks {
+            0 => String::new(),
+            1 => ", and 1 by-query task is running".into(),
+            count => format!(", and {count} by-query tasks are running"),
+        };
         let slow_down = match state {
             State::Healthy | State::Blocked => false,
             State::Held => self.waiting_for_memory > 0,
@@ -71,7 +77,7 @@ impl Signs<'_> {
         };
         Diagnosis {
             state,
-            text: format!("{finding}; {who}."),
+            text: format!("{finding}; {who}{tasks}."),
             top_client: top.map(|it| it.0.into()),
             slow_down,
         }

@@ -7,7 +7,6 @@ use std::task::{Context, Poll};
 use http::{Request, Response};
 use tower::Service;
 
-use crate::guards::Leases;
 use crate::ingest::Ingest;
 use crate::message::{Body, Responding};
 use crate::targets::Change;
@@ -16,7 +15,6 @@ use crate::targets::Change;
 pub(super) struct NoticeChanges<S> {
     pub inner: S,
     pub ingest: Arc<Ingest>,
-    pub leases: Arc<Leases>,
 }
 
 impl<S, In> Service<Request<In>> for NoticeChanges<S>
@@ -35,17 +33,13 @@ where
         let Some(change) = Change::of(request.method(), request.uri().path()) else {
             return self.inner.call(request);
         };
-        let (response, ingest, leases) =
-            (self.inner.call(request), self.ingest.clone(), self.leases.clone());
+        let (response, ingest) = (self.inner.call(request), self.ingest.clone());
         Box::pin(async move {
             let response = response.await?;
             // Before the client hears of it, so that its next write is judged by the new facts.
             // A refused call counts for nothing, or anyone could empty the caches.
             if response.status().is_success() {
                 ingest.note_change(&change);
-                if change.redefines {
-                    leases.forget_scopes();
-                }
             }
             Ok(response)
         })

@@ -12,7 +12,7 @@ use crate::bulk::{is_signed, remove_hop_by_hop};
 use crate::engine::UNKNOWN_OUTCOME;
 use crate::message::{Body, Responding, own_failure};
 use crate::observe::Summarised;
-use crate::upstream::{Call, CallError, Sender, Upstream};
+use crate::upstream::{Call, CallError, Upstream};
 
 #[derive(Clone)]
 pub(super) struct Forward(Arc<Shared>);
@@ -64,7 +64,7 @@ impl Shared {
             path_and_query: head.uri.path_and_query().map_or("/", |both| both.as_str()),
             headers: head.headers,
             body: body.into(),
-            sender: Sender::Client,
+            ..Call::default()
         };
         let (mut head, body) = self.upstream.stream(call).await?.into_parts();
         remove_hop_by_hop(&mut head.headers);

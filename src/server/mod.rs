@@ -69,11 +69,7 @@ impl Proxy {
                     leases: leases.clone(),
                     upstream: upstream.clone(),
                 })
-                .layer_fn(|inner| NoticeChanges {
-                    inner,
-                    ingest: ingest.clone(),
-                    leases: leases.clone(),
-                })
+                .layer_fn(|inner| NoticeChanges { inner, ingest: ingest.clone() })
                 .layer_fn(|inner| ByQuery { inner, tasks: tasks.clone() })
                 .layer_fn(|inner| KeepSniffers {
                     inner,

@@ -34,7 +34,10 @@ impl Change {
                 (None, true, false)
             }
             ("_refresh" | "_reindex", None) => (None, false, false),
-            (names, Some("_refresh" | "_update_by_query")) => (Some(names), false, false),
+            ("_snapshot", _) if path.ends_with("/_restore") => (None, true, false),
+            (names, Some("_refresh" | "_update_by_query" | "_close" | "_open")) => {
+                (Some(names), false, false)
+            }
             // A bulk with a type in its path, as on Elasticsearch 7.
             _ if path.ends_with("/_bulk") => (None, false, false),
             (names, Some("_delete_by_query")) => (Some(names), false, true),

@@ -17,6 +17,8 @@ pub struct RecentWrites {
     by_name: LruCache<Box<str>, Instant>,
     /// The last that may have been to any index.
     anywhere: Option<Instant>,
+    /// The last to a name not seen before, which a template may have put behind any alias.
+    new_name: Option<Instant>,
 }
 
 /// The indices that a search reads, by all of their names.
@@ -26,11 +28,12 @@ pub struct Scope {
     names: Option<Vec<WildMatchPattern<'*', '\0'>>>,
     /// How long a write may take to become searchable.
     delay: Duration,
+    pub asked: Instant,
 }
 
 impl Default for RecentWrites {
     fn default() -> Self {
-        Self { by_name: LruCache::new(MAX_NAMES), anywhere: None }
+        Self { by_name: LruCache::new(MAX_NAMES), anywhere: None, new_name: None }
     }
 }
 
@@ -40,8 +43,9 @@ impl RecentWrites {
             self.note_anywhere(now);
         } else if let Some(last) = self.by_name.get_mut(name) {
             *last = now;
-        } else if let Some((_, forgotten)) = self.by_name.push(name.into(), now) {
-            self.anywhere = self.anywhere.max(Some(forgotten));
+        } else {
+            let forgotten = self.by_name.push(name.into(), now).map(|(_, written)| written);
+            (self.anywhere, self.new_name) = (self.anywhere.max(forgotten), Some(now));
         }
     }
 
@@ -49,17 +53,29 @@ impl RecentWrites {
         self.anywhere = Some(now);
     }
 
+    /// Any name may lead somewhere else now.
+    pub fn note_redefinition(&mut self, now: Instant) {
+        self.by_name.clear();
+        (self.anywhere, self.new_name) = (Some(now), Some(now));
+    }
+
+    pub fn may_have_outgrown(&self, scope: &Scope) -> bool {
+        self.new_name.is_some_and(|written| written >= scope.asked)
+    }
+
     /// Whether a search that began at `asked` has seen every write so far.
     pub fn are_all_seen(&self, scope: &Scope, asked: Instant) -> bool {
         let may_be_unseen = |written: Instant| written + scope.delay >= asked;
         let mut recent = self.by_name.iter().take_while(|(_, written)| may_be_unseen(**written));
-        !self.anywhere.is_some_and(may_be_unseen) && !recent.any(|(name, _)| scope.has(name))
+        !self.may_have_outgrown(scope)
+            && !self.anywhere.is_some_and(may_be_unseen)
+            && !recent.any(|(name, _)| scope.has(name))
     }
 }
 
 impl Scope {
     /// `state` is the cluster state's part about `searched`, if it could be read.
-    pub fn read(searched: &str, state: Option<&Value>) -> Self {
+    pub fn read(asked: Instant, searched: &str, state: Option<&Value>) -> Self {
         let indices = state.and_then(|state| state["metadata"]["indices"].as_object());
         let mut names: Vec<_> = searched.split(',').collect();
         let mut refresh = DEFAULT_REFRESH;
@@ -76,6 +92,7 @@ impl Scope {
         Self {
             names: is_known.then(|| names.into_iter().map(WildMatchPattern::new).collect()),
             delay: refresh + REFRESH_SLACK,
+            asked,
         }
     }
 
@@ -100,7 +117,9 @@ mod tests {
         let index =
             json!({"aliases": ["jobs"], "settings": {"index": {"refresh_interval": "30s"}}});
         let state = json!({"metadata": {"indices": {"q-1": index, ".ds-events-000001": {}}}});
-        let (scope, start) = (Scope::read("q-*,recent", Some(&state)), Instant::now());
+        let start = Instant::now();
+        let read = start + Duration::from_secs(1);
+        let scope = Scope::read(read, "q-*,recent", Some(&state));
         for (name, is_its) in [
             ("q-1", true),
             ("q-2", true),
@@ -117,7 +136,9 @@ mod tests {
                 "{name}"
             );
             assert!(writes.are_all_seen(&scope, start + Duration::from_secs(33)));
-            assert!(!writes.are_all_seen(&Scope::read("q-*", None), start));
+            assert!(!writes.are_all_seen(&Scope::read(read, "q-*", None), start));
+            writes.note(read, "new");
+            assert!(!writes.are_all_seen(&scope, start + Duration::from_secs(60)));
         }
     }
 }

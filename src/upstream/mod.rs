@@ -63,6 +63,8 @@ pub struct Call<'a> {
     pub headers: HeaderMap,
     pub body: RequestBody,
     pub sender: Sender,
+    /// It may wait for any node of the cluster, so its timeout says nothing about the one asked.
+    pub waits_for_peers: bool,
 }
 
 impl Call<'_> {
@@ -152,13 +154,8 @@ impl Upstream {
         // Elasticsearch hangs up on a body that is too large, and its 413 is then often lost.
         let (body, _asking) = RequestBody::batch(body, bytes > self.proven_bytes.load(Relaxed));
         let path_and_query = &route.endpoint.path_and_query;
-        let call = Call {
-            method: route.method.clone(),
-            path_and_query,
-            headers,
-            body,
-            sender: Sender::Client,
-        };
+        let call =
+            Call { method: route.method.clone(), path_and_query, headers, body, ..Call::default() };
         let patience = match route.endpoint.waits_for_refresh {
             true => self.attempt_timeout.max(REFRESH_TIMEOUT),
             false => self.attempt_timeout,
@@ -206,6 +203,7 @@ impl Upstream {
     ) -> Result<(Lease, Response<Incoming>), CallError> {
         let lease = self.nodes.lease();
         let node = &lease.0;
+        let waits_for_peers = call.waits_for_peers;
         let response = request(&self.access, node, call);
         let result = match deadline {
             Some(deadline) => timeout_at(deadline, response)
@@ -216,6 +214,7 @@ impl Upstream {
         match &result {
             // A forwarded call can also break because its client did.
             Err(CallError::MaybeSent(_)) if deadline.is_none() => {}
+            Err(CallError::TimedOut(_)) if waits_for_peers => {}
             Err(error) => self.eject(node, error),
             Ok(response) if is_gateway_failure(response) => self.eject(node, &response.status()),
             Ok(_) => self.failures_in_a_row.store(0, Relaxed),

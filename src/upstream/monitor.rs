@@ -11,10 +11,12 @@ use super::lookup::encode;
 use super::{Miss, Upstream};
 use crate::targets::Exposure;
 
-pub const QUEUES: &str = "/_nodes/stats/thread_pool?filter_path=nodes.*.name,\
+pub const QUEUES: &str = "/_nodes/stats/thread_pool?timeout=5s&filter_path=nodes.*.name,\
     nodes.*.thread_pool.write,nodes.*.thread_pool.search";
 pub const WRITES: &str = "/_stats/indexing?filter_path=_all.primaries.indexing";
-pub const TASKS: &str = "/_tasks?actions=*byquery,*reindex&detailed&group_by=none";
+pub const TASKS: &str = "/_tasks?actions=*byquery,*reindex&detailed&group_by=none&timeout=5s";
+/// The counts that add up to the documents which a by-query task has handled.
+pub const HANDLED: [&str; 5] = ["created", "updated", "deleted", "noops", "version_conflicts"];
 
 #[derive(Clone, Debug, Serialize)]
 pub struct NodeLoad {
@@ -50,7 +52,8 @@ pub struct Listed {
     pub indices: Box<str>,
     /// Documents per second. `None` if it is not throttled.
     pub rate: Option<f64>,
-    pub is_sliced: bool,
+    /// How many are at work, if it has slices.
+    pub slices: Option<usize>,
     pub done: u64,
     pub total: u64,
     pub age: Duration,
@@ -165,8 +168,9 @@ fn read_task(task: &Value, slices: &[&Value], id: String) -> Option<Listed> {
         kind,
         indices: indices.replace(", ", ",").into(),
         rate: working.iter().map(rate).sum(),
-        is_sliced: task["status"].get("slices").is_some() || !slices.is_empty(),
-        done: sum(&["created", "updated", "deleted", "noops", "version_conflicts"]),
+        slices: (task["status"].get("slices").is_some() || !slices.is_empty())
+            .then_some(slices.len()),
+        done: sum(&HANDLED),
         total: sum(&["total"]),
         age: Duration::from_nanos(task["running_time_in_nanos"].as_u64().unwrap_or(0)),
     })

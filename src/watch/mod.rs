@@ -84,6 +84,7 @@ impl Watch {
             capped_writes,
             waiting_for_memory: memory.waiters,
             waiting_tasks: tasks.waiting,
+            running_tasks: tasks.running.len(),
         };
         let status = Status {
             diagnosis: signs.diagnose(),

@@ -19,6 +19,8 @@ const LEAST_PAUSE: Duration = Duration::from_millis(50);
 /// A place that is free and unnoticed lowers the rate.
 const WHILE_CALLS_WAIT: Duration = Duration::from_millis(150);
 const WHILE_TASKS_RUN: Duration = Duration::from_secs(1);
+/// Each keeps its body.
+const MAX_WAITING: usize = 256;
 const MAX_CREDENTIALS_TRIED: usize = 3;
 
 /// Gives the rate at which the task may start.
@@ -42,16 +44,18 @@ pub(super) struct Place {
 }
 
 impl Place {
-    pub fn end(self) {
-        self.tasks.board.lock().remove(self.serial);
+    /// Returns how many of its task's documents have been counted.
+    pub fn end(self) -> u64 {
+        self.tasks.board.lock().remove(self.serial)
     }
 }
 
 impl Drop for Place {
     fn drop(&mut self) {
         let mut board = self.tasks.board.lock();
+        let is_first_to_follow = self.task_id.is_some() && !board.has_detached();
         board.leave(Instant::now(), self.serial, self.task_id.take());
-        if board.has_guarded(&self.tasks.rules.load()) {
+        if is_first_to_follow || board.has_guarded(&self.tasks.rules.load()) {
             self.tasks.changed.notify_one();
         }
     }
@@ -80,16 +84,26 @@ impl Tasks {
         self.board.lock().status(Instant::now(), &self.rules.load())
     }
 
-    /// For a call under a rule. It may go ahead once the receiver has its rate.
-    pub(super) fn queue(
+    /// For a call under a rule. With the rate at which it may start, or `None` if no place came free.
+    pub(super) async fn wait_for_place(
         self: &Arc<Self>,
         call: Call,
         owner: Owner,
-    ) -> (Place, oneshot::Receiver<Option<f64>>) {
+        hold: Duration,
+    ) -> Option<(Place, Option<f64>)> {
         let (waiter, turn) = oneshot::channel();
-        let serial = self.board.lock().enter(Instant::now(), call, owner, Some(waiter));
+        let serial = {
+            let mut board = self.board.lock();
+            (board.waiting() < MAX_WAITING)
+                .then(|| board.enter(Instant::now(), call, owner, Some(waiter)))?
+        };
+        let place = Place { tasks: self.clone(), serial, task_id: None };
         self.changed.notify_one();
-        (Place { tasks: self.clone(), serial, task_id: None }, turn)
+        let Ok(Ok(rate)) = timeout(hold, turn).await else {
+            place.end();
+            return None;
+        };
+        Some((place, rate))
     }
 
     /// For any other call, so that its task is shown with its client. `None` if it cannot be.
@@ -121,6 +135,8 @@ impl Tasks {
             _ if board.waiting() > 0 && !is_forbidden => WHILE_CALLS_WAIT,
             _ if board.waiting() > 0 || board.has_guarded(&self.rules.load()) => WHILE_TASKS_RUN,
             Some(_) if is_forbidden => RETRY_FORBIDDEN,
+            // What a detached task does between the last list and its end is never counted.
+            Some(_) if board.has_detached() => WHILE_TASKS_RUN,
             interval => interval.unwrap_or(Duration::MAX),
         }
     }

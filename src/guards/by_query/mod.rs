@@ -8,10 +8,12 @@ mod follow;
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
 
+use bytes::Bytes;
 use http::{Request, Response, StatusCode};
 use serde_json::Value;
-use tokio::time::timeout;
+use tokio::time::sleep;
 use tower::Service;
 
 use self::board::Owner;
@@ -20,9 +22,15 @@ use self::follow::Place;
 pub use self::follow::Tasks;
 use super::{Origin, read_small};
 use crate::accounts::Count;
+use crate::bulk::{Encoding, inflate_start, members};
 use crate::engine::UNKNOWN_OUTCOME;
 use crate::message::{Body, Responding, own_failure};
+use crate::upstream::monitor::HANDLED;
 
+/// A longer body is streamed on unread.
+const BODY_BYTES: usize = 64 * 1024;
+/// The counts come before the lists of slices and failures.
+const REPLY_HEAD_BYTES: usize = 1024;
 const NO_PLACE: &str = "not started: no place came free under bulkweir's `by_query_tasks` for this \
     index within this client's hold";
 
@@ -67,7 +75,7 @@ where
         request: Request<Body>,
     ) -> Response<Body> {
         let (mut head, mut body) = request.into_parts();
-        let plain = match read_small(&head.headers, &mut body).await {
+        let plain = match read_small(&head.headers, &mut body, BODY_BYTES).await {
             Ok(plain) => plain,
             Err(failure) => return *failure,
         };
@@ -76,10 +84,10 @@ where
         account.add(Count::ByQueryCalls, 1);
         let credentials = origin.rules.harmless.credential_headers(&head.headers).into();
         let owner = Owner { account: account.clone(), credentials };
-        let place = if origin.rules.by_query(&call.indices).is_some() {
-            let (place, turn) = self.tasks.queue(call.clone(), owner);
-            let Ok(Ok(rate)) = timeout(origin.client.profile.hold, turn).await else {
-                place.end();
+        let (place, rate) = if origin.rules.by_query(&call.indices).is_some() {
+            let hold = origin.client.profile.hold;
+            let Some((place, rate)) = self.tasks.wait_for_place(call.clone(), owner, hold).await
+            else {
                 account.add(Count::ByQueryRefused, 1);
                 return own_failure(
                     StatusCode::TOO_MANY_REQUESTS,
@@ -87,38 +95,49 @@ where
                     NO_PLACE,
                 );
             };
-            if let Some(rate) = rate {
-                call.throttle(rate, &mut head, &mut body, plain.as_deref());
-            }
-            Some(place)
+            (Some(place), rate)
         } else {
-            self.tasks.note(call.clone(), owner)
+            (self.tasks.note(call.clone(), owner), None)
         };
-        let Ok(mut reply) = self.inner.call(Request::from_parts(head, body)).await;
-        if let Some(place) = place {
-            conclude(place, &call, &mut reply).await;
+        if let Some(rate) = rate {
+            call.throttle(rate, &mut head, &mut body, plain.as_deref());
         }
+        drop(plain);
+        let began = Instant::now();
+        let Ok(mut reply) = self.inner.call(Request::from_parts(head, body)).await;
+        // A gateway gave up, or the connection broke. The task may be running.
+        if matches!(reply.status().as_u16(), 502..=504) {
+            return reply;
+        }
+        let Some(start) = read_start(&mut reply).await else {
+            let reason = "the task may have started: the cluster's reply broke off";
+            return own_failure(StatusCode::BAD_GATEWAY, UNKNOWN_OUTCOME, reason);
+        };
+        let values = |names: &'static [&str]| {
+            let named =
+                members(&start).filter(|(key, ..)| names.iter().any(|it| it.as_bytes() == *key));
+            named.filter_map(|(_, value, _)| serde_json::from_slice::<Value>(value).ok())
+        };
+        if call.is_detached && reply.status() == StatusCode::OK {
+            if let Some(mut place) = place {
+                place.task_id = values(&["task"]).find_map(|id| id.as_str().map(Into::into));
+            }
+            return reply;
+        }
+        let done: u64 = values(&HANDLED).filter_map(|count| count.as_u64()).sum();
+        if let Some(rate) = rate {
+            // The cluster does not pause after a batch that reaches `max_docs`.
+            let owed = done as f64 / rate - began.elapsed().as_secs_f64();
+            sleep(Duration::from_secs_f64(owed.clamp(0.0, 1.0))).await;
+        }
+        let counted = place.map_or(0, Place::end);
+        account.add(Count::ByQueryDocuments, done.saturating_sub(counted) as usize);
         reply
     }
 }
 
-async fn conclude(mut place: Place, call: &Call, reply: &mut Response<Body>) {
-    match reply.status().as_u16() {
-        // A gateway gave up, or the connection broke. The task may be running.
-        502..=504 => {}
-        200 if call.is_detached => {
-            let headers = reply.headers().clone();
-            match read_small(&headers, reply.body_mut()).await {
-                Ok(plain) => {
-                    let json: Option<Value> = plain.and_then(|it| serde_json::from_slice(&it).ok());
-                    place.task_id = json.and_then(|json| json["task"].as_str().map(Into::into));
-                }
-                Err(_) => {
-                    let reason = "the task may have started: the cluster's reply broke off";
-                    *reply = own_failure(StatusCode::BAD_GATEWAY, UNKNOWN_OUTCOME, reason);
-                }
-            }
-        }
-        _ => place.end(),
-    }
+/// The reply's start, inflated.
+async fn read_start(reply: &mut Response<Body>) -> Option<Bytes> {
+    let start = reply.body_mut().gather(REPLY_HEAD_BYTES).await.ok()?;
+    Some(inflate_start(Encoding::of(reply.headers()), &start, REPLY_HEAD_BYTES).0)
 }

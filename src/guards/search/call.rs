@@ -66,6 +66,8 @@ pub(super) fn widen_filter(head: &mut Parts) -> Option<Filter> {
     };
     let can_be_undone = [ACCEPT, CONTENT_TYPE].into_iter().all(is_json)
         && ["format", "pretty"].iter().all(|name| parameter(&head.uri, name).is_none())
+        // Some servers take it to separate parameters.
+        && !head.uri.query()?.contains(';')
         && !is_signed(&head.headers);
     if !can_be_undone || !shows_partial_results(&Filter::parse(&wider).ok()??) {
         return None;

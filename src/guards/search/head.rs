@@ -43,8 +43,8 @@ impl Head {
                 }
                 b"hits" => head.found = head.found.max(found_in(value)),
                 b"count" if value == b"0" => {}
-                b"took" | b"terminated_early" | b"num_reduce_phases" | b"_scroll_id"
-                | b"pit_id" => {}
+                b"terminated_early" if value == b"false" => {}
+                b"took" | b"num_reduce_phases" | b"_scroll_id" | b"pit_id" => {}
                 _ => head.found = Found::Something,
             }
         }
@@ -147,6 +147,7 @@ mod tests {
             &[WHOLE, r#""hits":{"hits":[{"_id":"1"}]}"#],
             &[WHOLE, r#""hits":{"total":{"value":3}}"#],
             &[r#""count":1"#, WHOLE],
+            &[WHOLE, r#""terminated_early":true,"hits":{"hits":[]}"#],
         ] {
             assert!(!head(members).is_empty(true), "{members:?}");
         }

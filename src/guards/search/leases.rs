@@ -27,7 +27,7 @@ const LEASE: HeaderName = HeaderName::from_static("x-bulkweir-lease");
 pub struct Leases {
     table: Mutex<LruCache<Digest, Lease>>,
     /// By credentials and the names that are searched.
-    scopes: Mutex<LruCache<Digest, (Instant, Arc<Scope>)>>,
+    scopes: Mutex<LruCache<Digest, Arc<Scope>>>,
     writes: Arc<Mutex<RecentWrites>>,
     upstream: Arc<Upstream>,
 }
@@ -122,19 +122,18 @@ impl Leases {
     async fn scope(&self, Request { indices, credentials, .. }: &Request<'_>) -> Arc<Scope> {
         let key = Digest::of([&credentials.0.to_bytes()[..], indices.as_bytes()]);
         let known = self.scopes.lock().get(&key).cloned();
-        if let Some((_, scope)) = known.filter(|(read, _)| read.elapsed() < SCOPE_LIFETIME) {
+        let now = Instant::now();
+        if let Some(scope) = known
+            && now < scope.asked + SCOPE_LIFETIME
+            && !self.writes.lock().may_have_outgrown(&scope)
+        {
             return scope;
         }
         let state =
             timeout(SCOPE_PATIENCE, self.upstream.refresh_state(indices, &credentials.1)).await;
-        let scope = Arc::new(Scope::read(indices, state.ok().and_then(Result::ok).as_ref()));
-        self.scopes.lock().put(key, (Instant::now(), scope.clone()));
+        let scope = Arc::new(Scope::read(now, indices, state.ok().and_then(Result::ok).as_ref()));
+        self.scopes.lock().put(key, scope.clone());
         scope
-    }
-
-    /// Aliases or refresh intervals may have changed.
-    pub fn forget_scopes(&self) {
-        self.scopes.lock().clear();
     }
 }
 

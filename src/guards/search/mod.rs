@@ -23,6 +23,8 @@ use crate::message::{Body, Echo, Responding, own_failure};
 use crate::upstream::Upstream;
 
 const PARTIAL: HeaderName = HeaderName::from_static("x-bulkweir-partial");
+/// A longer search is streamed on unread. This much is in the connection's read buffer anyway.
+const BODY_BYTES: usize = 16 * 1024;
 /// The first holds any empty answer. The second is for a scroll id that names thousands of shards.
 const HEAD_BYTES: [usize; 2] = [4 * 1024, 256 * 1024];
 
@@ -69,7 +71,7 @@ where
     ) -> Response<Body> {
         let (account, (mut head, mut body)) =
             (origin.account(&search.indices), request.into_parts());
-        let query = match read_small(&head.headers, &mut body).await {
+        let query = match read_small(&head.headers, &mut body, BODY_BYTES).await {
             Ok(query) => query,
             Err(failure) => return *failure,
         };

@@ -210,7 +210,14 @@ impl Upstream {
             Some(client) => (Sender::Client, client.clone()),
             None => (Sender::Proxy, HeaderMap::new()),
         };
-        let call = Call { method, path_and_query, headers, sender, ..Call::default() };
+        let call = Call {
+            method,
+            path_and_query,
+            headers,
+            sender,
+            waits_for_peers: true,
+            ..Call::default()
+        };
         let reply = match self.fetch(call, CALL_TIMEOUT).await {
             Ok(reply) => reply,
             Err(CallError::NeverSent(_)) => return Err(Miss::Unreachable),

@@ -219,7 +219,10 @@ async fn blocking(kind: &str, result: &str, slices: usize, call: fn(&str) -> Req
 
     let counted = async || total(&proxy, "by_query_documents").await == DOCUMENTS;
     eventually(&format!("the documents of {kind} are counted"), counted).await;
-    assert_eq!(call.send(proxy.addr).await.status, 200, "{kind} kept its place");
+    Cluster::shared().call(Request::get(format!("/{index}/_refresh"))).await;
+    let mut again = call.clone();
+    again.target += if call.target.contains('?') { "&max_docs=4" } else { "?max_docs=4" };
+    assert_eq!(again.send(proxy.addr).await.status, 200, "{kind} kept its place");
     Cluster::shared().delete(&format!("{index},{index}-copy?ignore_unavailable=true")).await;
 }
 

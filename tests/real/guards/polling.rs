@@ -11,7 +11,7 @@ use crate::support::{PATIENCE, Request, Serve, ndjson};
 #[tokio::test]
 async fn queues_appear_and_the_share_of_writes_that_bypass_is_about_right() {
     // The estimate is over the whole cluster, so no other test may write to it.
-    let settings = &["node.name=polled", "thread_pool.write.size=1", "thread_pool.search.size=7"];
+    let settings = &["node.name=polled", "thread_pool.write.size=1"];
     let node = Node::start(Port::Polling, settings);
     let cluster = node.cluster;
     cluster.create_index("t", 2).await;
@@ -49,7 +49,8 @@ async fn queues_appear_and_the_share_of_writes_that_bypass_is_about_right() {
     let [seen] = &polled["nodes"].as_array().unwrap()[..] else { panic!("{polled}") };
     assert_eq!(seen["name"], "polled");
     let page = Request::get("/metrics").send(proxy.admin).await.text();
-    for (pool, threads) in [("write", 1), ("search", 7)] {
+    // A pool starts its threads as work comes.
+    for (pool, threads) in [("write", 1), ("search", 0)] {
         assert_eq!((&seen[pool]["threads"], &seen[pool]["rejected"]), (&json!(threads), &json!(0)));
         assert!(seen[pool]["queue"].is_u64(), "{seen}");
         let series = format!(r#"bulkweir_cluster_queue{{node="polled",pool="{pool}"}}"#);

@@ -20,6 +20,8 @@ use crate::upstream::{Listed, Listing, TaskKind};
 const UNSEEN_LIFETIME: Duration = Duration::from_secs(60);
 /// Beyond this, tasks under no rule are not shown.
 const MAX_TASKS: usize = 1024;
+/// Where a rule does not cap them.
+const USUAL_TASKS: usize = 16;
 /// Rates within this part of each other are the same: the cluster rounds them.
 const RATE_TOLERANCE: f64 = 0.02;
 
@@ -46,6 +48,7 @@ struct Task<W> {
     /// As it was last set or seen.
     rate: Option<f64>,
     progress: (u64, u64),
+    slices: Option<usize>,
 }
 
 pub(super) struct Rethrottle {
@@ -91,7 +94,7 @@ impl<W> Task<W> {
             && listed.age <= now - self.started
     }
 
-    fn update(&mut self, listed: &Listed, now: Instant) {
+    fn update(&mut self, listed: &Listed, now: Instant, rule: Option<ByQueryRule>) {
         if let Some(owner) = &self.owner {
             owner
                 .account
@@ -102,19 +105,27 @@ impl<W> Task<W> {
         }
         (self.id, self.progress) =
             (Some(listed.id.clone()), (listed.done.max(self.progress.0), listed.total));
+        let is_as_set = match (listed.rate, self.rate) {
+            (Some(seen), Some(set)) => is_same(seen, set),
+            (seen, set) => seen == set,
+        };
         // The rates of slices add up to less while they start and finish.
-        if listed.is_sliced && self.rate.is_some() {
-            return;
-        }
-        if listed
-            .rate
-            .is_some_and(|seen| self.rate.is_none_or(|set| seen < set && !is_same(seen, set)))
-        {
-            // Somebody has slowed it down on purpose.
+        let is_steady = std::mem::replace(&mut self.slices, listed.slices) == listed.slices;
+        if is_steady && !is_as_set && !is_share(listed.rate, rule) {
+            // Somebody has rethrottled it on purpose.
             self.call.ceiling = listed.rate;
         }
         self.rate = listed.rate;
     }
+}
+
+/// Whether another replica, or this one before a restart, may have set the rate.
+fn is_share(rate: Option<f64>, rule: Option<ByQueryRule>) -> bool {
+    let Some((rate, ByQueryRule { tasks, rate: Some(whole), .. })) = rate.zip(rule) else {
+        return false;
+    };
+    let parts = (whole as f64 / rate).round();
+    parts <= tasks.unwrap_or(USUAL_TASKS) as f64 && is_same(rate * parts, whole as f64)
 }
 
 fn is_same(rate: f64, other: f64) -> bool {
@@ -133,15 +144,23 @@ impl<W> Board<W> {
 
     fn add(&mut self, started: Instant, call: Call, owner: Option<Owner>, stage: Stage<W>) -> u64 {
         self.last_serial += 1;
-        let task =
-            Task { rate: call.ceiling, call, owner, stage, started, id: None, progress: (0, 0) };
+        let task = Task {
+            rate: call.ceiling,
+            call,
+            owner,
+            stage,
+            started,
+            id: None,
+            progress: (0, 0),
+            slices: None,
+        };
         self.tasks.insert(self.last_serial, task);
         self.last_serial
     }
 
-    /// The task has ended, or never began.
-    pub fn remove(&mut self, serial: u64) {
-        self.tasks.remove(&serial);
+    /// The task has ended, or never began. Returns the documents that it was seen to handle.
+    pub fn remove(&mut self, serial: u64) -> u64 {
+        self.tasks.remove(&serial).map_or(0, |task| task.progress.0)
     }
 
     /// The call is over, and its task may be running still.
@@ -150,7 +169,7 @@ impl<W> Board<W> {
             self.tasks.retain(|other, task| *other == serial || task.id != id);
         }
         match self.tasks.get_mut(&serial) {
-            Some(task) if task.is_waiting() => self.remove(serial),
+            Some(task) if task.is_waiting() => _ = self.remove(serial),
             Some(task) => (task.stage, task.id) = (Stage::Unattended(now), id.or(task.id.take())),
             None => {}
         }
@@ -172,17 +191,18 @@ impl<W> Board<W> {
             .filter_map(|(serial, task)| Some((task.id.clone()?, *serial)))
             .collect();
         for listed in listed {
+            let rule = rules.by_query(&listed.indices);
             let by_looks =
                 || self.tasks.iter().find(|(_, task)| task.may_be(listed, now)).map(|it| *it.0);
             let serial = match by_id.get(&listed.id).copied().or_else(by_looks) {
                 Some(serial) => serial,
-                None if !self.has_room() && rules.by_query(&listed.indices).is_none() => continue,
+                None if !self.has_room() && rule.is_none() => continue,
                 None => {
                     let call = Call {
                         kind: listed.kind,
                         indices: listed.indices.clone(),
                         is_detached: true,
-                        ceiling: listed.rate,
+                        ceiling: listed.rate.filter(|_| !is_share(listed.rate, rule)),
                     };
                     self.add(
                         now.checked_sub(listed.age).unwrap_or(now),
@@ -192,7 +212,7 @@ impl<W> Board<W> {
                     )
                 }
             };
-            self.tasks.entry(serial).and_modify(|task| task.update(listed, now));
+            self.tasks.entry(serial).and_modify(|task| task.update(listed, now, rule));
         }
         let is_complete = listing.is_some_and(|listing| listing.is_complete);
         self.tasks.retain(|_, task| match task.stage {
@@ -256,6 +276,11 @@ impl<W> Board<W> {
 
     pub fn has_guarded(&self, rules: &Rules) -> bool {
         self.guarded(rules).next().is_some()
+    }
+
+    /// Whether a client's task runs that only the list can tell about.
+    pub fn has_detached(&self) -> bool {
+        self.tasks.values().any(|it| it.owner.is_some() && matches!(it.stage, Stage::Unattended(_)))
     }
 
     pub fn waiting(&self) -> usize {

@@ -31,7 +31,7 @@ impl Rig {
             kind: TaskKind::UpdateByQuery,
             indices: "pages-1".into(),
             rate: *rate,
-            is_sliced: false,
+            slices: None,
             done: 0,
             total: 0,
             age: Duration::ZERO,
@@ -59,7 +59,7 @@ fn places_are_handed_on_in_order_and_the_last_task_gets_the_whole_rate() {
     assert_eq!(rig.round(Some(&[])), "start 1 at 25, start 2 at 25");
     rig.board.leave(rig.now, first, Some("a".into()));
     // The list can have a task before its call has returned.
-    assert_eq!(rig.round(Some(&[("a", Some(25.0)), ("b", Some(25.0))])).contains("start"), false);
+    assert!(!rig.round(Some(&[("a", Some(25.0)), ("b", Some(25.0))])).contains("start"));
     rig.board.leave(rig.now, second, Some("b".into()));
     assert_eq!(rig.board.status(rig.now, &rig.rules).running.len(), 2);
     assert!(rig.round(Some(&[("b", Some(25.0))])).starts_with("start 3 at 25"));
@@ -73,6 +73,17 @@ fn tasks_from_elsewhere_take_places_and_are_never_sped_up() {
     rig.enter(DETACHED);
     assert_eq!(rig.round(Some(&[("fast", None), ("slow", Some(10.0))])), "fast to 40");
     assert_eq!(rig.round(Some(&[("slow", Some(10.0))])), "start 1 at 40");
+}
+
+#[test]
+fn a_share_from_before_a_restart_is_no_ceiling_but_a_rate_set_by_hand_is() {
+    let mut rig = Rig::new();
+    assert_eq!(rig.round(Some(&[("a", Some(25.0)), ("b", Some(25.0))])), "");
+    assert_eq!(rig.round(Some(&[("a", Some(25.0))])), "a to 50");
+    for by_hand in [20.0, 20.0, 35.0] {
+        assert_eq!(rig.round(Some(&[("a", Some(by_hand))])), "");
+    }
+    assert_eq!(rig.round(Some(&[("a", Some(200.0))])), "a to 50");
 }
 
 #[test]

@@ -91,7 +91,8 @@ async fn a_write_to_the_index_by_any_name_ends_the_lease_and_hits_are_never_reus
         [create_in("t"), create_in("jobs"), Request::new("PUT", "/t/_doc/1").json(&json!({}))]
     {
         let rig = with_empty_index(LEASE).await;
-        for request in [search(), create_in("other")] {
+        // The first write to a name may have put a new index behind an alias.
+        for request in [create_in("other"), search(), create_in("other")] {
             rig.send(&request).await;
         }
         assert!(is_reused(&rig.send(&search()).await));

@@ -52,11 +52,13 @@ pub struct Statement {
 
 impl Book {
     pub fn account(&mut self, now: Instant, client: &str, index: &str) -> Arc<Account> {
-        let index = &*fold(index);
         let pages = self.clients.get(client);
-        if let Some(page) = pages.and_then(|pages| pages.get(index)) {
+        if let Some(page) =
+            pages.and_then(|pages| pages.get(index).or_else(|| pages.get(&*fold(index))))
+        {
             return page.account.clone();
         }
+        let index = &*fold(index);
         let (client, index) = match pages {
             None if self.pages >= MAX_ACCOUNTS => (OTHER, OTHER),
             Some(pages) if self.pages >= MAX_ACCOUNTS || pages.len() >= MAX_INDICES_PER_CLIENT => {

@@ -10,7 +10,7 @@ pub(super) fn fold(name: &str) -> Cow<'_, str> {
     let name = &name[..name.floor_char_boundary(MAX_NAME_BYTES)];
     let digits = |text: &str| text.bytes().take_while(u8::is_ascii_digit).count();
     let mut at = 0;
-    while let Some(found) = name[at..].find(|c: char| c.is_ascii_digit()) {
+    while let Some(found) = name.as_bytes()[at..].iter().position(u8::is_ascii_digit) {
         let start = at + found;
         at = start + digits(&name[start..]);
         let number = &name[start..at];

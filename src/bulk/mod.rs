@@ -24,7 +24,7 @@ pub use inflate::{Encoding, InflateError, Inflated, Inflater, inflate_start};
 pub use metadata::Document;
 pub use read::{Unreadable, count_lines, first_target, read_actions};
 pub use render::{Shape, Summary, error_body, error_object, write_created, write_failed};
-pub use reply::{ErrorDetail, Item, Items, Reply, split_flawless};
+pub use reply::{ErrorDetail, Flawless, Item, Items, Reply, split_flawless};
 pub use route::{Digest, Harmless, Route, is_credential, is_signed, remove_hop_by_hop};
 pub use scan::members;
 pub use single::Single;

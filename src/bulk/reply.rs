@@ -96,21 +96,23 @@ pub struct Item<'a> {
     pub failure_store: Option<&'a str>,
 }
 
+#[derive(Deserialize)]
+enum Keyed<'a> {
+    #[serde(rename = "index", alias = "create", alias = "update", alias = "delete")]
+    Any(#[serde(borrow)] Item<'a>),
+}
+
 impl<'a> Item<'a> {
     pub fn read(raw: &'a str) -> Option<Self> {
-        #[derive(Deserialize)]
-        enum Keyed<'a> {
-            #[serde(rename = "index", alias = "create", alias = "update", alias = "delete")]
-            Any(#[serde(borrow)] Item<'a>),
-        }
         let Keyed::Any(item) = serde_json::from_str(raw).ok()?;
         Some(Self { raw, ..item })
     }
 
     /// The first of a run of items.
     pub fn read_first(run: &'a [u8]) -> Option<Self> {
-        let first = serde_json::Deserializer::from_slice(run).into_iter::<&RawValue>().next()?;
-        Self::read(first.ok()?.get())
+        let mut items = serde_json::Deserializer::from_slice(run).into_iter();
+        let Keyed::Any(item) = items.next()?.ok()?;
+        Some(Self { raw: str::from_utf8(&run[..items.byte_offset()]).ok()?, ..item })
     }
 
     /// Reads items that are joined by commas.
@@ -164,13 +166,20 @@ impl<'a> Items<'a> {
     }
 }
 
+/// A reply without errors, cut into the runs of items that each request gets.
+pub struct Flawless<'a> {
+    pub summary: Summary,
+    pub runs: Vec<Range<usize>>,
+    pub last: Item<'a>,
+}
+
 /// Cuts a compact reply without errors into runs of `counts` items, parsing only the last.
 ///
 /// `None` means only that this shortcut does not apply: [`Items::read`] has the last word.
 pub fn split_flawless(
     body: &[u8],
     counts: impl ExactSizeIterator<Item = usize>,
-) -> Option<(Summary, Vec<Range<usize>>)> {
+) -> Option<Flawless<'_>> {
     const LIST_START: &[u8] = b"\"items\":[";
     const UPDATE: &[u8] = b"{\"update\"";
     const LONGEST_HEAD: usize = 128;
@@ -207,7 +216,7 @@ pub fn split_flawless(
         return None;
     }
     // A reply that stops inside an id can still end in the right brackets.
-    Item::read(str::from_utf8(&list[last..]).ok()?).map(|_| (summary, runs))
+    Item::read(str::from_utf8(&list[last..]).ok()?).map(|last| Flawless { summary, runs, last })
 }
 
 fn starts_item(bytes: &[u8]) -> bool {

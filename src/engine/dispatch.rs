@@ -21,7 +21,7 @@ const OVERDUE_PER_LANE: usize = 2;
 /// How long a target counts as stalled after a lone request was last overdue on it.
 const STALL_MEMORY: Duration = Duration::from_secs(5);
 /// How long a lane with nothing in flight waits for a slot while the cluster rejects nothing.
-const PATIENCE: Duration = Duration::from_secs(1);
+const PATIENCE: Duration = Duration::from_millis(250);
 /// Slots are opened for such lanes only after this long without a rejection.
 const CALM: Duration = Duration::from_secs(30);
 /// The express place, being beside the limit, is closed for this long after a rejection.

@@ -43,6 +43,11 @@ impl Response {
 /// A quote inside a string is escaped, so each find is an item's own `result`.
 fn enter_flawless(payload: &Payload, items: &[u8]) {
     static FINDER: LazyLock<Finder> = LazyLock::new(|| Finder::new(RESULT));
+    static NOT_CREATED: LazyLock<Finder> = LazyLock::new(|| Finder::new(b"\"status\":200"));
+    if !payload.actions.has_named && NOT_CREATED.find(items).is_none() {
+        return (payload.actions.runs())
+            .for_each(|(target, actions)| payload.tab.add(target, Count::Created, actions));
+    }
     let mut results = FINDER.find_iter(items).map(|at| &items[at + RESULT.len()..]);
     for (target, actions) in payload.actions.runs() {
         let mut created = 0;

@@ -86,15 +86,15 @@ impl Ingest {
     pub async fn write(
         self: &Arc<Self>,
         arrived: Instant,
-        mut payload: Payload,
+        mut payload: Box<Payload>,
     ) -> Option<(Arc<Payload>, Response)> {
         payload.tab = self.open_tab(arrived, &payload);
         // Half of the hold is left for the write itself, and a drain is not outlasted.
         let patience = (payload.client.profile.hold / 2).min(MAX_LOOKUP_WAIT);
-        self.catalog.protect(&mut payload, Instant::now() + patience).await;
+        self.catalog.protect(&mut payload, patience).await;
         let is_routed = |it: &Original| matches!(it.added_routing, AddedRouting::ByPipeline);
         if payload.original.as_ref().is_some_and(is_routed) {
-            payload = payload.to_original()?;
+            *payload = payload.to_original()?;
         }
         if payload.actions.has_unnamed && self.state.lock().engine.expects_resend(&payload) {
             payload = run_heavy(payload.body.len(), move || {
@@ -104,7 +104,7 @@ impl Ingest {
             .await;
         }
         let (sender, receiver) = oneshot::channel();
-        let id = self.drive(|engine, now| engine.handle_request(now, arrived, payload, sender));
+        let id = self.drive(|engine, now| engine.handle_request(now, arrived, *payload, sender));
         let mut stay = Stay { ingest: self, id: Some(id), receiver };
         let answer = (&mut stay.receiver).await.ok()?;
         stay.id = None;

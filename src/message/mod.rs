@@ -23,16 +23,18 @@ pub struct Echo([Option<HeaderValue>; 2]);
 
 impl Echo {
     pub fn of(headers: &HeaderMap) -> Self {
-        Self(ECHOED.map(|name| headers.get(name).cloned()))
+        // Comparing a few names is cheaper than hashing one.
+        Self(ECHOED.map(|name| Some(headers.iter().find(|it| *it.0 == name)?.1.clone())))
     }
 
     /// Also takes out those of another client.
     pub fn apply(self, headers: &mut HeaderMap) {
         for (name, value) in ECHOED.into_iter().zip(self.0) {
             match value {
-                Some(value) => headers.insert(name, value),
-                None => headers.remove(name),
-            };
+                Some(value) => _ = headers.insert(name, value),
+                None if headers.keys().any(|it| *it == name) => _ = headers.remove(name),
+                None => {}
+            }
         }
     }
 }

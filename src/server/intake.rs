@@ -1,5 +1,8 @@
 //! Reads and inflates a bulk request's body, reserving memory before each step.
 
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -80,9 +83,20 @@ impl<'a> Intake<'a> {
         let (mut waited, mut step_down_at, mut progress) =
             (Duration::ZERO, SLOW_AFTER, (0, Duration::ZERO));
         while !body.is_end_stream() {
-            let since = Instant::now();
-            let frame = timeout(step_down_at - waited, body.frame()).await;
-            waited += since.elapsed();
+            // Most frames are there already, and need no clock.
+            let frame = match poll_fn(|context| {
+                Poll::Ready(Pin::new(&mut *body).poll_frame(context))
+            })
+            .await
+            {
+                Poll::Ready(frame) => Ok(frame),
+                Poll::Pending => {
+                    let since = Instant::now();
+                    let frame = Box::pin(timeout(step_down_at - waited, body.frame())).await;
+                    waited += since.elapsed();
+                    frame
+                }
+            };
             if waited >= step_down_at {
                 self.permit.step_down();
                 step_down_at = waited + SLOW_AFTER;
@@ -117,7 +131,7 @@ impl<'a> Intake<'a> {
         }
         let compressed = Bytes::from(std::mem::take(body));
         let plain = match Inflater::new(self.encoding, &compressed) {
-            Some(inflater) => self.run_inflater(inflater, &compressed).await?,
+            Some(inflater) => Box::pin(self.run_inflater(inflater, &compressed)).await?,
             None => None,
         };
         let is_plain = plain.is_some();
@@ -199,7 +213,7 @@ impl<'a> Intake<'a> {
         let Some(grant) = self.permit.ask(ask) else { return Ok(()) };
         // A long upload must not use up the time that it has for waiting.
         let deadline = self.hold_ends.max(Instant::now() + Duration::from_secs(1));
-        match timeout_at(deadline.into(), grant).await {
+        match Box::pin(timeout_at(deadline.into(), grant)).await {
             Ok(Ok(Grant::Given)) => Ok(()),
             _ => Err(Refusal::NoMemory),
         }

@@ -116,9 +116,7 @@ impl Service<Request<Incoming>> for Connection {
         let (proxy, single) = (self.proxy.clone(), Single::read(&head.method, &head.uri));
         let caller = self.callers.lock().of(&head, single.as_ref(), &proxy);
         if caller.is_writing {
-            return Box::pin(async move {
-                Ok(write::handle(&proxy, &caller, single, head, body).await)
-            });
+            return Box::pin(write::handle(proxy, caller, single, head, body));
         }
         head.extensions.insert(Origin {
             client: caller.client.clone(),

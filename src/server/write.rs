@@ -1,5 +1,6 @@
 //! The way of a write: admit, read its actions, hand it to the engine, answer.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -23,20 +24,25 @@ use crate::message::{Body, Echo};
 const ALLOWANCE_PER_REQUEST: usize = 2048;
 const ALLOWANCE_PER_TARGET: usize = 256;
 const SHORTEST_ACTION: usize = "{\"index\":{}}\n\n".len();
+/// Up to here, reserving for the shortest actions costs less than a pass over the body.
+const UNCOUNTED_BYTES: usize = 64 * 1024;
 const TRACING_HEADERS: [&str; 3] = ["x-opaque-id", "traceparent", "tracestate"];
 
 pub(super) async fn handle(
-    proxy: &Proxy,
-    caller: &Arc<Caller>,
+    proxy: Arc<Proxy>,
+    caller: Arc<Caller>,
     single: Option<Single>,
     head: Parts,
     mut body: Incoming,
-) -> Response<Body> {
+) -> Result<Response<Body>, Infallible> {
+    let (proxy, caller) = (&*proxy, &caller);
     let arrived = Instant::now();
     let (echo, wants_gzip) = (Echo::of(&head.headers), accepts_gzip(&head.headers));
-    let mut response = match admit(proxy, caller, single.as_ref(), head, &mut body, arrived).await {
+    let admitted = admit(proxy, caller, single.as_ref(), head, &mut body, arrived).await;
+    let mut response = match admitted {
         Ok(payload) => {
-            respond::to_answer(caller, single, proxy.ingest.write(arrived, payload).await).await
+            let answer = proxy.ingest.write(arrived, payload).await;
+            respond::to_answer(caller, single, answer).await
         }
         Err(refusal) => {
             discard(body);
@@ -44,12 +50,12 @@ pub(super) async fn handle(
         }
     };
     if wants_gzip {
-        respond::compress(&mut response).await;
+        Box::pin(respond::compress(&mut response)).await;
     }
     echo.apply(response.headers_mut());
     proxy.upstream.manner.apply(&mut response);
     proxy.request_seconds.record(arrived.elapsed());
-    response
+    Ok(response)
 }
 
 /// A body that may join a batch.
@@ -66,7 +72,7 @@ async fn admit(
     mut head: Parts,
     body: &mut Incoming,
     arrived: Instant,
-) -> Result<Payload, Refusal> {
+) -> Result<Box<Payload>, Refusal> {
     let mut intake =
         Intake::new(&proxy.ingest.memory, caller, Encoding::of(&head.headers), arrived);
     let mut body = intake.read(body).await?;
@@ -91,7 +97,7 @@ async fn admit(
     let bytes = body.len() + allowance;
     let body = intake.finish(body, bytes, actions.targets.first()).await?;
 
-    let mut payload = Payload::new(caller.client.clone(), route, body, actions);
+    let mut payload = Box::new(Payload::new(caller.client.clone(), route, body, actions));
     payload.share = caller.rules.share(&caller.client.name, &payload.actions);
     payload.original = original;
     if !payload.is_opaque() {
@@ -105,7 +111,8 @@ async fn read_bulk(
     route: Arc<Route>,
     body: &mut Vec<u8>,
 ) -> Result<Option<Understood>, Refusal> {
-    let most_actions = count_lines(body).min(body.len() / SHORTEST_ACTION);
+    let lines = if body.len() > UNCOUNTED_BYTES { count_lines(body) } else { usize::MAX };
+    let most_actions = lines.min(body.len() / SHORTEST_ACTION);
     intake.reserve_for_plain(body, most_actions * size_of::<Action>()).await?;
     let whole = std::mem::take(body);
     let understood = run_heavy(whole.len(), move || {

@@ -27,22 +27,26 @@ impl Minter {
     pub fn reserve(&mut self, unix_millis: u64, count: usize) -> IdBlock {
         let first = self.next.max(u128::from(unix_millis) << COUNTER_BITS);
         self.next = first + count as u128;
-        IdBlock { instance: self.instance, first }
+        let mut stem = [ALPHABET[0]; ID_LEN];
+        encode(&mut stem[..7], (first >> COUNTER_BITS) as u64);
+        encode(&mut stem[7..14], self.instance);
+        IdBlock { stem, first }
     }
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct IdBlock {
-    instance: u64,
+    /// The first id, without its counter.
+    stem: Id,
     first: u128,
 }
 
 impl IdBlock {
     pub fn id(&self, position: usize) -> Id {
-        let serial = self.first + position as u128;
-        let mut id = [ALPHABET[0]; ID_LEN];
-        encode(&mut id[..7], (serial >> COUNTER_BITS) as u64);
-        encode(&mut id[7..14], self.instance);
+        let (mut id, serial) = (self.stem, self.first + position as u128);
+        if (serial ^ self.first) >> COUNTER_BITS != 0 {
+            encode(&mut id[..7], (serial >> COUNTER_BITS) as u64);
+        }
         encode(&mut id[14..18], serial as u64);
         id
     }

@@ -19,7 +19,7 @@ const SUPERSEDED: &str =
 pub(super) fn judge(batch: Batch, reply: &Reply, items: &Items) -> Report {
     let (summary, headers) = (items.summary, Arc::new(batch.shareable(&reply.headers)));
     let mut report = Report::new(&batch, Signal::Served);
-    report.learn_from_first(&batch.excerpts[0], &items.list[0]);
+    report.learn_from_last(&batch, &items.list[items.list.len() - 1]);
 
     let mut attempts = Attempt::all(batch.passengers, &batch.excerpts);
     let mut sent = Sent::all(&batch.excerpts, Verdict::Stored);

@@ -20,7 +20,7 @@ use super::payload::Payload;
 use super::progress::Progress;
 use super::verdict::Doubt;
 use super::{BatchId, RequestId};
-use crate::bulk::{Item, Items, Reply, Summary, remove_hop_by_hop, split_flawless};
+use crate::bulk::{Flawless, Item, Items, Reply, remove_hop_by_hop, split_flawless};
 
 /// What is known about a batch's trip. The text is for people.
 #[derive(Debug)]
@@ -82,8 +82,8 @@ impl Batch {
         if self.excerpts[0].payload.is_opaque() {
             return whole::judge(self, Delivery::Replied(reply));
         }
-        if let Some((summary, runs)) = self.split(&reply) {
-            return self.all_stored(&reply, summary, runs);
+        if let Some(flawless) = self.split(&reply) {
+            return self.all_stored(&reply, flawless);
         }
         match Items::read(&reply.body, self.actions()) {
             Some(items) => itemised::judge(self, &reply, &items),
@@ -94,7 +94,7 @@ impl Batch {
         }
     }
 
-    fn split(&self, reply: &Reply) -> Option<(Summary, Vec<std::ops::Range<usize>>)> {
+    fn split<'a>(&self, reply: &'a Reply) -> Option<Flawless<'a>> {
         let is_first_attempt = |(passenger, excerpt): (&Passenger, &Excerpt)| {
             passenger.progress.is_none() && excerpt.payload.borrowed.is_empty()
         };
@@ -105,17 +105,10 @@ impl Batch {
     }
 
     /// The fast path: no work for each action beyond finding where its item ends.
-    fn all_stored(
-        self,
-        reply: &Reply,
-        summary: Summary,
-        runs: Vec<std::ops::Range<usize>>,
-    ) -> Report {
+    fn all_stored(self, reply: &Reply, Flawless { summary, runs, last }: Flawless) -> Report {
         let headers = Arc::new(self.shareable(&reply.headers));
         let mut report = Report::new(&self, Signal::Served);
-        if let Some(item) = Item::read_first(&reply.body[runs[0].clone()]) {
-            report.learn_from_first(&self.excerpts[0], &item);
-        }
+        report.learn_from_last(&self, &last);
         report.rulings.extend(self.passengers.into_iter().zip(runs).map(|(passenger, run)| {
             let items = reply.body.slice(run);
             let outcome = Outcome::AllStored { summary, items, headers: headers.clone() };
@@ -156,11 +149,12 @@ impl Report {
     }
 
     /// One item a batch is enough to notice a rollover, or a pipeline that replaces ids.
-    fn learn_from_first(&mut self, excerpt: &Excerpt, item: &Item) {
-        let payload = &excerpt.payload;
-        let Some(pick) = excerpt.picks().next().filter(|_| !payload.protections.is_empty()) else {
+    fn learn_from_last(&mut self, batch: &Batch, item: &Item) {
+        let Some(excerpt) = batch.excerpts.last().filter(|it| !it.payload.protections.is_empty())
+        else {
             return;
         };
+        let (payload, pick) = (&excerpt.payload, excerpt.pick(excerpt.len() - 1));
         let id = payload.id(pick.position).filter(|_| pick.with_id);
         let finding = match item.index_name() {
             _ if item.error.is_some() || item.result == Some("noop") => return,

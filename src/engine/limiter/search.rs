@@ -26,6 +26,22 @@ const REST: RangeInclusive<Duration> = Duration::from_secs(2)..=Duration::from_s
 /// A change in goodput of this much, beyond the noise, means that the world has changed.
 const SURPRISE: f64 = 0.2;
 const RELIEF: f64 = 0.05;
+/// A refresh, a flush or a collection lowers goodput for up to this long, and changes nothing.
+const LONGEST_DIP: Duration = Duration::from_secs(1);
+
+/// Goodput under the settled values, apart from dips.
+#[derive(Clone, Copy)]
+struct Baseline {
+    usual: f64,
+    latest: f64,
+    seen: Instant,
+}
+
+impl Baseline {
+    fn new(seen: Instant, goodput: f64) -> Self {
+        Self { usual: goodput, latest: goodput, seen }
+    }
+}
 
 #[derive(Clone, Copy)]
 struct Probe {
@@ -53,7 +69,7 @@ pub(super) struct Search {
     noise: f64,
     /// Over how many readings that is averaged. It starts short, to leave the first guess soon.
     noise_memory: f64,
-    last_baseline: Option<f64>,
+    baseline: Option<Baseline>,
     /// The goodput at which more slots last did not help.
     last_refusal: Option<f64>,
     /// After a full queue, slots and spread grow by at most this much at a time.
@@ -77,7 +93,7 @@ impl Search {
             last_run: [now; KINDS.len()],
             noise: 0.06,
             noise_memory: 2.0,
-            last_baseline: None,
+            baseline: None,
             last_refusal: None,
             caution: usize::MAX,
         }
@@ -100,7 +116,7 @@ impl Search {
 
     /// Forgets the trial under way, whose readings no longer compare.
     pub fn interrupt(&mut self) {
-        (self.running, self.last_baseline) = (None, None);
+        (self.running, self.baseline) = (None, None);
     }
 
     /// Ends every rest.
@@ -139,11 +155,9 @@ impl Search {
         let Some((running, probe)) =
             self.running.as_mut().and_then(|it| it.probe.take().map(|probe| (it, probe)))
         else {
-            // A pause in the cluster only ever lowers a reading, and would flatter the probe.
-            let baseline =
-                goodput.max(self.last_baseline.map_or(0.0, |last| last.midpoint(goodput)));
-            self.take_baseline(now, goodput);
-            self.start_probe(now, reading, baseline);
+            if let Some(baseline) = self.take_baseline(now, goodput) {
+                self.start_probe(now, reading, baseline);
+            }
             return None;
         };
         let Running { kind, began, trial: Trial { step, .. }, .. } = *running;
@@ -177,13 +191,24 @@ impl Search {
         None
     }
 
-    fn take_baseline(&mut self, now: Instant, goodput: f64) {
-        let Some(last) = self.last_baseline.replace(goodput) else { return };
-        let change = (goodput / last).ln().abs();
-        let as_if_shortest = change.min(0.5) * f64::from(self.reading_length()).sqrt();
-        if change > SURPRISE + 3.0 * self.noise {
+    /// What a probe would have to beat. `None` in a dip, which would flatter any probe.
+    fn take_baseline(&mut self, now: Instant, goodput: f64) -> Option<f64> {
+        let Some(last) = self.baseline else {
+            self.baseline = Some(Baseline::new(now, goodput));
+            return Some(goodput);
+        };
+        let change = (goodput / last.usual).ln();
+        if change < -SURPRISE && now < last.seen + LONGEST_DIP {
+            return None;
+        }
+        let is_new_level = change < -SURPRISE || change > SURPRISE + 3.0 * self.noise;
+        let usual = if is_new_level { goodput } else { last.usual.midpoint(goodput) };
+        self.baseline = Some(Baseline { usual, ..Baseline::new(now, goodput) });
+        if change.abs() > SURPRISE + 3.0 * self.noise {
             self.reconsider(now);
         }
+        let change = (goodput / last.latest).ln().abs();
+        let as_if_shortest = change.min(0.5) * f64::from(self.reading_length()).sqrt();
         // The same slots giving more means a cluster with room, of which they may use too little.
         let is_cautious = self.caution < usize::MAX;
         if (goodput / *self.last_refusal.get_or_insert(goodput)).ln() > RELIEF + 2.0 * self.noise {
@@ -196,6 +221,7 @@ impl Search {
         self.noise +=
             (as_if_shortest.min(4.0 * self.noise + 0.05) - self.noise) / self.noise_memory;
         self.noise_memory = (self.noise_memory + 1.0).min(6.0);
+        Some(goodput.max(usual))
     }
 
     fn keep(
@@ -211,7 +237,7 @@ impl Search {
         // Where goodput follows the setting closely, the best one is still far away.
         let is_far = gain > (value as f64 / before as f64).ln().abs() / 2.0;
         self.begin(now, kind, if is_far { Step::Stride } else { Step::Small });
-        (self.last_baseline, self.last_refusal) = (None, None);
+        (self.baseline, self.last_refusal) = (None, None);
         if direction == Direction::Up && dial != Dial::BatchBytes {
             self.caution = if self.caution > value { usize::MAX } else { self.caution * 2 };
         }

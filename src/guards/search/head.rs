@@ -33,8 +33,15 @@ impl Head {
             match key {
                 b"timed_out" => head.timed_out = value == b"true",
                 b"_shards" | b"_clusters" => {
-                    let [total, successful, failed] =
-                        ["total", "successful", "failed"].map(|name| number(value, name));
+                    let (mut total, mut successful, mut failed) = (None, None, None);
+                    for (key, value, _) in members(value) {
+                        match key {
+                            b"total" => total = number(value),
+                            b"successful" => successful = number(value),
+                            b"failed" => failed = number(value),
+                            _ => {}
+                        }
+                    }
                     head.lacks_shards |=
                         failed > Some(0) || (successful.is_some() && successful < total);
                     if key == b"_shards" && failed.is_some() {
@@ -68,13 +75,13 @@ fn member<'a>(object: &'a [u8], name: &str) -> Option<&'a [u8]> {
     members(object).find(|(key, ..)| *key == name.as_bytes()).map(|(_, value, _)| value)
 }
 
-fn number(object: &[u8], name: &str) -> Option<u64> {
-    str::from_utf8(member(object, name)?).ok()?.parse().ok()
+fn number(value: &[u8]) -> Option<u64> {
+    str::from_utf8(value).ok()?.parse().ok()
 }
 
 fn found_in(hits: &[u8]) -> Found {
     let has_total =
-        member(hits, "total").is_some_and(|it| it != b"0" && number(it, "value") != Some(0));
+        member(hits, "total").is_some_and(|it| it != b"0" && member(it, "value") != Some(b"0"));
     let is_listed = member(hits, "hits").map(|list| list.contains(&b'{'));
     match (is_listed, has_total) {
         (Some(true), _) | (None, true) => Found::Something,

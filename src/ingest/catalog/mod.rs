@@ -94,8 +94,8 @@ impl Catalog {
     }
 
     /// Says for each target of `payload` whether it takes ids, and for a single-document call what
-    /// routing is added. Waits for look-ups, but not past `deadline`.
-    pub async fn protect(self: &Arc<Self>, payload: &mut Payload, deadline: Instant) {
+    /// routing is added. Waits for look-ups, up to `patience`.
+    pub async fn protect(self: &Arc<Self>, payload: &mut Payload, patience: Duration) {
         let may_get_location =
             payload.original.is_some() && payload.actions.list[0].op != Op::Delete;
         if !(payload.actions.has_unnamed || may_get_location) || payload.must_go_alone() {
@@ -118,7 +118,9 @@ impl Catalog {
             (protections[at], routing, wait) = self.consult(payload, target);
             waits.extend(wait.map(|_| at));
         }
+        let mut deadline = None;
         for at in waits {
+            let deadline = *deadline.get_or_insert_with(|| Instant::now() + patience);
             loop {
                 let wait;
                 (protections[at], routing, wait) = self.consult(payload, &actions.targets[at]);

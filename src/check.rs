@@ -132,6 +132,7 @@ impl<W: Write> Check<'_, W> {
                 let text = error.to_string();
                 let hint = match node.is_https() {
                     true if text.contains("UnknownIssuer") => " Set `ca_file` to the cluster's CA.",
+                    true if text.contains("InvalidContentType") => " Does it expect http://?",
                     false if matches!(error, CallError::MaybeSent(_)) => {
                         " Does it expect https://?"
                     }
@@ -237,7 +238,7 @@ fn describe_steering(facts: &Facts, is_steered: bool) -> String {
     match (protection.shards.as_ref().map(|map| map.shards()), &facts.unsteered) {
         (_, Some(cause)) => format!("It cannot be steered: {cause}."),
         (None, _) if facts.indices.is_empty() => {
-            "It does not exist yet, so its template was read. Steering starts once it exists."
+            "It does not exist yet, so its template was read. It can be steered once it exists."
                 .into()
         }
         (None, _) => "It has one shard, so steering would save nothing.".into(),

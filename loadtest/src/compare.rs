@@ -55,7 +55,7 @@ pub async fn compare(
         control.progress.set_prefix(format!("{stage}, {:<7}", SIDES[side]));
         let report = scenario.run(sides[side], control).await?;
         match control.stop.is_cancelled() {
-            true => Err(Error::Process("interrupted".into())),
+            true => Err(Error::Interrupted),
             false => Ok(report),
         }
     };

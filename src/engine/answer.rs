@@ -42,7 +42,8 @@ impl Outcome {
             // A second try of a wrong password would bring a lock-out nearer.
             (Self::Relayed(reply), _) => !reply.refuses_credentials(),
             (Self::Itemised { .. }, Some((Ending::Refused, item))) => {
-                Item::read_first(item).is_some_and(|item| item.status != 409)
+                // After a 503 the call would wait out its `timeout` a second time.
+                Item::read_first(item).is_some_and(|item| !matches!(item.status, 409 | 503))
             }
             _ => false,
         }

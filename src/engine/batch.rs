@@ -23,6 +23,7 @@ impl Excerpt {
         self.picks.as_ref().map_or(self.payload.actions.list.len(), |picks| picks.len())
     }
 
+    /// Here `with_id` only allows an id.
     pub fn pick(&self, nth: usize) -> Pick {
         self.picks.as_ref().map_or(Pick { position: nth, with_id: true }, |picks| picks[nth])
     }

@@ -38,7 +38,7 @@ pub(super) enum Seat {
     Slot,
     /// The one place beside the limit, on which small requests pass a backfill.
     Express,
-    /// Has had to give its place back.
+    /// Has had to give its place back, or is for a target that stalls.
     Overdue,
     /// A wait for a refresh can last for ever, and is no sign of load.
     Refreshing,
@@ -51,9 +51,9 @@ pub(super) struct Seats {
     refreshing: usize,
     /// By client.
     overdue: HashMap<Digest, usize>,
-    /// Until when, by [`Flight::stream`].
+    /// Until when, by [`Flight::lone_target`].
     stalled: HashMap<u64, Instant>,
-    last_served: Option<u64>,
+    last_served_target: Option<u64>,
 }
 
 impl<W> Engine<W> {
@@ -62,11 +62,11 @@ impl<W> Engine<W> {
         let (boarded, bytes) = self.board(now, lane);
         let payload = &self.requests[boarded[0]].payload;
         let client = payload.client.key;
-        let stream = matches!(lane, LaneKey::Alone(_))
-            .then(|| hash((client, payload.actions.targets_hash())));
+        let is_lone = matches!(lane, LaneKey::Alone(_)) && !payload.actions.targets.is_empty();
+        let lone_target = is_lone.then(|| hash((client, payload.actions.targets_hash())));
         // Lone requests have a lane each, so each would keep a slot until it was overdue too.
         if seat == Seat::Slot
-            && stream.is_some_and(|it| self.seats.stalled.contains_key(&it))
+            && lone_target.is_some_and(|it| self.seats.stalled.contains_key(&it))
             && !self.was_rejected_within(now, EXPRESS_CALM)
         {
             seat = Seat::Overdue;
@@ -81,7 +81,7 @@ impl<W> Engine<W> {
         }
         self.seats.refreshing += usize::from(seat == Seat::Refreshing);
         self.queue.lane(lane).flights += 1;
-        let id = self.flights.insert(Flight { lane, ticket, seat, client, stream });
+        let id = self.flights.insert(Flight { lane, ticket, seat, client, lone_target });
         Some(self.depart(now, id, &boarded))
     }
 
@@ -188,7 +188,8 @@ impl<W> Engine<W> {
             self.limiter.measure(now, &flight.ticket, report.served);
         }
         if report.signal == Signal::Served {
-            self.seats.last_served = flight.stream;
+            self.seats.last_served_target = flight.lone_target;
+            flight.lone_target.map(|target| self.seats.stalled.remove(&target));
         }
         self.limiter.react(now, &flight.ticket, report.signal);
         let lane = self.queue.lane(flight.lane);
@@ -229,13 +230,14 @@ impl<W> Engine<W> {
     /// It is the target that stalls, and not the cluster, if others are served meanwhile.
     pub(super) fn note_stalled_targets(&mut self, now: Instant) {
         self.seats.stalled.retain(|_, until| now < *until);
+        let overdue_after = self.overdue_after();
         let Some((_, last_served)) = self.served[0] else { return };
         for flight in self.flights.values().filter(|it| it.seat == Seat::Overdue) {
-            if let Some(stream) = flight.stream
-                && self.seats.last_served != Some(stream)
-                && last_served >= flight.ticket.sent_at + OVERDUE_AFTER
+            if let Some(target) = flight.lone_target
+                && self.seats.last_served_target != Some(target)
+                && last_served >= flight.ticket.sent_at + overdue_after
             {
-                self.seats.stalled.insert(stream, now + STALL_MEMORY);
+                self.seats.stalled.insert(target, now + STALL_MEMORY);
             }
         }
     }
@@ -245,7 +247,7 @@ impl<W> Engine<W> {
         if self.was_rejected_within(now, CALM) || self.is_troubled(now) {
             return;
         }
-        let has_starved = |first| now >= self.requests[first].arrived + PATIENCE;
+        let has_starved = |first| now >= self.requests[first].entered + PATIENCE;
         let starving = (self.queue.waiting_lanes())
             .filter(|(_, lane)| {
                 lane.flights == 0 && self.may_send(lane) && lane.first().is_some_and(has_starved)

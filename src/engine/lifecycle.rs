@@ -45,6 +45,7 @@ impl<W> Engine<W> {
             lane,
             turn,
             arrived,
+            entered: now,
             place: Place::Blocked,
             was_sent: false,
             progress: None,
@@ -63,6 +64,7 @@ impl<W> Engine<W> {
 
     pub(super) fn open_caps(&mut self, now: Instant) {
         while let Some(id) = self.caps.pop_due(now) {
+            self.requests[id].entered = now;
             self.enter(id);
         }
     }

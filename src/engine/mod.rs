@@ -116,6 +116,8 @@ struct Request<W> {
     lane: LaneKey,
     turn: Turn,
     arrived: Instant,
+    /// When it had been read, and had passed any cap.
+    entered: Instant,
     place: Place,
     was_sent: bool,
     /// With the batch while it is in flight.
@@ -144,7 +146,7 @@ struct Flight {
     /// Of its first request.
     client: Digest,
     /// Its client and targets, if it is a request that shares no lane.
-    stream: Option<u64>,
+    lone_target: Option<u64>,
 }
 
 /// The engine's state at one moment.

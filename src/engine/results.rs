@@ -43,8 +43,9 @@ impl Response {
 /// A quote inside a string is escaped, so each find is an item's own `result`.
 fn enter_flawless(payload: &Payload, items: &[u8]) {
     static FINDER: LazyLock<Finder> = LazyLock::new(|| Finder::new(RESULT));
-    static NOT_CREATED: LazyLock<Finder> = LazyLock::new(|| Finder::new(b"\"status\":200"));
-    if !payload.actions.has_named && NOT_CREATED.find(items).is_none() {
+    static STATUS_200: LazyLock<Finder> = LazyLock::new(|| Finder::new(b"\"status\":200"));
+    // Without the client's ids, every result but `created` has that status.
+    if !payload.actions.has_named && STATUS_200.find(items).is_none() {
         return (payload.actions.runs())
             .for_each(|(target, actions)| payload.tab.add(target, Count::Created, actions));
     }

@@ -1,7 +1,7 @@
 //! The tokio driver: feeds the engine, and carries out what it decides.
 
 mod catalog;
-mod compression;
+mod deliver;
 mod memory;
 
 use std::sync::Arc;
@@ -13,7 +13,7 @@ use tokio::sync::{Notify, oneshot};
 use tokio_util::sync::CancellationToken;
 
 use self::catalog::Catalog;
-pub use self::compression::GZIP_WORK;
+pub use self::deliver::GZIP_WORK;
 pub use self::memory::{Memory, Permit};
 use crate::accounts::{Book, Tab};
 use crate::config::{Rules, Settings};
@@ -219,7 +219,15 @@ impl Ingest {
         let took = started.elapsed();
         batch.payloads().for_each(|payload| payload.tab.note_attempt(took));
         self.log.note_delivery(&batch, &delivery, took);
-        self.note_writes(&batch);
+        // Or anyone could end the leases of others.
+        let was_let_in = match &delivery {
+            Delivery::NeverSent(_) => false,
+            Delivery::MaybeSent(..) => true,
+            Delivery::Replied(reply) => !matches!(reply.status.as_u16(), 401 | 403 | 407),
+        };
+        if was_let_in {
+            self.note_writes(&batch);
+        }
         let work = reply_bytes.max(batch.actions() * ALLOWANCE_PER_ACTION);
         let mut report = run_heavy(work, move || batch.judge(delivery)).await;
         report.lessons.drain(..).for_each(|lesson| self.catalog.learn(lesson));

@@ -126,10 +126,7 @@ impl Signs<'_> {
             };
             (State::Held, format!("Held by the proxy: {count} waiting under {cap} in its settings"))
         } else {
-            (
-                State::Healthy,
-                format!("Healthy: {} documents a second are stored", rate(all.goodput())),
-            )
+            (State::Healthy, format!("Healthy: {} writes a second go through", rate(all.goodput())))
         }
     }
 

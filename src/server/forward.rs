@@ -1,4 +1,4 @@
-//! Every call that writes no documents: streamed both ways, unchanged.
+//! Every call but bulks and single-document writes: streamed both ways, unchanged.
 
 use std::convert::Infallible;
 use std::sync::Arc;

@@ -6,7 +6,6 @@ use http::header::{AUTHORIZATION, HOST, WWW_AUTHENTICATE};
 use http::uri::Authority;
 use http::{HeaderMap, HeaderValue, Response, StatusCode};
 
-use crate::bulk::is_credential;
 use crate::config::Settings;
 use crate::message::{Body, own_failure};
 
@@ -39,8 +38,8 @@ impl Gate {
         } else if self.checks_host && !self.is_own_host(headers) {
             "the call has no Authorization header, and its Host is not an IP address, localhost \
              or bulkweir's `advertise`"
-        } else if !self.lends && !headers.keys().any(is_credential) {
-            "the call has no credentials, and bulkweir's certificate is lent only with \
+        } else if !self.lends {
+            "the call has no Authorization header, and bulkweir's certificate is lent only with \
              `lend_credentials`"
         } else {
             return None;

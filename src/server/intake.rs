@@ -1,4 +1,4 @@
-//! Reads and inflates a bulk request's body, reserving memory before each step.
+//! Reads and inflates a write's body, reserving memory before each step.
 
 use std::future::poll_fn;
 use std::pin::Pin;

@@ -24,8 +24,6 @@ use crate::message::{Body, Echo};
 const ALLOWANCE_PER_REQUEST: usize = 2048;
 const ALLOWANCE_PER_TARGET: usize = 256;
 const SHORTEST_ACTION: usize = "{\"index\":{}}\n\n".len();
-/// Up to here, reserving for the shortest actions costs less than a pass over the body.
-const UNCOUNTED_BYTES: usize = 64 * 1024;
 const TRACING_HEADERS: [&str; 3] = ["x-opaque-id", "traceparent", "tracestate"];
 
 pub(super) async fn handle(
@@ -111,8 +109,7 @@ async fn read_bulk(
     route: Arc<Route>,
     body: &mut Vec<u8>,
 ) -> Result<Option<Understood>, Refusal> {
-    let lines = if body.len() > UNCOUNTED_BYTES { count_lines(body) } else { usize::MAX };
-    let most_actions = lines.min(body.len() / SHORTEST_ACTION);
+    let most_actions = count_lines(body).min(body.len() / SHORTEST_ACTION);
     intake.reserve_for_plain(body, most_actions * size_of::<Action>()).await?;
     let whole = std::mem::take(body);
     let understood = run_heavy(whole.len(), move || {

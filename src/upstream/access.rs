@@ -48,7 +48,7 @@ impl Access {
     }
 
     /// Adds the proxy's credentials where they are due.
-    pub fn sign(&self, sender: Sender, headers: &mut HeaderMap) {
+    pub fn add_credentials(&self, sender: Sender, headers: &mut HeaderMap) {
         if let Some(authorization) = &self.authorization
             && (sender == Sender::Proxy || (self.lends && !headers.keys().any(is_credential)))
         {

@@ -263,7 +263,7 @@ async fn request(
     body::ask_first(&mut request);
     let response = {
         let access = access.load();
-        access.sign(call.sender, request.headers_mut());
+        access.add_credentials(call.sender, request.headers_mut());
         access.client.request(request)
     };
     response.await.map_err(|error| match error.is_connect() {

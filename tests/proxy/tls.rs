@@ -68,7 +68,9 @@ async fn the_proxys_certificate_is_shown_for_clients_without_credentials_only_if
             authority.file
         );
         let proxy = Serve::upstream(&url).config(&toml).start().await;
-        assert_eq!(Request::get("/").send(proxy.addr).await.status, status);
+        for nameless in [Request::get("/"), Request::get("/").header("Cookie", "a=b")] {
+            assert_eq!(nameless.send(proxy.addr).await.status, status);
+        }
         let named = documents("a", 1).header("Authorization", "Bearer mine");
         named.send(proxy.addr).await.assert_items(&[201]);
     }

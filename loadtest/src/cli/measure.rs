@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use bulkweir_loadtest::compare::{Medians, compare};
 use bulkweir_loadtest::html;
 use bulkweir_loadtest::load::{Corpus, Load};
@@ -20,6 +20,7 @@ use super::ClientArgs;
 
 /// How long `--count` may take unless `--duration` says.
 const TIME_FOR_A_COUNT: Duration = Duration::from_secs(900);
+const WARM_UP: Duration = Duration::from_secs(5);
 
 #[derive(Args)]
 struct ScenarioArgs {
@@ -84,12 +85,19 @@ impl ScenarioArgs {
             retry: self.retry || load.retry,
             ..self.client.apply(load)
         };
+        let loads: Vec<_> = scenario.loads.into_iter().map(apply).collect();
+        for load in &loads {
+            let due = load.rate.map(|rate| rate as f64 * load.duration.as_secs_f64());
+            let is_too_slow = load.api == Api::Bulk
+                && due.is_some_and(|due| due > 0.0 && due < load.batch as f64);
+            ensure!(!is_too_slow, "at this rate the run would not fill one bulk: lower --batch");
+        }
         Ok(Scenario {
             prefix: self.client.prefix.clone(),
             shards: self.client.shards.unwrap_or(scenario.shards),
             replicas: self.replicas.unwrap_or(scenario.replicas),
             verify: !self.no_verify,
-            loads: scenario.loads.into_iter().map(apply).collect(),
+            loads,
             ..scenario
         })
     }
@@ -140,6 +148,7 @@ pub struct CompareArgs {
     /// The node, or another proxy to compare with
     #[arg(long, value_name = "URL")]
     direct: String,
+    /// The proxy in front of the node
     #[arg(long, value_name = "URL")]
     proxy: String,
     /// Report this process's CPU time per document in the direct runs
@@ -151,9 +160,9 @@ pub struct CompareArgs {
     /// Runs on each side
     #[arg(long, default_value_t = 3)]
     rounds: usize,
-    /// Length of the uncounted first run on each side
-    #[arg(long, default_value = "5s", value_parser = parse_duration)]
-    warm_up: Duration,
+    /// Length of the uncounted first run on each side [default: 5s, or --duration if shorter]
+    #[arg(long, value_parser = parse_duration)]
+    warm_up: Option<Duration>,
     #[command(flatten)]
     flags: ScenarioArgs,
 }
@@ -164,8 +173,9 @@ impl CompareArgs {
         let direct = flags.side(&self.direct, self.direct_pid)?;
         let proxy = flags.side(&self.proxy, self.proxy_pid)?;
         let scenario = flags.scenario()?;
+        let warm_up = warm_up.unwrap_or(flags.duration.map_or(WARM_UP, |it| it.min(WARM_UP)));
         let comparison =
-            compare(&scenario, [&direct, &proxy], *rounds, *warm_up, &control(stop)?).await?;
+            compare(&scenario, [&direct, &proxy], *rounds, warm_up, &control(stop)?).await?;
         let columns = [
             html::Column { name: "direct", url: &self.direct, medians: &comparison.direct },
             html::Column { name: "proxied", url: &self.proxy, medians: &comparison.proxied },

@@ -61,7 +61,7 @@ struct ClientArgs {
     #[arg(long, short = 'H', value_name = "NAME: VALUE")]
     header: Vec<String>,
     /// PEM file of certificates to trust instead of the system's
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, alias = "ca-file", value_name = "FILE")]
     ca: Option<PathBuf>,
     /// Print the result as JSON
     #[arg(long)]

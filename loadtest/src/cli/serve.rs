@@ -93,7 +93,7 @@ pub struct InjectArgs {
     #[arg(long, value_name = "URL")]
     upstream: String,
     /// PEM file of certificates to trust instead of the system's
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, alias = "ca-file", value_name = "FILE")]
     ca: Option<PathBuf>,
     #[command(flatten)]
     faults: FaultArgs,

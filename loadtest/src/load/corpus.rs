@@ -98,9 +98,8 @@ impl Corpus {
             skipped += usize::from(matches!(op, Some("update" | "delete")));
             due = advance(due, op).map_err(|fault| at(start, fault))?;
             if op.is_none() && due != Due::UpdateBody {
-                // A search hit, as export tools save them, has its document under `_source`.
-                let source = object.get("_source").map_or(value, |source| source.get());
-                sources.push(source.replace(['\r', '\n'], " "));
+                let found = sources_in(value, &object).map_err(|fault| at(start, fault))?;
+                sources.extend(found.iter().map(|source| source.replace(['\r', '\n'], " ")));
             }
             if op.is_none() && due != Due::PlainDocument {
                 due = Due::Action;
@@ -126,6 +125,21 @@ impl Corpus {
             summary += &format!("; {} updates and deletes left out", self.skipped);
         }
         summary
+    }
+}
+
+/// The value itself, unless it is a saved search reply or one of its hits.
+fn sources_in<'a>(value: &'a str, object: &Object<'a>) -> Result<Vec<&'a str>, &'static str> {
+    let source = |hit: &Object<'a>| hit.get("_source").map(|source| source.get());
+    let hits = || {
+        let outer: Object = serde_json::from_str(object.get("hits")?.get()).ok()?;
+        serde_json::from_str::<Vec<Object>>(outer.get("hits")?.get()).ok()
+    };
+    match hits() {
+        Some(hits) => {
+            hits.iter().map(|hit| source(hit).ok_or("a search hit without `_source`")).collect()
+        }
+        None => Ok(vec![source(object).unwrap_or(value)]),
     }
 }
 
@@ -183,6 +197,7 @@ mod tests {
             "{\"index\":{\"_index\":\"theirs\"}}\r\n\r\n{\"n\":1}\r\n{\"delete\":{\"_id\":1}}\n\
              {\"update\":{\"_id\":1}}\n{\"doc\":{}}\n{ \"create\" : { } }\n{ \"é\":\"日本\" }\n",
             "{\"_id\":\"a\",\"_source\":{\"n\":1}}\n{\"_source\":{ \"é\":\"日本\" }}\n",
+            r#"{"took":1,"hits":{"hits":[{"_source":{"n":1}},{"_source":{ "é":"日本" }}]}}"#,
         ];
         for file in files {
             let documents = Corpus::parse(file.as_bytes()).unwrap().documents;

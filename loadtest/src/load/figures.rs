@@ -11,6 +11,8 @@ use crate::shipper::{Api, Errors, Fate, add_errors};
 const TICK: Duration = Duration::from_millis(100);
 /// Ticks are joined until a timeline has no more points than this.
 const MOMENTS: usize = 40;
+/// With fewer, the gaps between requests would look like stalls.
+const REQUESTS_PER_MOMENT: usize = 10;
 const PERCENTILES: [f64; 11] = [0.0, 25.0, 50.0, 75.0, 90.0, 95.0, 98.0, 99.0, 99.5, 99.9, 99.99];
 
 /// Counts are of documents, or of searches, unless named otherwise.
@@ -32,7 +34,7 @@ pub struct Figures {
     pub unsent: u64,
     /// To the end of a request's last attempt, from its first or, in an open loop, from when it was due.
     pub latency_ms: Latency,
-    /// Pairs of a percentile and its latency.
+    /// Pairs of a percentile and its latency, as far as there were requests enough to tell.
     pub percentiles_ms: Vec<(f64, f64)>,
     pub timeline: Vec<Moment>,
     pub errors: Errors,
@@ -143,7 +145,12 @@ impl Tally {
                 p99: millis(99.0),
                 max: millis(100.0),
             },
-            percentiles_ms: PERCENTILES.map(|percentile| (percentile, millis(percentile))).into(),
+            percentiles_ms: (PERCENTILES.into_iter())
+                .filter(|percentile| {
+                    *percentile <= 50.0 || (100.0 - percentile) * self.latency.len() as f64 >= 100.0
+                })
+                .map(|percentile| (percentile, millis(percentile)))
+                .collect(),
             timeline: self.timeline(),
             errors: self.errors.clone(),
         }
@@ -152,7 +159,8 @@ impl Tally {
     /// The last stretch takes the remainder, since a short one would show as a spike or a dip.
     fn timeline(&self) -> Vec<Moment> {
         let ticks = self.elapsed.div_duration_f64(TICK) as usize;
-        let width = ticks.div_ceil(MOMENTS).max(1);
+        let most = (self.requests as usize / REQUESTS_PER_MOMENT).clamp(1, MOMENTS);
+        let width = ticks.div_ceil(most).max(1);
         let (moments, step) = ((ticks / width).max(1), TICK.as_secs_f64() * width as f64);
         let moment = |number: usize| {
             let rest = self.ticks.iter().skip(number * width);

@@ -50,7 +50,7 @@ impl Targets {
             control.show(self.destination.indices.len() as f64 / names.len() as f64, "creating");
             self.create_group(group, body.as_ref()).await?;
             if control.stop.is_cancelled() {
-                return Err(Error::Process("interrupted".into()));
+                return Err(Error::Interrupted);
             }
         }
         if scenario.replicas > 0 {

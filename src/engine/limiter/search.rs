@@ -34,12 +34,12 @@ const LONGEST_DIP: Duration = Duration::from_secs(1);
 struct Baseline {
     usual: f64,
     latest: f64,
-    seen: Instant,
+    dip_began: Option<Instant>,
 }
 
 impl Baseline {
-    fn new(seen: Instant, goodput: f64) -> Self {
-        Self { usual: goodput, latest: goodput, seen }
+    fn new(goodput: f64) -> Self {
+        Self { usual: goodput, latest: goodput, dip_began: None }
     }
 }
 
@@ -194,16 +194,18 @@ impl Search {
     /// What a probe would have to beat. `None` in a dip, which would flatter any probe.
     fn take_baseline(&mut self, now: Instant, goodput: f64) -> Option<f64> {
         let Some(last) = self.baseline else {
-            self.baseline = Some(Baseline::new(now, goodput));
+            self.baseline = Some(Baseline::new(goodput));
             return Some(goodput);
         };
         let change = (goodput / last.usual).ln();
-        if change < -SURPRISE && now < last.seen + LONGEST_DIP {
+        let dip_began = last.dip_began.unwrap_or(now);
+        if change < -SURPRISE && now < dip_began + LONGEST_DIP {
+            self.baseline = Some(Baseline { dip_began: Some(dip_began), ..last });
             return None;
         }
         let is_new_level = change < -SURPRISE || change > SURPRISE + 3.0 * self.noise;
         let usual = if is_new_level { goodput } else { last.usual.midpoint(goodput) };
-        self.baseline = Some(Baseline { usual, ..Baseline::new(now, goodput) });
+        self.baseline = Some(Baseline { usual, ..Baseline::new(goodput) });
         if change.abs() > SURPRISE + 3.0 * self.noise {
             self.reconsider(now);
         }

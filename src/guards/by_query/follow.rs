@@ -19,8 +19,6 @@ const LEAST_PAUSE: Duration = Duration::from_millis(50);
 /// A place that is free and unnoticed lowers the rate.
 const WHILE_CALLS_WAIT: Duration = Duration::from_millis(150);
 const WHILE_TASKS_RUN: Duration = Duration::from_secs(1);
-/// Each keeps its body.
-const MAX_WAITING: usize = 256;
 const MAX_CREDENTIALS_TRIED: usize = 3;
 
 /// Gives the rate at which the task may start.
@@ -94,7 +92,8 @@ impl Tasks {
         let (waiter, turn) = oneshot::channel();
         let serial = {
             let mut board = self.board.lock();
-            (board.waiting() < MAX_WAITING)
+            board
+                .may_wait(&owner)
                 .then(|| board.enter(Instant::now(), call, owner, Some(waiter)))?
         };
         let place = Place { tasks: self.clone(), serial, task_id: None };

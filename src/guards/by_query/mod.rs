@@ -32,7 +32,7 @@ const BODY_BYTES: usize = 64 * 1024;
 /// The counts come before the lists of slices and failures.
 const REPLY_HEAD_BYTES: usize = 1024;
 const NO_PLACE: &str = "not started: no place came free under bulkweir's `by_query_tasks` for this \
-    index within this client's hold";
+    index within this client's hold, or too many calls are waiting for one";
 
 #[derive(Clone)]
 pub struct ByQuery<S> {

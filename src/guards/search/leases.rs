@@ -21,6 +21,8 @@ use crate::upstream::Upstream;
 const MAX_LEASES: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 const MAX_SCOPES: NonZeroUsize = NonZeroUsize::new(256).unwrap();
 const SCOPE_LIFETIME: Duration = Duration::from_secs(30);
+/// A scope that is out of date gives no lease, but is not read again sooner than this.
+const SCOPE_REST: Duration = Duration::from_secs(3);
 const SCOPE_PATIENCE: Duration = Duration::from_secs(1);
 const LEASE: HeaderName = HeaderName::from_static("x-bulkweir-lease");
 
@@ -125,7 +127,7 @@ impl Leases {
         let now = Instant::now();
         if let Some(scope) = known
             && now < scope.asked + SCOPE_LIFETIME
-            && !self.writes.lock().may_have_outgrown(&scope)
+            && (now < scope.asked + SCOPE_REST || !self.writes.lock().may_have_outgrown(&scope))
         {
             return scope;
         }

@@ -38,14 +38,14 @@ const HISTORY_SAMPLES = 120;
 const MAX_ROWS = 50;
 const COMPLETED = ["created", "updated", "noop", "deleted", "not_found", "failed", "abandoned"];
 
-/** @type {Record<string, [string, Tone]>} */
-const STATES = {
-  healthy: ["Healthy", "green"],
-  slow: ["Slow", "blue"],
-  held: ["Held", "amber"],
-  overloaded: ["Overloaded", "red"],
-  blocked: ["Blocked", "red"],
-  unreachable: ["Unreachable", "red"],
+/** @type {Record<string, Tone>} */
+const TONES = {
+  healthy: "green",
+  slow: "blue",
+  held: "amber",
+  overloaded: "red",
+  blocked: "red",
+  unreachable: "red",
 };
 
 /** @type {Record<string, string>} */
@@ -521,11 +521,12 @@ async function refresh() {
     return;
   }
   lastAnswer = new Date();
-  const { state, text, top_client } = status.diagnosis;
-  const [label, tone] = STATES[state] ?? [state, "grey"];
+  const { state, top_client } = status.diagnosis;
+  const [label, ...rest] = status.diagnosis.text.split(": ");
+  const text = rest.join(": ");
   // Isolated, or a right-to-left name could turn the rest of the sentence around.
   const parts = top_client ? between(text.split(top_client), () => html("bdi", "", top_client)) : [text];
-  diagnose(label, tone, ...parts);
+  diagnose(label, TONES[state] ?? "grey", ...parts);
   for (const [id, draw] of Object.entries({ figures, plots, clients, tasks, nodes, targets, totals })) {
     show(id, draw(status));
   }

@@ -1,8 +1,10 @@
-//! The by-query tasks that wait or run, and which may start at what rate. Pure.
+//! The by-query tasks that wait or run, and what is known of each. Pure.
 //!
 //! The cluster's own list is the truth, so tasks that were started around the proxy, or before it
 //! was restarted, count like its own.
 #![deny(clippy::disallowed_methods)]
+
+mod plan;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -10,6 +12,8 @@ use std::time::{Duration, Instant};
 
 use http::HeaderMap;
 
+pub(super) use self::plan::Rethrottle;
+use self::plan::is_share;
 use super::call::Call;
 use crate::accounts::{Account, Count};
 use crate::config::{ByQueryRule, Rules};
@@ -18,10 +22,9 @@ use crate::upstream::{Listed, Listing, TaskKind};
 
 /// A task that cannot be followed keeps its place for this long.
 const UNSEEN_LIFETIME: Duration = Duration::from_secs(60);
-/// Beyond this, tasks under no rule are not shown.
+/// Beyond this, tasks under no rule are not shown, and no more calls wait.
 const MAX_TASKS: usize = 1024;
-/// Where a rule does not cap them.
-const USUAL_TASKS: usize = 16;
+const MAX_WAITING_PER_ACCOUNT: usize = 64;
 /// Rates within this part of each other are the same: the cluster rounds them.
 const RATE_TOLERANCE: f64 = 0.02;
 
@@ -49,20 +52,6 @@ struct Task<W> {
     rate: Option<f64>,
     progress: (u64, u64),
     slices: Option<usize>,
-}
-
-pub(super) struct Rethrottle {
-    pub serial: u64,
-    pub kind: TaskKind,
-    pub id: String,
-    pub rate: f64,
-    pub credentials: Option<Arc<HeaderMap>>,
-}
-
-pub(super) struct Plan<W> {
-    /// With the rate of each.
-    pub starts: Vec<(W, Option<f64>)>,
-    pub rethrottles: Vec<Rethrottle>,
 }
 
 /// `W` is whatever wakes a call that waits.
@@ -117,15 +106,6 @@ impl<W> Task<W> {
         }
         self.rate = listed.rate;
     }
-}
-
-/// Whether another replica, or this one before a restart, may have set the rate.
-fn is_share(rate: Option<f64>, rule: Option<ByQueryRule>) -> bool {
-    let Some((rate, ByQueryRule { tasks, rate: Some(whole), .. })) = rate.zip(rule) else {
-        return false;
-    };
-    let parts = (whole as f64 / rate).round();
-    parts <= tasks.unwrap_or(USUAL_TASKS) as f64 && is_same(rate * parts, whole as f64)
 }
 
 fn is_same(rate: f64, other: f64) -> bool {
@@ -224,30 +204,6 @@ impl<W> Board<W> {
         });
     }
 
-    /// Lets waiting calls start in their order, and shares each rule's rate among its tasks.
-    pub fn plan(&mut self, now: Instant, rules: &Rules) -> Plan<W> {
-        let mut groups: BTreeMap<Option<ByQueryRule>, Vec<_>> = BTreeMap::new();
-        for (serial, task) in &mut self.tasks {
-            groups.entry(rules.by_query(&task.call.indices)).or_default().push((*serial, task));
-        }
-        let mut plan = Plan { starts: Vec::new(), rethrottles: Vec::new() };
-        for (rule, mut tasks) in groups {
-            let running = tasks.iter().filter(|(_, task)| !task.is_waiting()).count();
-            tasks.sort_by_key(|(_, task)| task.is_waiting());
-            tasks.truncate(rule.and_then(|rule| rule.tasks).unwrap_or(usize::MAX).max(running));
-            // What the slow ones leave goes to the rest.
-            let ceiling = |task: &Task<W>| task.call.ceiling.unwrap_or(f64::INFINITY);
-            tasks.sort_by(|a, b| ceiling(a.1).total_cmp(&ceiling(b.1)));
-            let mut unshared = rule.and_then(|rule| rule.rate).map(|rate| rate as f64);
-            for (left, (serial, task)) in (1..=tasks.len()).rev().zip(tasks) {
-                let share = unshared.map(|unshared| (unshared / left as f64).min(ceiling(task)));
-                unshared = unshared.zip(share).map(|(unshared, share)| unshared - share);
-                plan.apply(now, serial, task, share);
-            }
-        }
-        plan
-    }
-
     /// For when no further list is going to tell their end.
     pub fn forget_unguarded(&mut self, rules: &Rules) {
         self.tasks
@@ -283,6 +239,16 @@ impl<W> Board<W> {
         self.tasks.values().any(|it| it.owner.is_some() && matches!(it.stage, Stage::Unattended(_)))
     }
 
+    /// Each keeps its body, and one client's must leave room for another's.
+    pub fn may_wait(&self, owner: &Owner) -> bool {
+        let is_its = |other: &Owner| Arc::ptr_eq(&other.account, &owner.account);
+        let its = self
+            .tasks
+            .values()
+            .filter(|it| it.is_waiting() && it.owner.as_ref().is_some_and(is_its));
+        its.count() < MAX_WAITING_PER_ACCOUNT && self.waiting() < MAX_TASKS
+    }
+
     pub fn waiting(&self) -> usize {
         self.tasks.values().filter(|task| task.is_waiting()).count()
     }
@@ -301,28 +267,6 @@ impl<W> Board<W> {
         };
         let running = self.tasks.values().filter(|task| !task.is_waiting());
         TasksStatus { waiting: self.waiting(), running: running.map(status).collect() }
-    }
-}
-
-impl<W> Plan<W> {
-    fn apply(&mut self, now: Instant, serial: u64, task: &mut Task<W>, share: Option<f64>) {
-        if task.is_waiting()
-            && let Stage::Waiting(waiter) = std::mem::replace(&mut task.stage, Stage::Calling)
-        {
-            (task.started, task.rate) = (now, share.or(task.rate));
-            self.starts.push((waiter, share));
-        } else if let Some((rate, id)) = share.zip(task.id.clone())
-            && !task.rate.is_some_and(|now| is_same(now, rate))
-        {
-            let credentials = task.owner.as_ref().map(|owner| owner.credentials.clone());
-            self.rethrottles.push(Rethrottle {
-                serial,
-                kind: task.call.kind,
-                id,
-                rate,
-                credentials,
-            });
-        }
     }
 }
 

@@ -40,11 +40,13 @@ impl Rig {
             listed.map(|it| Listing { tasks: it.iter().map(task).collect(), is_complete: true });
         self.board.reconcile(self.now, self.now, listing.as_ref(), &self.rules);
         let plan = self.board.plan(self.now, &self.rules);
-        let starts =
-            plan.starts.iter().map(|(serial, rate)| format!("start {serial} at {}", rate.unwrap()));
+        let starts = plan
+            .starts
+            .iter()
+            .map(|(serial, rate)| format!("start {serial} at {:.0}", rate.unwrap()));
         let rethrottles = plan.rethrottles.iter().map(|it| {
             self.board.note_rate(it.serial, it.rate);
-            format!("{} to {}", it.id, it.rate)
+            format!("{} to {:.0}", it.id, it.rate)
         });
         starts.chain(rethrottles).collect::<Vec<_>>().join(", ")
     }
@@ -78,9 +80,10 @@ fn tasks_from_elsewhere_take_places_and_are_never_sped_up() {
 #[test]
 fn a_share_from_before_a_restart_is_no_ceiling_but_a_rate_set_by_hand_is() {
     let mut rig = Rig::new();
-    assert_eq!(rig.round(Some(&[("a", Some(25.0)), ("b", Some(25.0))])), "");
-    assert_eq!(rig.round(Some(&[("a", Some(25.0))])), "a to 50");
-    for by_hand in [20.0, 20.0, 35.0] {
+    let half = Some(25.0 * plan::MARK);
+    assert_eq!(rig.round(Some(&[("a", half), ("b", half)])), "");
+    assert_eq!(rig.round(Some(&[("a", half)])), "a to 50");
+    for by_hand in [25.0, 25.0, 35.0] {
         assert_eq!(rig.round(Some(&[("a", Some(by_hand))])), "");
     }
     assert_eq!(rig.round(Some(&[("a", Some(200.0))])), "a to 50");

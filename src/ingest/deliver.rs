@@ -1,4 +1,4 @@
-//! gzip between the proxy and the cluster.
+//! Hands a batch to the cluster, with gzip both ways if that is set.
 
 use http::header::CONTENT_ENCODING;
 

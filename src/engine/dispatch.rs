@@ -288,6 +288,8 @@ mod tests {
         let mut served = 0;
         for _ in 0..90 {
             now += Duration::from_millis(10);
+            // In trouble, no slots are opened for lanes that wait.
+            engine.handle_memory_shortage(now);
             engine.handle_timeout(now);
             let batches: Vec<_> = std::iter::from_fn(|| engine.poll_batch(now)).collect();
             for batch in batches

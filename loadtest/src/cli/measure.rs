@@ -1,6 +1,7 @@
 //! `run`, `compare` and `scenarios`.
 
 use std::fs::{self, OpenOptions};
+use std::io::{Write, stdout};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -199,7 +200,7 @@ impl ScenariosArgs {
             return Ok(());
         }
         for (name, _) in BUILT_IN {
-            println!("{name:<18}{}", Scenario::named(name)?.description);
+            writeln!(stdout(), "{name:<18}{}", Scenario::named(name)?.description)?;
         }
         Ok(())
     }

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use http::{HeaderMap, Response, StatusCode};
 use parking_lot::Mutex;
+use tower::BoxError;
 
 pub use self::by_query::{ByQuery, Tasks};
 pub use self::search::{Leases, Searches};
@@ -36,20 +37,27 @@ impl Origin {
     }
 }
 
-/// The whole body, inflated, if it has up to `limit` bytes. `body` can still be sent on.
+/// Up to `limit` bytes of the body, inflated, and whether that is all. `body` can still be sent on.
+async fn read_start(
+    encoding: Encoding,
+    body: &mut Body,
+    limit: usize,
+) -> Result<(Bytes, bool), BoxError> {
+    let start = tokio::time::timeout(BODY_TIMEOUT, body.gather(limit)).await??;
+    let (plain, is_all) = inflate_start(encoding, &start, limit);
+    Ok((plain, is_all && body.is_whole()))
+}
+
+/// A call's whole body, inflated, if it has up to `limit` bytes.
 async fn read_small(
     headers: &HeaderMap,
     body: &mut Body,
     limit: usize,
 ) -> Result<Option<Bytes>, Box<Response<Body>>> {
-    let cause = match tokio::time::timeout(BODY_TIMEOUT, body.gather(limit)).await {
-        Ok(Ok(start)) => {
-            let (plain, is_all) = inflate_start(Encoding::of(headers), &start, limit);
-            return Ok((body.is_whole() && is_all).then_some(plain));
-        }
-        Ok(Err(error)) => error.to_string(),
-        Err(elapsed) => elapsed.to_string(),
-    };
-    let reason = format!("the body could not be read: {cause}");
-    Err(own_failure(StatusCode::BAD_REQUEST, "bulkweir_body_exception", &reason).into())
+    let (plain, is_all) =
+        read_start(Encoding::of(headers), body, limit).await.map_err(|cause| {
+            let reason = format!("the body could not be read: {cause}");
+            own_failure(StatusCode::BAD_REQUEST, "bulkweir_body_exception", &reason)
+        })?;
+    Ok(is_all.then_some(plain))
 }

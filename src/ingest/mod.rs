@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use arc_swap::ArcSwap;
+use http::StatusCode;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 use tokio_util::sync::CancellationToken;
@@ -219,15 +220,7 @@ impl Ingest {
         let took = started.elapsed();
         batch.payloads().for_each(|payload| payload.tab.note_attempt(took));
         self.log.note_delivery(&batch, &delivery, took);
-        // Or anyone could end the leases of others.
-        let was_let_in = match &delivery {
-            Delivery::NeverSent(_) => false,
-            Delivery::MaybeSent(..) => true,
-            Delivery::Replied(reply) => !matches!(reply.status.as_u16(), 401 | 403 | 407),
-        };
-        if was_let_in {
-            self.note_writes(&batch);
-        }
+        self.note_writes(&batch, &delivery);
         let work = reply_bytes.max(batch.actions() * ALLOWANCE_PER_ACTION);
         let mut report = run_heavy(work, move || batch.judge(delivery)).await;
         report.lessons.drain(..).for_each(|lesson| self.catalog.learn(lesson));
@@ -236,7 +229,18 @@ impl Ingest {
     }
 
     /// The requests of a batch all have the same targets.
-    fn note_writes(&self, batch: &Batch) {
+    fn note_writes(&self, batch: &Batch, delivery: &Delivery) {
+        let was_kept_out = match delivery {
+            Delivery::NeverSent(_) => true,
+            Delivery::MaybeSent(..) => false,
+            Delivery::Replied(reply) => {
+                reply.refuses_credentials() || reply.status == StatusCode::FORBIDDEN
+            }
+        };
+        // Or anyone could end the leases of others.
+        if was_kept_out {
+            return;
+        }
         let (mut writes, now) = (self.recent_writes.lock(), Instant::now());
         match batch.payloads().next().map(|payload| &payload.actions.targets[..]) {
             None | Some([]) => writes.note_anywhere(now),

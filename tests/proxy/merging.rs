@@ -88,7 +88,7 @@ async fn requests_for_different_indices_do_not_wait_for_each_others_shards() {
 #[tokio::test]
 async fn each_client_gets_its_own_errors_and_opaque_id() {
     let rig = Rig::with(ONE_SLOT).await;
-    let failing = bulk(unmappable()).header("X-Opaque-Id", "a");
+    let failing = bulk(unmappable()).header("X-Opaque-Id", "a").header("X-Request-Id", "r");
     let sound = documents("sound", 1).header("X-Opaque-Id", "b");
     let replies = rig.together([&failing, &sound, &documents("sound", 1)]).await;
 
@@ -99,6 +99,8 @@ async fn each_client_gets_its_own_errors_and_opaque_id() {
     );
     let ids = replies.each_ref().map(|reply| reply.header("X-Opaque-Id"));
     assert_eq!(ids, [Some("a"), Some("b"), None]);
+    let ids = replies.each_ref().map(|reply| reply.header("X-Request-Id"));
+    assert_eq!(ids, [Some("r"), None, None]);
 }
 
 #[tokio::test]

@@ -10,6 +10,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::task::{JoinSet, block_in_place};
 
+use crate::clients::install;
 use crate::cluster::{Cluster, Node, Port, unique_name};
 use crate::support::{Connection, PATIENCE, Proxy, Request, Serve, ndjson};
 
@@ -184,8 +185,7 @@ struct Browser {
 impl Browser {
     fn open(proxy: &Proxy) -> Self {
         let clients = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/real/clients");
-        let mut install = Command::new(format!("{clients}/install"));
-        assert!(block_in_place(|| install.arg("javascript").status()).unwrap().success());
+        block_in_place(|| install("javascript"));
         let mut driver = Command::new("node")
             .args([format!("{clients}/browser.js"), format!("http://{}/", proxy.admin)])
             .stdin(Stdio::piped())

@@ -10,7 +10,6 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-use bytes::Bytes;
 use http::{Request, Response, StatusCode};
 use serde_json::Value;
 use tokio::time::sleep;
@@ -20,9 +19,9 @@ use self::board::Owner;
 use self::call::Call;
 use self::follow::Place;
 pub use self::follow::Tasks;
-use super::{Origin, read_small};
+use super::{Origin, read_small, read_start};
 use crate::accounts::Count;
-use crate::bulk::{Encoding, inflate_start, members};
+use crate::bulk::{Encoding, members};
 use crate::engine::UNKNOWN_OUTCOME;
 use crate::message::{Body, Responding, own_failure};
 use crate::upstream::monitor::HANDLED;
@@ -109,7 +108,8 @@ where
         if matches!(reply.status().as_u16(), 502..=504) {
             return reply;
         }
-        let Some(start) = read_start(&mut reply).await else {
+        let encoding = Encoding::of(reply.headers());
+        let Ok((start, _)) = read_start(encoding, reply.body_mut(), REPLY_HEAD_BYTES).await else {
             let reason = "the task may have started: the cluster's reply broke off";
             return own_failure(StatusCode::BAD_GATEWAY, UNKNOWN_OUTCOME, reason);
         };
@@ -134,10 +134,4 @@ where
         account.add(Count::ByQueryDocuments, done.saturating_sub(counted) as usize);
         reply
     }
-}
-
-/// The reply's start, inflated.
-async fn read_start(reply: &mut Response<Body>) -> Option<Bytes> {
-    let start = reply.body_mut().gather(REPLY_HEAD_BYTES).await.ok()?;
-    Some(inflate_start(Encoding::of(reply.headers()), &start, REPLY_HEAD_BYTES).0)
 }

@@ -119,7 +119,7 @@ impl Job {
 }
 
 /// Blocks the thread until a group of clients is installed, and returns its folder.
-fn install(group: &str) -> PathBuf {
+pub fn install(group: &str) -> PathBuf {
     let output = Command::new(Path::new(HERE).join("install")).arg(group).output().unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     Path::new(HERE).join("installed").join(group)

@@ -8,6 +8,7 @@ use serde_json::Value;
 
 use crate::cluster::{Cluster, Node, Port, Product, report};
 use crate::support::{Gateway, Proxy};
+pub use job::install;
 use job::{Job, STORED};
 
 const DOCUMENTS: usize = 1000;

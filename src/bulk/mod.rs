@@ -16,6 +16,7 @@ mod reply;
 mod route;
 mod scan;
 mod single;
+mod time_value;
 mod write;
 
 pub use action::{Action, Actions, Effect, Gap, Identity, Op, Target};
@@ -32,4 +33,5 @@ pub use reply::{ErrorDetail, Flawless, Item, Items, Reply, split_flawless};
 pub use route::Route;
 pub use scan::members;
 pub use single::Single;
+pub use time_value::read_time_value;
 pub use write::{BatchWriter, ID_LEN, Id};

@@ -7,7 +7,7 @@ pub mod bulk;
 mod check;
 pub mod config;
 pub mod engine;
-mod guards;
+pub mod guards;
 mod ingest;
 mod keys;
 mod message;
@@ -35,6 +35,7 @@ use crate::observe::Exposition;
 use crate::reload::{Reloader, Reloads};
 use crate::server::{Admin, Handshakes, Listener, Proxy};
 use crate::upstream::Upstream;
+pub use crate::upstream::monitor;
 use crate::watch::Watch;
 
 /// A drain has three steps, which end well within Kubernetes' default grace period of 30 s.

@@ -1,8 +1,8 @@
 //! Layers on forwarded calls that count the loads which nobody watches, and tame them on request.
 
-mod by_query;
+pub mod by_query;
 mod query;
-mod search;
+pub mod search;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};

@@ -69,21 +69,13 @@ impl Upstream {
     pub async fn node_loads(&self) -> Result<Vec<NodeLoad>, Miss> {
         const WHAT: &str = "the nodes' statistics";
         let (_, stats) = self.ask(Method::GET, QUEUES, None, WHAT).await?;
-        let nodes = stats["nodes"].as_object().ok_or(Exposure::Unreadable(WHAT))?;
-        let load = |(id, node): (&String, &Value)| {
-            let pool =
-                |name: &str| Pool::deserialize(&node["thread_pool"][name]).unwrap_or_default();
-            let name = node["name"].as_str().unwrap_or(id).into();
-            NodeLoad { name, write: pool("write"), search: pool("search") }
-        };
-        Ok(nodes.iter().map(load).collect())
+        Ok(read_node_loads(&stats).ok_or(Exposure::Unreadable(WHAT))?)
     }
 
     /// The writes that the primaries of today's indices have taken.
     pub async fn writes_so_far(&self) -> Result<u64, Miss> {
         let (_, stats) = self.ask(Method::GET, WRITES, None, "the indices' statistics").await?;
-        let indexing = &stats["_all"]["primaries"]["indexing"];
-        Ok(["index_total", "delete_total"].iter().filter_map(|name| indexing[name].as_u64()).sum())
+        Ok(read_writes(&stats))
     }
 
     /// The aliases and refresh intervals of `indices`, as a part of the cluster state.
@@ -99,10 +91,7 @@ impl Upstream {
     pub async fn list_tasks(&self, client: Option<&HeaderMap>) -> Result<Listing, Miss> {
         const WHAT: &str = "the tasks";
         let (_, list) = self.ask(Method::GET, TASKS, client, WHAT).await?;
-        let all = list["tasks"].as_array().ok_or(Exposure::Unreadable(WHAT))?;
-        let is_complete =
-            list.get("node_failures").is_none() && list.get("task_failures").is_none();
-        Ok(Listing { tasks: read_tasks(all), is_complete })
+        Ok(read_listing(&list).ok_or(Exposure::Unreadable(WHAT))?)
     }
 
     pub async fn rethrottle(
@@ -119,6 +108,28 @@ impl Upstream {
         );
         self.ask(Method::POST, &path, client, "a task's throttle").await.map(drop)
     }
+}
+
+/// Reads the reply to [`QUEUES`]. `None` for a shape that is not known.
+pub fn read_node_loads(stats: &Value) -> Option<Vec<NodeLoad>> {
+    let load = |(id, node): (&String, &Value)| {
+        let pool = |name: &str| Pool::deserialize(&node["thread_pool"][name]).unwrap_or_default();
+        let name = node["name"].as_str().unwrap_or(id).into();
+        NodeLoad { name, write: pool("write"), search: pool("search") }
+    };
+    Some(stats["nodes"].as_object()?.iter().map(load).collect())
+}
+
+/// Reads the reply to [`WRITES`].
+pub fn read_writes(stats: &Value) -> u64 {
+    let indexing = &stats["_all"]["primaries"]["indexing"];
+    ["index_total", "delete_total"].iter().filter_map(|name| indexing[name].as_u64()).sum()
+}
+
+/// Reads the reply to [`TASKS`]. `None` for a shape that is not known.
+pub fn read_listing(list: &Value) -> Option<Listing> {
+    let is_complete = list.get("node_failures").is_none() && list.get("task_failures").is_none();
+    Some(Listing { tasks: read_tasks(list["tasks"].as_array()?), is_complete })
 }
 
 fn read_tasks(all: &[Value]) -> Vec<Listed> {

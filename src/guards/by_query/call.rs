@@ -18,7 +18,7 @@ const DEFAULT_BATCH: u64 = 1000;
 type Object<'a> = BTreeMap<String, &'a RawValue>;
 
 #[derive(Clone, Debug)]
-pub(super) struct Call {
+pub struct Call {
     pub kind: TaskKind,
     /// Those that it writes to, with commas between them.
     pub indices: Box<str>,

@@ -2,7 +2,7 @@
 //! to a number and a rate where a rule says so.
 
 mod board;
-mod call;
+pub mod call;
 mod follow;
 
 use std::convert::Infallible;

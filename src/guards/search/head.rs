@@ -7,7 +7,7 @@ pub(super) const NEEDED_PATHS: &str = "timed_out,_shards.total,_shards.successfu
 const NEEDED: &[u8] = br#"{"timed_out":false,"_shards":{"total":1,"successful":1,"failed":0}}"#;
 
 #[derive(Debug, Default, Eq, PartialEq)]
-pub(super) struct Head {
+pub struct Head {
     pub timed_out: bool,
     pub lacks_shards: bool,
     /// Where `_shards` ends, or the text does inside it. Without it nothing is known.
@@ -95,7 +95,7 @@ pub(super) fn shows_partial_results(filter: &Filter) -> bool {
 }
 
 /// What the client's `filter` leaves of `json` up to `end`, and how many bytes that replaces.
-pub(super) fn refilter(json: &[u8], end: usize, filter: &Filter) -> (Vec<u8>, usize) {
+pub fn refilter(json: &[u8], end: usize, filter: &Filter) -> (Vec<u8>, usize) {
     let mut start = filter.apply_to_object(&[&json[..end], b"}"].concat());
     start.pop();
     let has_stray_comma = start == b"{" && json.get(end) == Some(&b',');

@@ -1,7 +1,7 @@
 //! A layer that counts searches, flags partial results, and reuses empty answers under a lease.
 
 mod call;
-mod head;
+pub mod head;
 mod leases;
 
 use std::convert::Infallible;

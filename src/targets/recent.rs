@@ -7,6 +7,8 @@ use lru::LruCache;
 use serde_json::Value;
 use wildmatch::WildMatchPattern;
 
+use crate::bulk::read_time_value;
+
 const MAX_NAMES: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 const MAX_NAME_BYTES: usize = 512;
 const DEFAULT_REFRESH: Duration = Duration::from_secs(1);
@@ -26,7 +28,7 @@ pub struct RecentWrites {
 pub struct Scope {
     /// `None` if they are not known, so that any write may be to one of them.
     names: Option<Vec<WildMatchPattern<'*', '\0'>>>,
-    /// How long a write may take to become searchable.
+    /// How long a write may take to become searchable. It may be too long to add to a clock.
     delay: Duration,
     pub asked: Instant,
 }
@@ -65,7 +67,8 @@ impl RecentWrites {
 
     /// Whether a search that began at `asked` has seen every write so far.
     pub fn are_all_seen(&self, scope: &Scope, asked: Instant) -> bool {
-        let may_be_unseen = |written: Instant| written + scope.delay >= asked;
+        let may_be_unseen =
+            |written: Instant| asked.saturating_duration_since(written) <= scope.delay;
         let mut recent = self.by_name.iter().take_while(|(_, written)| may_be_unseen(**written));
         !self.may_have_outgrown(scope)
             && !self.anywhere.is_some_and(may_be_unseen)
@@ -81,8 +84,7 @@ impl Scope {
         let mut refresh = DEFAULT_REFRESH;
         for (name, index) in indices.into_iter().flatten() {
             let interval = index["settings"]["index"]["refresh_interval"].as_str();
-            let interval = interval.and_then(|text| humantime::parse_duration(text).ok());
-            refresh = refresh.max(interval.unwrap_or_default());
+            refresh = refresh.max(interval.and_then(read_time_value).unwrap_or_default());
             names.push(name);
             names.extend(
                 index["aliases"].as_array().into_iter().flatten().filter_map(Value::as_str),
@@ -91,7 +93,7 @@ impl Scope {
         let is_known = state.is_some() && searched != "_all" && !searched.contains('<');
         Self {
             names: is_known.then(|| names.into_iter().map(WildMatchPattern::new).collect()),
-            delay: refresh + REFRESH_SLACK,
+            delay: refresh.saturating_add(REFRESH_SLACK),
             asked,
         }
     }

@@ -119,6 +119,18 @@ async fn an_empty_answer_is_not_leased_while_a_write_may_await_its_refresh() {
 }
 
 #[tokio::test]
+async fn a_refresh_interval_too_long_for_the_clock_means_that_a_write_stays_unseen() {
+    for interval in ["9223372036854775807s", "18446744073709551615s", "9223372036854775807d"] {
+        let rig = Rig::with(LEASE).await;
+        rig.put("/t", json!({"settings": {"refresh_interval": interval}}));
+        rig.send(&Request::new("DELETE", "/t/_doc/1")).await;
+        for _ in 0..2 {
+            assert!(!is_reused(&rig.send(&search()).await), "{interval}");
+        }
+    }
+}
+
+#[tokio::test]
 async fn a_lease_can_outlast_writes_but_not_its_time() {
     let rig = with_empty_index(LASTING).await;
     for request in [search(), documents("a", 1)] {

@@ -122,8 +122,12 @@ pub fn read_node_loads(stats: &Value) -> Option<Vec<NodeLoad>> {
 
 /// Reads the reply to [`WRITES`].
 pub fn read_writes(stats: &Value) -> u64 {
-    let indexing = &stats["_all"]["primaries"]["indexing"];
-    ["index_total", "delete_total"].iter().filter_map(|name| indexing[name].as_u64()).sum()
+    sum_counts(&stats["_all"]["primaries"]["indexing"], &["index_total", "delete_total"])
+}
+
+/// Stops at the largest number, and skips what is not a count.
+fn sum_counts(object: &Value, names: &[&str]) -> u64 {
+    names.iter().filter_map(|name| object[name].as_u64()).fold(0, u64::saturating_add)
 }
 
 /// Reads the reply to [`TASKS`]. `None` for a shape that is not known.
@@ -169,7 +173,7 @@ fn read_task(task: &Value, slices: &[&Value], id: String) -> Option<Listed> {
     let indices = indices.and_then(|(_, rest)| rest.split_once(']')).map_or("_all", |it| it.0);
     let sum = |names: &[&str]| {
         let statuses = slices.iter().chain([&task]).map(|task| &task["status"]);
-        statuses.flat_map(|status| names.iter().filter_map(|name| status[name].as_u64())).sum()
+        statuses.map(|status| sum_counts(status, names)).fold(0, u64::saturating_add)
     };
     let working = if slices.is_empty() { &[task] } else { slices };
     let rate =
@@ -185,4 +189,22 @@ fn read_task(task: &Value, slices: &[&Value], id: String) -> Option<Listed> {
         total: sum(&["total"]),
         age: Duration::from_nanos(task["running_time_in_nanos"].as_u64().unwrap_or(0)),
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn sums_stop_at_the_largest_number() {
+        let indexing = json!({"index_total": u64::MAX, "delete_total": 1});
+        assert_eq!(read_writes(&json!({"_all": {"primaries": {"indexing": indexing}}})), u64::MAX);
+
+        let status = json!({"created": u64::MAX, "updated": 1, "total": u64::MAX});
+        let task = json!({"action": "indices:data/write/reindex", "status": status});
+        let listed = read_task(&task, &[&task], String::new()).unwrap();
+        assert_eq!((listed.done, listed.total), (u64::MAX, u64::MAX));
+    }
 }

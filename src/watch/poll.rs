@@ -65,12 +65,12 @@ impl Bypass {
 }
 
 fn newly_rejected(before: &[NodeLoad], now: &[NodeLoad]) -> u64 {
-    let rejected = |node: &NodeLoad| node.write.rejected + node.search.rejected;
+    let rejected = |node: &NodeLoad| node.write.rejected.saturating_add(node.search.rejected);
     let gain = |node: &NodeLoad| {
         let before = before.iter().find(|it| it.name == node.name)?;
         rejected(node).checked_sub(rejected(before))
     };
-    now.iter().filter_map(gain).sum()
+    now.iter().filter_map(gain).fold(0, u64::saturating_add)
 }
 
 impl Watch {
@@ -94,5 +94,20 @@ impl Watch {
             }
             tokio::time::sleep(interval).await;
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::upstream::monitor::Pool;
+
+    #[test]
+    fn rejections_stop_at_the_largest_number() {
+        let nodes = |rejected| {
+            let pool = Pool { rejected, ..Pool::default() };
+            ["a", "b"].map(|name| NodeLoad { name: name.into(), write: pool, search: pool })
+        };
+        assert_eq!(newly_rejected(&nodes(0), &nodes(u64::MAX)), u64::MAX);
     }
 }

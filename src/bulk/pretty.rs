@@ -2,6 +2,10 @@
 
 use super::scan::string_length;
 
+/// Deeper levels are indented like this one. Otherwise the output would grow with the square of
+/// the depth, and 200 kB of brackets would take 20 GB.
+const MAX_INDENTED_DEPTH: usize = 64;
+
 /// `json` must be valid.
 pub(super) fn prettify(json: &[u8]) -> Vec<u8> {
     let mut out = Vec::with_capacity(json.len() * 2);
@@ -44,7 +48,7 @@ pub(super) fn prettify(json: &[u8]) -> Vec<u8> {
 
 fn new_line(out: &mut Vec<u8>, depth: usize) {
     out.push(b'\n');
-    out.resize(out.len() + depth * 2, b' ');
+    out.resize(out.len() + depth.min(MAX_INDENTED_DEPTH) * 2, b' ');
 }
 
 #[cfg(test)]
@@ -55,5 +59,11 @@ mod tests {
         let expected =
             "{\n  \"a\" : [\n    1.0,\n    { }\n  ],\n  \"b{\" : \"\\\",[\",\n  \"c\" : [ ]\n}\n";
         assert_eq!(String::from_utf8(pretty).unwrap(), expected);
+    }
+
+    #[test]
+    fn deep_nesting_is_not_indented_without_bound() {
+        let json = "[".repeat(2000) + &"]".repeat(2000);
+        assert!(super::prettify(json.as_bytes()).len() < json.len() * 150);
     }
 }

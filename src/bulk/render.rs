@@ -8,6 +8,7 @@ use super::action::Op;
 use super::filter::Filter;
 use super::pretty::prettify;
 use super::reply::Item;
+use super::scan::members;
 
 /// The fields of a bulk reply beside its items.
 #[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
@@ -75,13 +76,8 @@ impl Shape {
 
     /// The reply of a single-document API is its item, less the op and the status.
     pub fn render_single(&self, item: &Item) -> Vec<u8> {
-        let members = item.raw.get(1..item.raw.len() - 1).and_then(|it| it.split_once(':'));
-        let object = members.map_or("{}", |(_, object)| object.trim());
-        let mut json = match object.rsplit_once(",\"status\":") {
-            Some((before, after)) => [before, after.trim_start_matches(char::is_numeric)].concat(),
-            None => object.into(),
-        }
-        .into_bytes();
+        let object = members(item.raw.as_bytes()).next().map_or(&b"{}"[..], |(_, it, _)| it);
+        let mut json = without_status(object);
         if let Some(filter) = &self.filter {
             json = filter.apply_to_object(&json);
         }
@@ -95,6 +91,20 @@ impl Shape {
     }
 }
 
+/// A copy of an item's object, less its own `status`. Those of failed shards inside it stay.
+fn without_status(object: &[u8]) -> Vec<u8> {
+    let mut json = Vec::with_capacity(object.len());
+    json.push(b'{');
+    for (key, value, _) in members(object).filter(|(key, ..)| *key != b"status") {
+        for part in [b"\"", key, b"\":", value, b","] {
+            json.extend_from_slice(part);
+        }
+    }
+    json.pop_if(|last| *last == b',');
+    json.push(b'}');
+    json
+}
+
 /// An error in the servers' shape. `caused_by` is JSON.
 pub fn error_object(kind: &str, reason: &str, caused_by: Option<&str>) -> String {
     let (kind, reason) = (Value::from(kind), Value::from(reason));
@@ -104,10 +114,10 @@ pub fn error_object(kind: &str, reason: &str, caused_by: Option<&str>) -> String
     }
 }
 
-/// The body of a whole-request failure around an error object.
+/// The body of a whole-request failure around `error`, which may be any JSON value.
 pub fn error_body(status: u16, error: &str) -> String {
     let fields = error.trim_start().strip_prefix('{').unwrap_or(error);
-    if error.contains("\"root_cause\":") {
+    if members(error.as_bytes()).next().is_none() || error.contains("\"root_cause\":") {
         return format!(r#"{{"error":{error},"status":{status}}}"#);
     }
     format!(r#"{{"error":{{"root_cause":[{error}],{fields},"status":{status}}}"#)
@@ -134,4 +144,27 @@ pub fn write_created(out: &mut Vec<u8>, op: Op, index: &str, id: &str) {
         r#"{{"{op}":{{"_index":{index},"_id":{id},"_version":1,"result":"created","status":201}}}}"#
     );
     out.extend_from_slice(item.as_bytes());
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_single_reply_loses_only_its_own_status() {
+        for raw in [
+            r#"{"index":{"_shards":{"a":1,"status":"b"},"status": 201}}"#,
+            r#"{"index":{"status":201,"_shards":{"a":1,"status":"b"}}}"#,
+        ] {
+            let reply = Shape::default().render_single(&Item::read(raw).unwrap());
+            assert_eq!(reply, br#"{"_shards":{"a":1,"status":"b"}}"#, "{raw}");
+        }
+    }
+
+    #[test]
+    fn an_error_without_fields_is_passed_on_as_it_is() {
+        for error in [r#""failed""#, "{}", "7"] {
+            assert_eq!(error_body(400, error), format!(r#"{{"error":{error},"status":400}}"#));
+        }
+    }
 }

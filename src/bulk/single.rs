@@ -70,7 +70,8 @@ impl Single {
                 && !pair.contains(';')
                 && single.read_parameter(api, pair, name, value).is_some();
             single.is_unusual |= !is_known;
-            names.push(name);
+            // Only known names are kept, so that thousands of others cannot make this quadratic.
+            names.extend(is_known.then_some(name));
         }
         Some(single)
     }

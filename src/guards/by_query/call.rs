@@ -67,7 +67,8 @@ impl Call {
             return;
         }
         let number = |uri: &Uri, name| parameter(uri, name).and_then(|it| it.parse::<u64>().ok());
-        let batch = (rate / number(&head.uri, "slices").unwrap_or(1).max(1) as f64).ceil() as u64;
+        let slices = number(&head.uri, "slices").unwrap_or(1).max(1);
+        let batch = ((rate / slices as f64).ceil() as u64).max(1);
         set_parameter(&mut head.uri, "requests_per_second", &rate.to_string());
         if self.kind != TaskKind::Reindex {
             if batch < number(&head.uri, "scroll_size").unwrap_or(DEFAULT_BATCH) {
@@ -91,4 +92,18 @@ fn with_source_size(body: &[u8], batch: u64) -> Option<Vec<u8>> {
     let source = to_raw_value(&source).ok()?;
     body.insert("source".into(), &source);
     serde_json::to_vec(&body).ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_lowest_rate_still_leaves_a_document_in_a_batch() {
+        let request = http::Request::post("/a/_update_by_query?slices=7").body(()).unwrap();
+        let (mut head, ()) = request.into_parts();
+        let call = Call::read(&head.method, &head.uri).unwrap();
+        call.throttle(5e-324, &mut head, &mut Body::default(), None);
+        assert_eq!(parameter(&head.uri, "scroll_size").as_deref(), Some("1"));
+    }
 }

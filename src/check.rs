@@ -66,8 +66,8 @@ pub async fn check(
     let mut usable = None;
     let mut clusters = Vec::new();
     for node in &settings.nodes {
-        let upstream =
-            Upstream::new(&Settings { nodes: vec![node.clone()], ..settings.clone() }, &keys);
+        let alone = Settings { nodes: vec![node.clone()], ..settings.clone() };
+        let upstream = Upstream::new(&alone, &keys, settings.max_connections);
         if let Some(root) = check.greet(node, &upstream).await? {
             clusters.extend(root["cluster_uuid"].as_str().map(String::from));
             usable = Some(upstream);

@@ -32,7 +32,9 @@ pub enum KeyError {
 
 pub struct Keys {
     pub listener: Option<Arc<ServerConfig>>,
-    pub towards_cluster: ClientConfig,
+    /// Towards the cluster, without the proxy's certificate and with it. They share no sessions.
+    pub anonymous: ClientConfig,
+    pub certified: Option<ClientConfig>,
     pub authorization: Option<HeaderValue>,
 }
 
@@ -42,16 +44,15 @@ impl Keys {
         let client = ClientConfig::builder_with_provider(default_provider().into())
             .with_safe_default_protocol_versions()?
             .with_root_certificates(cluster_roots(settings)?);
-        let towards_cluster = match &sources.towards_cluster {
-            Some(own) => {
-                with_certificate(own, |chain, key| client.with_client_auth_cert(chain, key))?
-            }
-            None => client.with_no_client_auth(),
+        let certify = |own| {
+            with_certificate(own, |chain, key| client.clone().with_client_auth_cert(chain, key))
         };
+        let certified = sources.towards_cluster.as_ref().map(certify).transpose()?;
         let listener = |own| server_config(own, sources.client_ca.as_ref());
         Ok(Self {
             listener: sources.listener.as_ref().map(listener).transpose()?,
-            towards_cluster,
+            anonymous: client.with_no_client_auth(),
+            certified,
             authorization: sources.login.as_ref().map(authorization).transpose()?,
         })
     }

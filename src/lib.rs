@@ -12,6 +12,7 @@ mod ingest;
 mod keys;
 mod message;
 mod observe;
+mod open_files;
 mod reload;
 mod server;
 pub mod targets;
@@ -32,8 +33,9 @@ use crate::guards::Tasks;
 use crate::ingest::Ingest;
 use crate::keys::{KeyError, Keys};
 use crate::observe::Exposition;
+use crate::open_files::ConnectionLimits;
 use crate::reload::{Reloader, Reloads};
-use crate::server::{Admin, Handshakes, Listener, Proxy};
+use crate::server::{Admin, Handshakes, Listener, Proxy, WhenFull};
 use crate::upstream::Upstream;
 pub use crate::upstream::monitor;
 use crate::watch::Watch;
@@ -42,7 +44,6 @@ use crate::watch::Watch;
 const DRAIN_HOLDS: Duration = Duration::from_secs(20);
 const DRAIN_ATTEMPTS: Duration = Duration::from_secs(23);
 const DRAIN_REPLIES: Duration = Duration::from_millis(1500);
-const MAX_ADMIN_CONNECTIONS: usize = 256;
 
 #[derive(Debug, thiserror::Error)]
 pub enum StartError {
@@ -50,6 +51,8 @@ pub enum StartError {
     Bind { name: &'static str, address: SocketAddr, cause: std::io::Error },
     #[error(transparent)]
     Keys(#[from] KeyError),
+    #[error("cannot read the limit on open files: {0}")]
+    OpenFiles(std::io::Error),
     #[error("cannot set up metrics: {0}")]
     Metrics(#[from] metrics_exporter_prometheus::BuildError),
 }
@@ -62,10 +65,13 @@ pub async fn serve(
 ) -> Result<(), StartError> {
     let exposition = Arc::new(Exposition::install()?);
     let (fingerprint, keys) = (Keys::fingerprint(&settings.keys), Keys::read(&settings)?);
-    let upstream = Arc::new(Upstream::new(&settings, &keys));
+    let limits = connection_limits(&settings)?;
+    let upstream = Arc::new(Upstream::new(&settings, &keys, limits.upstream));
     let handshakes = keys.listener.map(Handshakes::new);
-    let (clients, listen) = bind("listen", settings.listen, settings.max_connections)?;
-    let (operators, admin) = bind("admin", settings.admin, MAX_ADMIN_CONNECTIONS)?;
+    let (clients, listen) =
+        bind("listen", settings.listen, (limits.clients, WhenFull::Wait), &settings)?;
+    let (operators, admin) =
+        bind("admin", settings.admin, (limits.admin, WhenFull::CloseOldest), &settings)?;
     let rules = Arc::new(ArcSwap::new(settings.rules.clone()));
     let ingest = Ingest::start(&settings, rules.clone(), upstream.clone());
     let tasks = Tasks::start(&settings, rules.clone(), upstream.clone());
@@ -99,12 +105,29 @@ pub async fn serve(
     Ok(())
 }
 
+fn connection_limits(settings: &Settings) -> Result<ConnectionLimits, StartError> {
+    // More than this would change nothing, since `max_connections` is at most a million.
+    const ENOUGH_FILES: u64 = 1 << 22;
+    if let Err(error) = rlimit::increase_nofile_limit(ENOUGH_FILES) {
+        warn!("cannot raise the limit on open files: {error}");
+    }
+    let open_files = rlimit::Resource::NOFILE.get_soft().map_err(StartError::OpenFiles)?;
+    let limits =
+        ConnectionLimits::within(open_files.min(ENOUGH_FILES) as usize, settings.max_connections);
+    if limits.clients < settings.max_connections {
+        let clients = limits.clients;
+        warn!(open_files, clients, "the limit on open files allows fewer than `max_connections`");
+    }
+    Ok(limits)
+}
+
 fn bind(
     name: &'static str,
     address: SocketAddr,
-    max_connections: usize,
+    limit: (usize, WhenFull),
+    settings: &Settings,
 ) -> Result<(Listener, SocketAddr), StartError> {
-    let bound = Listener::bind(name, address, max_connections)
+    let bound = Listener::bind(name, address, limit, settings.max_head_bytes)
         .and_then(|listener| listener.address().map(|address| (listener, address)));
     bound.map_err(|cause| StartError::Bind { name, address, cause })
 }

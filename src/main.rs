@@ -1,6 +1,8 @@
 //! Flags, signals and the exit code.
 
+use std::io::Write;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use bulkweir::config::{ConfigError, Layer, Settings};
 use clap::Parser;
@@ -8,6 +10,11 @@ use tokio::runtime;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
+use tracing_appender::non_blocking::NonBlockingBuilder;
+
+/// How many lines may wait for the reader of the log.
+const LOG_LINES: usize = 4096;
+const FLUSH_TIMEOUT: Duration = Duration::from_millis(400);
 
 /// Each request makes hyper allocate a new read buffer, which the system allocator is slow at.
 #[global_allocator]
@@ -38,7 +45,7 @@ fn main() -> ExitCode {
         Command::Check { indices, flags } => check(flags, &indices),
     };
     result.unwrap_or_else(|error| {
-        eprintln!("error: {error}");
+        _ = writeln!(std::io::stderr(), "error: {error}");
         ExitCode::from(if error.is::<ConfigError>() { 2 } else { 1 })
     })
 }
@@ -56,14 +63,16 @@ fn check(flags: Layer, indices: &[String]) -> anyhow::Result<ExitCode> {
 
 fn serve(flags: Layer) -> anyhow::Result<ExitCode> {
     let settings = load(flags.clone())?;
+    // A thread of its own writes the log. If its reader stalls or goes away, lines are lost and
+    // nothing else happens.
+    let (log, flush) =
+        NonBlockingBuilder::default().buffered_lines_limit(LOG_LINES).finish(std::io::stderr());
     tracing_subscriber::fmt()
-        .with_writer(std::io::stderr)
+        .with_writer(log)
+        .log_internal_errors(false)
         .with_max_level(settings.log)
         .with_target(false)
         .init();
-    if let Err(error) = rlimit::increase_nofile_limit(u64::MAX) {
-        tracing::warn!("cannot raise the limit on open files: {error}");
-    }
     run(settings.threads, async {
         let stop = CancellationToken::new();
         for kind in [SignalKind::terminate(), SignalKind::interrupt()] {
@@ -78,8 +87,10 @@ fn serve(flags: Layer) -> anyhow::Result<ExitCode> {
             while hangups.recv().await.is_some() && reload.send(load(flags.clone())).await.is_ok() {
             }
         });
-        bulkweir::serve(settings, reloads, stop).await?;
-        Ok(ExitCode::SUCCESS)
+        let served = bulkweir::serve(settings, reloads, stop).await;
+        // The last flush can wait for ever on a reader that has stalled.
+        _ = tokio::time::timeout(FLUSH_TIMEOUT, tokio::task::spawn_blocking(|| drop(flush))).await;
+        Ok(served.map(|()| ExitCode::SUCCESS)?)
     })
 }
 

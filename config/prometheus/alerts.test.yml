@@ -68,6 +68,20 @@ tests:
               action: Run `bulkweir check` beside the proxy. It says why each node cannot be used.
       - {eval_time: 11m, alertname: BulkweirClusterUnreachable, exp_alerts: []}
 
+  - name: nodes of two clusters raise a warning
+    interval: 1m
+    input_series:
+      - series: 'bulkweir_diagnosis{job="proxy",instance="a",state="misconfigured"}'
+        values: 1x5
+    alert_rule_test:
+      - eval_time: 3m
+        alertname: BulkweirTwoClusters
+        exp_alerts:
+          - exp_labels: {severity: warning, job: proxy}
+            exp_annotations:
+              summary: proxy has nodes of two clusters in `upstream`
+              action: Take the nodes that /status names out of the settings.
+
   - name: a blocked index is named
     interval: 1m
     input_series:

@@ -15,6 +15,15 @@ groups:
           summary: "{{ $labels.job }} cannot reach the cluster"
           action: Run `bulkweir check` beside the proxy. It says why each node cannot be used.
 
+      - alert: BulkweirTwoClusters
+        expr: max by (job) (bulkweir_diagnosis{state="misconfigured"}) == 1
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.job }} has nodes of two clusters in `upstream`"
+          action: Take the nodes that /status names out of the settings.
+
       - alert: BulkweirIndexBlocked
         expr: sum by (job, index) (rate(bulkweir_blocked_actions_total[2m])) > 0
         for: 5m

@@ -6,9 +6,10 @@ use std::ops::Range;
 use foldhash::quality::FixedState;
 use serde::Deserialize;
 
-#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, Deserialize, Eq, Hash, PartialEq)]
 #[serde(rename_all = "lowercase")]
 pub enum Op {
+    #[default]
     Index,
     Create,
     Update,

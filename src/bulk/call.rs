@@ -1,12 +1,14 @@
 //! Reads the URL of a `_bulk` call: what the cluster must see, and what the proxy applies itself.
 
 use std::borrow::Cow;
+use std::time::Duration;
 
 use http::{Method, Uri};
 use percent_encoding::percent_decode_str;
 
 use super::filter::Filter;
 use super::render::Shape;
+use super::time_value::read_time_value;
 
 /// Parameters that the cluster acts on, and that treat every action of a batch alike.
 const SHARED_PARAMETERS: [&str; 16] = [
@@ -47,8 +49,8 @@ pub struct Endpoint {
     /// `refresh=wait_for`, which may never return.
     pub waits_for_refresh: bool,
     pub returns_source: bool,
-    /// The client chose how long the cluster may wait for shards.
-    pub has_timeout: bool,
+    /// How long the client lets the cluster wait for shards. Zero if the value is not understood.
+    pub timeout: Option<Duration>,
 }
 
 impl Call {
@@ -74,7 +76,9 @@ impl Endpoint {
         Self {
             path_and_query: path_and_query.into(),
             waits_for_refresh: pairs().any(|pair| pair == ("refresh".into(), "wait_for".into())),
-            has_timeout: pairs().any(|(name, _)| name == "timeout"),
+            timeout: (pairs().filter(|(name, _)| name == "timeout"))
+                .map(|(_, value)| read_time_value(&value).unwrap_or_default())
+                .max(),
             ..Self::default()
         }
     }
@@ -104,7 +108,7 @@ pub(super) fn read_bulk(path: &str, index: Option<&str>, query: &str) -> Option<
             "index" => endpoint.default_index = Some(value),
             "pipeline" => endpoint.pipeline = Some(value),
             "refresh" => endpoint.waits_for_refresh = value == "wait_for",
-            "timeout" => endpoint.has_timeout = true,
+            "timeout" => endpoint.timeout = Some(read_time_value(&value).unwrap_or_default()),
             _ if name.starts_with("_source") => endpoint.returns_source |= value != "false",
             _ => {}
         }

@@ -21,7 +21,16 @@ pub fn accepts_gzip(headers: &HeaderMap) -> bool {
 }
 
 pub fn gzip(pieces: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Vec<u8> {
-    let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
+    compress(pieces, Compression::fast())
+}
+
+/// Slow, and as small as any client would have made it.
+pub fn gzip_tightly(pieces: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Vec<u8> {
+    compress(pieces, Compression::best())
+}
+
+fn compress(pieces: impl IntoIterator<Item = impl AsRef<[u8]>>, level: Compression) -> Vec<u8> {
+    let mut encoder = GzEncoder::new(Vec::new(), level);
     let written = pieces.into_iter().try_for_each(|piece| encoder.write_all(piece.as_ref()));
     written.and_then(|()| encoder.finish()).expect("writing to memory does not fail")
 }

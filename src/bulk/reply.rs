@@ -5,11 +5,13 @@ use std::ops::Range;
 use std::sync::LazyLock;
 
 use bytes::Bytes;
+use http::header::CONTENT_ENCODING;
 use http::{HeaderMap, StatusCode};
 use memchr::memmem::Finder;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
+use super::action::Op;
 use super::render::Summary;
 use super::scan::members;
 
@@ -30,6 +32,17 @@ impl Reply {
         }
         let failure: Failure = serde_json::from_slice(&self.body).ok()?;
         ErrorDetail::read(failure.error).map(|_| failure.error)
+    }
+
+    /// Whether the body is whole JSON or plain text. If not, it may be an error of the cluster's in
+    /// a form that the proxy does not read: compressed, cut off, SMILE, CBOR or YAML.
+    pub fn is_legible(&self) -> bool {
+        let Ok(text) = str::from_utf8(self.body.trim_ascii_start()) else { return false };
+        let is_json = || serde_json::from_str::<serde::de::IgnoredAny>(text).is_ok();
+        !self.headers.contains_key(CONTENT_ENCODING)
+            && !text.starts_with("---")
+            && !text.starts_with(":)")
+            && (!text.starts_with('{') || is_json())
     }
 
     pub fn refuses_credentials(&self) -> bool {
@@ -53,6 +66,8 @@ pub struct ErrorDetail<'a> {
     #[serde(borrow, rename = "type")]
     pub kind: Cow<'a, str>,
     pub reason: Option<String>,
+    /// Present in an error about one shard.
+    pub shard: Option<serde::de::IgnoredAny>,
     pub caused_by: Option<Box<ErrorDetail<'a>>>,
 }
 
@@ -85,6 +100,8 @@ pub struct Item<'a> {
     /// The whole entry of `items`, op included.
     #[serde(skip)]
     pub raw: &'a str,
+    #[serde(skip)]
+    pub op: Op,
     #[serde(borrow, rename = "_index")]
     pub index: Option<&'a RawValue>,
     #[serde(rename = "_id")]
@@ -97,22 +114,36 @@ pub struct Item<'a> {
 }
 
 #[derive(Deserialize)]
+#[serde(rename_all = "lowercase")]
 enum Keyed<'a> {
-    #[serde(rename = "index", alias = "create", alias = "update", alias = "delete")]
-    Any(#[serde(borrow)] Item<'a>),
+    Index(#[serde(borrow)] Item<'a>),
+    Create(#[serde(borrow)] Item<'a>),
+    Update(#[serde(borrow)] Item<'a>),
+    Delete(#[serde(borrow)] Item<'a>),
+}
+
+impl<'a> Keyed<'a> {
+    fn into_item(self, raw: &'a str) -> Item<'a> {
+        let (op, item) = match self {
+            Self::Index(item) => (Op::Index, item),
+            Self::Create(item) => (Op::Create, item),
+            Self::Update(item) => (Op::Update, item),
+            Self::Delete(item) => (Op::Delete, item),
+        };
+        Item { raw, op, ..item }
+    }
 }
 
 impl<'a> Item<'a> {
     pub fn read(raw: &'a str) -> Option<Self> {
-        let Keyed::Any(item) = serde_json::from_str(raw).ok()?;
-        Some(Self { raw, ..item })
+        Some(serde_json::from_str::<Keyed>(raw).ok()?.into_item(raw))
     }
 
     /// The first of a run of items.
     pub fn read_first(run: &'a [u8]) -> Option<Self> {
         let mut items = serde_json::Deserializer::from_slice(run).into_iter();
-        let Keyed::Any(item) = items.next()?.ok()?;
-        Some(Self { raw: str::from_utf8(&run[..items.byte_offset()]).ok()?, ..item })
+        let keyed: Keyed = items.next()?.ok()?;
+        Some(keyed.into_item(str::from_utf8(&run[..items.byte_offset()]).ok()?))
     }
 
     /// Reads items that are joined by commas.
@@ -126,6 +157,15 @@ impl<'a> Item<'a> {
 
     pub fn index_name(&self) -> Option<String> {
         serde_json::from_str(self.index?.get()).ok()
+    }
+
+    pub fn id_text(&self) -> Option<String> {
+        serde_json::from_str(self.id?.get()).ok()
+    }
+
+    /// Whether a pipeline dropped the document. Only an update is a `noop` for another reason.
+    pub fn is_dropped(&self) -> bool {
+        self.result == Some("noop") && self.op != Op::Update
     }
 
     pub fn has_id(&self, id: &[u8]) -> bool {
@@ -181,28 +221,30 @@ pub fn split_flawless(
     counts: impl ExactSizeIterator<Item = usize>,
 ) -> Option<Flawless<'_>> {
     const LIST_START: &[u8] = b"\"items\":[";
-    const UPDATE: &[u8] = b"{\"update\"";
     const LONGEST_HEAD: usize = 128;
     static SEAM: LazyLock<Finder> = LazyLock::new(|| Finder::new(b"}},{\""));
+    static GET: LazyLock<Finder> = LazyLock::new(|| Finder::new(b"\"get\""));
 
     let head = &body[..body.len().min(LONGEST_HEAD)];
     let first = memchr::memmem::find(head, LIST_START)? + LIST_START.len();
     let without_items = [&body[..first], b"]}"].concat();
     let summary = serde_json::from_slice::<Envelope>(&without_items).ok()?.summary();
     let list = body.strip_suffix(b"]}").filter(|list| list.ends_with(b"}}"))?;
-    if summary.errors || !starts_item(&list[first..]) {
+    // The items of dropped documents may stand in one another's places.
+    let has_dropped = || memchr::memmem::find(list, br#""result":"noop""#).is_some();
+    if summary.errors
+        || !starts_item(&list[first..])
+        || (summary.ingest_took.is_some() && has_dropped())
+    {
         return None;
     }
     // A quote before a letter always opens a string, so no id or index name can fake a seam.
-    let (mut last, mut has_update) = (first, list[first..].starts_with(UPDATE));
+    let mut last = first;
     let mut ends = SEAM
-        .find_iter(list)
-        .map(|seam| seam + "}}".len())
+        .find_iter(&list[first..])
+        .map(|seam| first + seam + "}}".len())
         .filter(|end| starts_item(&list[end + 1..]))
-        .inspect(|end| {
-            last = end + 1;
-            has_update |= list[last..].starts_with(UPDATE);
-        })
+        .inspect(|end| last = end + 1)
         .chain([list.len()]);
     let mut start = first;
     let mut runs = Vec::with_capacity(counts.len());
@@ -212,7 +254,7 @@ pub fn split_flawless(
         start = end + 1;
     }
     // An update's returned `_source` can fake a seam, and so make up for a missing item.
-    if ends.next().is_some() || (has_update && memchr::memmem::find(list, b"\"get\":{").is_some()) {
+    if ends.next().is_some() || GET.find(list).is_some() {
         return None;
     }
     // A reply that stops inside an id can still end in the right brackets.

@@ -41,6 +41,9 @@ pub struct Layer {
     /// The PEM key of that certificate
     #[arg(long, value_name = "FILE")]
     pub upstream_key_file: Option<PathBuf>,
+    /// Show that certificate on every call, for a cluster that requires one but takes none as a login [default: false]
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
+    pub upstream_cert_always: Option<Switch>,
     /// Compress batches and their replies between the proxy and the cluster [default: false]
     #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
     pub upstream_gzip: Option<Switch>,
@@ -104,6 +107,9 @@ pub struct Layer {
     /// Further clients wait until a connection closes [default: 16384]
     #[arg(long, value_name = "COUNT")]
     pub max_connections: Option<Count>,
+    /// The most that a request's URL and headers may take [default: 128KiB]
+    #[arg(long, value_name = "SIZE")]
+    pub max_header_size: Option<Size>,
     /// Threads that serve clients [default: one for every four cores, from 1 to 4]
     #[arg(long, value_name = "COUNT")]
     pub threads: Option<Count>,
@@ -199,6 +205,7 @@ impl Layer {
             ca_file: self.ca_file.or(lower.ca_file),
             upstream_cert_file: self.upstream_cert_file.or(lower.upstream_cert_file),
             upstream_key_file: self.upstream_key_file.or(lower.upstream_key_file),
+            upstream_cert_always: self.upstream_cert_always.or(lower.upstream_cert_always),
             upstream_gzip: self.upstream_gzip.or(lower.upstream_gzip),
             tls_cert_file: self.tls_cert_file.or(lower.tls_cert_file),
             tls_key_file: self.tls_key_file.or(lower.tls_key_file),
@@ -219,6 +226,7 @@ impl Layer {
             attempt_timeout: self.attempt_timeout.or(lower.attempt_timeout),
             poll_interval: self.poll_interval.or(lower.poll_interval),
             max_connections: self.max_connections.or(lower.max_connections),
+            max_header_size: self.max_header_size.or(lower.max_header_size),
             threads: self.threads.or(lower.threads),
             log: self.log.or(lower.log),
             // Only the file has rules, and it is the lowest layer.

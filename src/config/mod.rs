@@ -49,12 +49,14 @@ pub struct Settings {
     pub upstream_gzip: bool,
     pub keys: KeySources,
     pub lends_credentials: bool,
+    pub always_shows_certificate: bool,
     /// The part of the memory budget that is for requests and replies.
     pub request_memory: usize,
     pub limits: Limits,
     pub attempt_timeout: Duration,
     pub poll_interval: Option<Duration>,
     pub max_connections: usize,
+    pub max_head_bytes: usize,
     pub threads: usize,
     pub log: LevelFilter,
     pub rules: Arc<Rules>,
@@ -81,6 +83,12 @@ impl Settings {
             "harmless_header",
             "no header that holds credentials",
         )?;
+        let max_head_bytes = layer.max_header_size.map_or(128 * 1024, |size| size.0);
+        require(
+            (8192..=16 * MIB).contains(&max_head_bytes),
+            "max_header_size",
+            "from 8KiB to 16MiB",
+        )?;
         let poll_interval = layer.poll_interval.map_or(Duration::from_secs(10), |span| span.0);
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let loopback = |port| SocketAddr::from((Ipv4Addr::LOCALHOST, port));
@@ -93,11 +101,13 @@ impl Settings {
             upstream_gzip: layer.upstream_gzip.is_some_and(|switch| switch.0),
             keys: KeySources::from_layer(&layer)?,
             lends_credentials: layer.lend_credentials.is_some_and(|switch| switch.0),
+            always_shows_certificate: layer.upstream_cert_always.is_some_and(|switch| switch.0),
             request_memory: memory - limits.resend_bytes,
             limits,
             attempt_timeout,
             poll_interval: (!poll_interval.is_zero()).then_some(poll_interval),
             max_connections: layer.max_connections.map_or(16_384, |count| count.0),
+            max_head_bytes,
             threads: layer.threads.map_or((cores / 4).clamp(1, 4), |count| count.0),
             log: layer.log.map_or(LevelFilter::INFO, |level| level.0),
             rules: Arc::new(Rules::new(layer)),
@@ -115,6 +125,11 @@ impl Settings {
         let has_certificate = self.keys.towards_cluster.is_some();
         require(is_guarded || !self.lends_credentials, "lend_credentials", GUARDED)?;
         require(is_guarded || !has_certificate, "upstream_cert_file", GUARDED)?;
+        require(
+            has_certificate || !self.always_shows_certificate,
+            "upstream_cert_always",
+            "a certificate to show, in `upstream_cert_file`",
+        )?;
         require(
             !self.lends_credentials || has_certificate || self.keys.login.is_some(),
             "lend_credentials",

@@ -10,8 +10,9 @@ use wildmatch::WildMatchPattern;
 use super::Layer;
 use super::index_rules::IndexRule;
 use super::values::{Count, Header, Pattern, Refusal, Span};
-use crate::bulk::{Actions, Harmless, Target};
-use crate::engine::{Cap, Profile, Share};
+use crate::bulk::{Actions, Digest, Harmless, Target};
+use crate::engine::ItemErrors::{Drops, DropsForCreate, Reports, Retries, Retries429};
+use crate::engine::{Cap, ItemErrors, Profile, Share};
 
 /// The settings that a reload changes.
 #[derive(Debug, Serialize)]
@@ -53,24 +54,36 @@ pub struct ShareRule {
     rate: Option<Count>,
 }
 
+impl ShareRule {
+    /// Of two rules with the same patterns only the first ever applies, so they name a rule.
+    fn key(&self) -> Digest {
+        let patterns = [&self.client, &self.index]
+            .map(|pattern| pattern.as_ref().map(|it| it.0.pattern()).unwrap_or_default());
+        Digest::of(patterns.iter().map(String::as_bytes))
+    }
+}
+
 impl Rules {
     pub fn share(&self, client: &str, actions: &Actions) -> Share {
         let matches = |pattern: &Option<Pattern>, name: &str| {
             pattern.as_ref().is_none_or(|it| it.0.matches(name))
         };
-        let apply = |(number, rule): (usize, &ShareRule)| {
+        let apply = |rule: &ShareRule| {
             let is_matched = |target: &Target| matches(&rule.index, &target.name);
             let matched: Vec<bool> = actions.targets.iter().map(is_matched).collect();
             let documents = actions.list.iter().filter(|action| matched[action.target()]).count();
             // A request that is not understood counts as one document, of no index.
-            let cost = |rate: &Count| Duration::from_secs(documents.max(1) as u64) / rate.0 as u32;
+            let cap = |rate: Count| Cap {
+                rule: rule.key(),
+                rate: rate.0 as u32,
+                documents: documents.max(1) as u32,
+            };
             (documents > 0 || rule.index.is_none()).then(|| Share {
                 weight: rule.weight.as_ref().map_or(1, |weight| weight.0 as u32),
-                cap: rule.rate.as_ref().map(|rate| Cap { rule: number, cost: cost(rate) }),
+                cap: rule.rate.map(cap),
             })
         };
-        let mut rules =
-            self.share.iter().enumerate().filter(|(_, rule)| matches(&rule.client, client));
+        let mut rules = self.share.iter().filter(|rule| matches(&rule.client, client));
         rules.find_map(apply).unwrap_or_default()
     }
 }
@@ -86,39 +99,39 @@ pub struct ProfileRule {
 
 const TOO_MANY: StatusCode = StatusCode::TOO_MANY_REQUESTS;
 const UNAVAILABLE: StatusCode = StatusCode::SERVICE_UNAVAILABLE;
-const RETRIES_ITEMS: bool = false;
-const DROPS_ITEMS: bool = true;
 
-/// User-Agent, seconds of hold, the refusal that it retries, and what it does with item errors.
-/// Each hold ends a little before that client's default timeout.
-const BUILT_IN: [(&str, u64, StatusCode, bool); 18] = [
-    ("Logstash/*", 50, TOO_MANY, RETRIES_ITEMS),
-    ("Elastic-*beat*", 80, TOO_MANY, RETRIES_ITEMS),
-    ("Elastic-Agent*", 80, TOO_MANY, RETRIES_ITEMS),
-    ("*OpenTelemetry*", 80, TOO_MANY, RETRIES_ITEMS),
-    ("otelcol*", 80, TOO_MANY, RETRIES_ITEMS),
-    ("Vector/*", 50, TOO_MANY, DROPS_ITEMS),
-    ("Fluent-Bit*", 600, TOO_MANY, DROPS_ITEMS),
-    ("rsyslog*", 600, TOO_MANY, DROPS_ITEMS),
-    ("syslog-ng*", 8, TOO_MANY, DROPS_ITEMS),
-    ("elastic-web-crawler*", 8, TOO_MANY, RETRIES_ITEMS),
+/// User-Agents, and how those clients take bad news under their default settings. Each hold ends a
+/// little before that client's timeout.
+const BUILT_IN: [(&[&str], Profile); 13] = [
+    (&["Logstash/*"], Profile { splits_batches: true, ..profile(50, TOO_MANY, Retries) }),
+    (&["Elastic-*beat*", "Elastic-Agent*"], profile(80, TOO_MANY, Retries)),
+    (&["*OpenTelemetry*", "otelcol*"], profile(80, TOO_MANY, Retries429)),
+    (&["Vector/*"], profile(50, TOO_MANY, Drops)),
+    (&["Fluent-Bit*"], profile(600, TOO_MANY, Drops)),
+    (&["rsyslog*"], Profile { drops_refusals: true, ..profile(600, TOO_MANY, Drops) }),
+    (&["syslog-ng*"], profile(8, TOO_MANY, Drops)),
+    (&["elastic-web-crawler*"], profile(8, TOO_MANY, Retries)),
     // Fluentd goes by the name of its Ruby client.
-    ("elastic*-ruby/*", 4, TOO_MANY, DROPS_ITEMS),
-    ("opensearch-ruby/*", 4, TOO_MANY, DROPS_ITEMS),
-    ("elasticsearch-py/*", 8, TOO_MANY, DROPS_ITEMS),
-    ("opensearch-py/*", 8, UNAVAILABLE, DROPS_ITEMS),
-    ("elastic*-js/*", 25, UNAVAILABLE, RETRIES_ITEMS),
-    ("opensearch-js/*", 25, UNAVAILABLE, RETRIES_ITEMS),
-    ("go-elasticsearch/*", 25, UNAVAILABLE, DROPS_ITEMS),
-    ("opensearch-go/*", 25, UNAVAILABLE, DROPS_ITEMS),
+    (
+        &["elastic*-ruby/*", "opensearch-ruby/*"],
+        Profile { splits_batches: true, ..profile(4, TOO_MANY, DropsForCreate) },
+    ),
+    (&["elasticsearch-py/*"], profile(8, TOO_MANY, Reports)),
+    (&["opensearch-py/*"], profile(8, UNAVAILABLE, Reports)),
+    (&["elastic*-js/*", "opensearch-js/*"], profile(25, UNAVAILABLE, Retries429)),
+    (&["go-elasticsearch/*", "opensearch-go/*"], profile(25, UNAVAILABLE, Reports)),
 ];
 
+const fn profile(hold_seconds: u64, refusal: StatusCode, item_errors: ItemErrors) -> Profile {
+    let hold = Duration::from_secs(hold_seconds);
+    Profile { hold, refusal, item_errors, splits_batches: false, drops_refusals: false }
+}
+
 static PROFILES: LazyLock<Vec<(Pattern, Profile)>> = LazyLock::new(|| {
-    let profiles = BUILT_IN.map(|(user_agent, seconds, refusal, drops_item_errors)| {
-        let profile = Profile { hold: Duration::from_secs(seconds), refusal, drops_item_errors };
-        (Pattern(WildMatchPattern::new_case_insensitive(user_agent)), profile)
-    });
-    profiles.into()
+    let compile = |agent: &&str| Pattern(WildMatchPattern::new_case_insensitive(agent));
+    (BUILT_IN.iter())
+        .flat_map(|(agents, profile)| agents.iter().map(move |agent| (compile(agent), *profile)))
+        .collect()
 });
 
 impl Rules {
@@ -133,7 +146,13 @@ impl Rules {
         Profile {
             hold: rule.hold.as_ref().map_or(base.hold, |hold| hold.0),
             refusal: rule.refusal.as_ref().map_or(base.refusal, |refusal| refusal.0),
-            drops_item_errors: rule.drops_item_errors.unwrap_or(base.drops_item_errors),
+            item_errors: match rule.drops_item_errors {
+                Some(true) => Drops,
+                Some(false) => Retries,
+                None => base.item_errors,
+            },
+            splits_batches: base.splits_batches,
+            drops_refusals: base.drops_refusals && rule.refusal.is_none(),
         }
     }
 }

@@ -21,6 +21,7 @@ impl Settings {
             ("admin", self.admin.to_string().into()),
             ("upstream", nodes.into()),
             ("upstream_gzip", self.upstream_gzip.into()),
+            ("upstream_cert_always", self.always_shows_certificate.into()),
             ("lend_credentials", self.lends_credentials.into()),
             ("memory", size(self.request_memory + self.limits.resend_bytes)),
             ("batch_size", size(*self.limits.batch_bytes.end())),
@@ -29,6 +30,7 @@ impl Settings {
             ("attempt_timeout", time(self.attempt_timeout)),
             ("poll_interval", time(self.poll_interval.unwrap_or_default())),
             ("max_connections", count(&self.max_connections)),
+            ("max_header_size", size(self.max_head_bytes)),
             ("threads", count(&self.threads)),
             ("log", self.log.to_string().into()),
         ];

@@ -8,7 +8,7 @@ use http::HeaderMap;
 use super::failure::Failure;
 use super::payload::Payload;
 use super::progress::{Ending, Progress};
-use crate::bulk::{Action, Identity, Item, Reply, Summary};
+use crate::bulk::{Item, Reply, Summary};
 
 pub(super) enum Outcome {
     AllStored {
@@ -62,10 +62,12 @@ pub enum Response {
     Items { summary: Summary, items: Bytes, headers: Arc<HeaderMap> },
     /// The cluster's own reply to the whole request.
     Relayed(Arc<Reply>),
-    /// Sending the whole request again is harmless.
+    /// The client is to send the whole request again.
     Refused(Failure),
     /// An opaque request may have been written.
     Unknown(Failure),
+    /// Either of the last two, for a client that sends a request again only if it gets no reply.
+    Closed(Failure),
 }
 
 impl Answer {
@@ -88,6 +90,11 @@ impl Answer {
             }
             (Outcome::Itemised { .. }, None) => Response::Unknown(Failure::unknown(None)),
             (Outcome::Relayed(reply), _) => Response::Relayed(reply.clone()),
+            (Outcome::Refused(failure) | Outcome::Unknown(failure), _)
+                if self.payload.client.profile.drops_refusals && !failure.was_replied =>
+            {
+                Response::Closed(failure.clone())
+            }
             (Outcome::Refused(failure), _) => Response::Refused(failure.clone()),
             (Outcome::Unknown(failure), _) => Response::Unknown(failure.clone()),
         }
@@ -131,27 +138,4 @@ impl Answer {
             }
         }
     }
-}
-
-/// The answer for a request whose hold has run out.
-pub(super) fn give_up(payload: &Payload, progress: Option<&Progress>, why: &str) -> Outcome {
-    let own = Failure::own(429, "bulkweir_overloaded_exception", why, None);
-    let Some(progress) = progress else { return Outcome::Refused(own) };
-    let is_harmless_to_resend = |(position, action): (usize, &Action)| {
-        let standing = &progress.standings[position];
-        let has_own_id = matches!(action.identity, Identity::Named(_));
-        !standing.may_be_stored()
-            || (payload.has_id(position) && !standing.without_id)
-            || (has_own_id && action.effect.is_repeatable())
-    };
-    let refuses_whole = !progress.standings.iter().any(|standing| standing.may_be_stored())
-        || (payload.client.profile.drops_item_errors
-            && payload.actions.list.iter().enumerate().all(is_harmless_to_resend));
-    if refuses_whole {
-        return Outcome::Refused(progress.setbacks.values().next().cloned().unwrap_or(own));
-    }
-    if payload.is_opaque() {
-        return Outcome::Unknown(Failure::unknown(progress.setbacks.values().next()));
-    }
-    Outcome::Itemised { open: Some(own) }
 }

@@ -49,6 +49,8 @@ impl Excerpt {
 pub(super) struct Passenger {
     pub request: RequestId,
     pub progress: Option<Box<Progress>>,
+    /// Its client has waited too long for more attempts that only tell items apart.
+    pub is_late: bool,
 }
 
 pub struct Batch {

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 
@@ -18,6 +18,9 @@ const BYTES_PER_SHARD: usize = 1024 * 1024;
 
 /// An id adds 29 bytes to an action, which has at least 16.
 const MOST_GROWTH_BY_IDS: usize = 3;
+
+/// The most time that goes into finding out which of a request's own items is whose.
+const MAX_MATCHING_TIME: Duration = Duration::from_secs(5);
 
 /// What the requests that have boarded allow of the rest.
 struct Room {
@@ -120,7 +123,9 @@ impl<W> Engine<W> {
             let request = &mut self.requests[id];
             let picks = request.progress.as_ref().map(|progress| progress.next.clone());
             self.tally.retried_actions += picks.as_ref().map_or(0, |picks| picks.len() as u64);
-            passengers.push(Passenger { request: id, progress: request.progress.take() });
+            let patience = (request.payload.client.profile.hold / 2).min(MAX_MATCHING_TIME);
+            let is_late = now >= request.arrived + patience;
+            passengers.push(Passenger { request: id, progress: request.progress.take(), is_late });
             Excerpt { payload: request.payload.clone(), picks }
         });
         let batch = Batch { id, excerpts: excerpts.collect(), passengers };

@@ -6,9 +6,11 @@ use std::time::{Duration, Instant};
 
 use super::RequestId;
 use super::queue::Turn;
+use crate::bulk::Digest;
 
 /// Time that a cap may make up for, so that late timers and short pauses do not lower the rate.
 const SLACK: Duration = Duration::from_millis(100);
+const IDLE_LIFETIME: Duration = Duration::from_secs(60);
 
 /// What the operator's rules say about one request.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -24,38 +26,55 @@ impl Default for Share {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub struct Cap {
+    /// Stands for what the rule matches, so a rule keeps it across reloads wherever it moves.
     /// Requests under the same rule share its rate.
-    pub rule: usize,
-    /// How much of the rule's time this request uses up.
-    pub cost: Duration,
+    pub rule: Digest,
+    /// Documents per second. Never 0.
+    pub rate: u32,
+    /// How many of the request's documents count against it.
+    pub documents: u32,
 }
 
 struct Gate {
+    rate: u32,
     opens: Instant,
-    waiting: BTreeSet<(Turn, RequestId, Duration)>,
+    /// Each with its documents.
+    waiting: BTreeSet<(Turn, RequestId, u32)>,
 }
 
 #[derive(Default)]
-pub(super) struct Caps(BTreeMap<usize, Gate>);
+pub(super) struct Caps(BTreeMap<Digest, Gate>);
 
 impl Caps {
     pub fn push(&mut self, now: Instant, cap: Cap, turn: Turn, id: RequestId) {
-        let gate = self.0.entry(cap.rule).or_insert(Gate { opens: now, waiting: BTreeSet::new() });
-        gate.waiting.insert((turn, id, cap.cost));
+        let open = || Gate { rate: cap.rate, opens: now, waiting: BTreeSet::new() };
+        let gate = self.0.entry(cap.rule).or_insert_with(open);
+        // Documents that have gone already are paid off at the rate that holds now.
+        if gate.rate != cap.rate && gate.opens > now {
+            gate.opens = now + (gate.opens - now) * gate.rate / cap.rate;
+        }
+        gate.rate = cap.rate;
+        gate.waiting.insert((turn, id, cap.documents));
     }
 
     pub fn remove(&mut self, cap: Cap, turn: Turn, id: RequestId) {
         if let Some(gate) = self.0.get_mut(&cap.rule) {
-            gate.waiting.remove(&(turn, id, cap.cost));
+            gate.waiting.remove(&(turn, id, cap.documents));
         }
     }
 
-    /// A request goes whole, and the gate then stays shut for as long as it cost.
+    /// The requests that wait, each rule's in their order.
+    pub fn waiting(&self) -> Vec<RequestId> {
+        self.0.values().flat_map(|gate| &gate.waiting).map(|(_, id, _)| *id).collect()
+    }
+
+    /// A request goes whole, and the gate then stays shut for as long as its documents take.
     pub fn pop_due(&mut self, now: Instant) -> Option<RequestId> {
         self.0.values_mut().filter(|gate| gate.opens <= now).find_map(|gate| {
-            let (_, id, cost) = gate.waiting.pop_first()?;
+            let (_, id, documents) = gate.waiting.pop_first()?;
+            let cost = Duration::from_secs(documents.into()) / gate.rate;
             gate.opens = gate.opens.max(now.checked_sub(SLACK).unwrap_or(now)) + cost;
             Some(id)
         })
@@ -63,5 +82,10 @@ impl Caps {
 
     pub fn next_opening(&self) -> Option<Instant> {
         self.0.values().filter(|gate| !gate.waiting.is_empty()).map(|gate| gate.opens).min()
+    }
+
+    /// Forgets the rules that have been idle, among them those that a reload has removed.
+    pub fn sweep(&mut self, now: Instant) {
+        self.0.retain(|_, gate| !gate.waiting.is_empty() || now < gate.opens + IDLE_LIFETIME);
     }
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use http::StatusCode;
 
-use crate::bulk::Digest;
+use crate::bulk::{Actions, Digest, Op};
 
 #[derive(Debug)]
 pub struct Client {
@@ -26,8 +26,35 @@ pub struct Profile {
     pub hold: Duration,
     /// The status of a whole-request refusal that this client retries.
     pub refusal: StatusCode,
-    /// The client loses the items that fail inside a 200.
-    pub drops_item_errors: bool,
+    pub item_errors: ItemErrors,
+    /// The client sends one batch as several requests, and all of them again if one is refused.
+    pub splits_batches: bool,
+    /// The client drops a request that gets any error, but keeps one whose connection closes.
+    pub drops_refusals: bool,
+}
+
+/// What a client does about an item that has failed for a passing reason, inside a 200.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum ItemErrors {
+    /// Sends that action again.
+    Retries,
+    /// Sends it again after a 429, and gives it up after any other status.
+    Retries429,
+    /// Raises an error to its application, although it would retry a whole request.
+    Reports,
+    /// Takes the request for delivered.
+    Drops,
+    /// Drops if the actions are creates, and else retries. Fluentd has an output of each kind, and
+    /// only their actions tell them apart.
+    DropsForCreate,
+}
+
+impl ItemErrors {
+    /// What the client does in a request with these actions.
+    pub(super) fn of(self, actions: &Actions) -> Self {
+        let creates = || actions.list.first().is_some_and(|action| action.op == Op::Create);
+        if self == Self::DropsForCreate && creates() { Self::Drops } else { self }
+    }
 }
 
 impl Default for Profile {
@@ -35,7 +62,9 @@ impl Default for Profile {
         Self {
             hold: Duration::from_secs(25),
             refusal: StatusCode::TOO_MANY_REQUESTS,
-            drops_item_errors: false,
+            item_errors: ItemErrors::Retries,
+            splits_batches: false,
+            drops_refusals: false,
         }
     }
 }

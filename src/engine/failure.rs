@@ -7,6 +7,8 @@ use crate::bulk::{ErrorDetail, error_object};
 pub const UNKNOWN_OUTCOME: &str = "bulkweir_unknown_outcome_exception";
 const UNKNOWN_REASON: &str =
     "the write may have happened: the cluster did not confirm or refuse it";
+const INCOMPLETE_REASON: &str =
+    "some of the writes may have happened, and others have not: send the request again";
 const BRIEF_REASON_CHARS: usize = 120;
 
 #[derive(Clone, Debug)]
@@ -17,6 +19,8 @@ pub struct Failure {
     /// The same without causes. An error that is copied into every item of a large request would
     /// otherwise take many times the memory that was reserved for them.
     pub(super) brief: Arc<str>,
+    /// It goes back to a reply from upstream, and not to a lack of one.
+    pub was_replied: bool,
 }
 
 impl Failure {
@@ -28,15 +32,26 @@ impl Failure {
             status,
             error: error.into(),
             brief: error_object(&detail.kind, &reason, None).into(),
+            was_replied: true,
         }
     }
 
     pub(super) fn own(status: u16, kind: &str, reason: &str, cause: Option<&Self>) -> Self {
         let error = error_object(kind, reason, cause.map(|cause| &*cause.error));
-        Self { status, error: error.into(), brief: error_object(kind, reason, None).into() }
+        Self {
+            status,
+            error: error.into(),
+            brief: error_object(kind, reason, None).into(),
+            was_replied: cause.is_some_and(|cause| cause.was_replied),
+        }
     }
 
     pub(super) fn unknown(cause: Option<&Self>) -> Self {
         Self::own(500, UNKNOWN_OUTCOME, UNKNOWN_REASON, cause)
+    }
+
+    /// For a request that is refused whole although a part of it may be stored.
+    pub(super) fn incomplete(cause: Option<&Self>) -> Self {
+        Self::own(429, UNKNOWN_OUTCOME, INCOMPLETE_REASON, cause)
     }
 }

@@ -9,7 +9,7 @@ use super::limiter::Signal;
 use super::payload::{Payload, assigned_key};
 use super::queue::LaneKey;
 use super::verdict::Pressure;
-use super::{Engine, Place, Request, RequestId};
+use super::{Cap, Engine, Place, Request, RequestId};
 use crate::bulk::Digest;
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(10);
@@ -51,15 +51,26 @@ impl<W> Engine<W> {
             progress: None,
             may_land_until: None,
         });
-        if let Some(cap) = cap {
-            self.requests[id].place = Place::Capped;
-            self.caps.push(now, cap, turn, id);
-            self.open_caps(now);
-        } else {
-            self.enter(id);
-        }
+        self.apply_cap(now, id, cap);
+        self.open_caps(now);
         self.keep_sweeping(now);
         id
+    }
+
+    /// The operator's rules have changed. `cap_of` gives a request's cap under the new ones.
+    pub fn handle_new_rules(&mut self, now: Instant, cap_of: impl Fn(&Payload) -> Option<Cap>) {
+        for id in self.caps.waiting() {
+            self.step_out(id);
+            self.requests[id].entered = now;
+            self.apply_cap(now, id, cap_of(&self.requests[id].payload));
+        }
+        self.open_caps(now);
+    }
+
+    fn apply_cap(&mut self, now: Instant, id: RequestId, cap: Option<Cap>) {
+        let Some(cap) = cap else { return self.enter(id) };
+        self.requests[id].place = Place::Capped(cap);
+        self.caps.push(now, cap, self.requests[id].turn, id);
     }
 
     pub(super) fn open_caps(&mut self, now: Instant) {
@@ -230,12 +241,7 @@ impl<W> Engine<W> {
         match request.place {
             Place::Queued => self.queue.remove(request.lane, request.turn, request.bytes()),
             Place::Paused { until } => _ = self.paused.remove(&(until, id)),
-            Place::Capped => request
-                .payload
-                .share
-                .cap
-                .into_iter()
-                .for_each(|cap| self.caps.remove(cap, request.turn, id)),
+            Place::Capped(cap) => self.caps.remove(cap, request.turn, id),
             Place::Blocked | Place::InFlight => {}
         }
         request.place = Place::Blocked;

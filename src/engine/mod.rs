@@ -22,6 +22,7 @@ mod progress;
 mod queue;
 mod resends;
 mod results;
+mod shape;
 mod tally;
 mod timers;
 mod verdict;
@@ -38,7 +39,7 @@ pub use self::batch::{Batch, BatchBody};
 pub use self::budget::{Ask, Budget, Grant, HolderId};
 use self::caps::Caps;
 pub use self::caps::{Cap, Share};
-pub use self::client::{Client, Profile};
+pub use self::client::{Client, ItemErrors, Profile};
 use self::dispatch::{Seat, Seats};
 pub use self::failure::{Failure, UNKNOWN_OUTCOME};
 pub use self::judge::{Delivery, Finding, Lesson, Report};
@@ -129,7 +130,7 @@ struct Request<W> {
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 enum Place {
     /// Held by one of the operator's caps.
-    Capped,
+    Capped(Cap),
     /// Behind an earlier request on one of its documents.
     Blocked,
     Queued,
@@ -232,7 +233,7 @@ impl<W> Engine<W> {
     pub fn unanswered(&self, now: Instant) -> impl Iterator<Item = (&Payload, Duration, Wait)> {
         self.requests.values().filter(|request| request.waiter.is_some()).map(move |request| {
             let wait = match request.place {
-                Place::Capped => Wait::Cap,
+                Place::Capped(_) => Wait::Cap,
                 Place::InFlight => Wait::Cluster,
                 _ => Wait::Turn,
             };

@@ -26,6 +26,8 @@ pub struct Payload {
     pub tab: Tab,
     /// Sent along when no other request shares the batch.
     pub tracing_headers: Vec<(HeaderName, HeaderValue)>,
+    /// It came compressed, and `body` is its plain form.
+    pub was_inflated: bool,
     /// For a single-document call that has been put as a bulk.
     pub original: Option<Original>,
     /// Ids that an earlier send of the same actions used, sorted by position.
@@ -62,6 +64,7 @@ impl Payload {
             share: Share::default(),
             tab: Tab::default(),
             tracing_headers: Vec::new(),
+            was_inflated: false,
             original: None,
             borrowed: Vec::new(),
             minted: OnceLock::new(),
@@ -90,6 +93,7 @@ impl Payload {
             share,
             tracing_headers,
             tab: self.tab.clone(),
+            was_inflated: self.was_inflated,
             ..Self::new(self.client.clone(), route.into(), body, actions)
         })
     }

@@ -22,12 +22,23 @@ pub enum Ending {
     Unknown,
 }
 
+/// The shape in which an attempt failed.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(super) enum FailedAs {
+    /// The action's item had an error, inside a 200.
+    Item,
+    /// The whole batch got an error, or no reply.
+    Request,
+}
+
 #[derive(Clone, Default)]
 pub(super) struct Standing {
     /// With the item for the client.
     pub ending: Option<(Ending, Box<[u8]>)>,
     /// Some attempt's outcome is unknown. From then on the action ends only as stored or unknown.
     pub maybe_written: bool,
+    /// Set if its latest attempt failed for a passing reason, so that sending it again could help.
+    pub failed_as: Option<FailedAs>,
     pub without_id: bool,
     /// An error said that the target takes no id from the proxy.
     pub was_id_refused: bool,
@@ -68,6 +79,8 @@ pub(super) struct Progress {
     pub max_company: usize,
     /// Set once the cluster has refused the request for its size.
     pub max_bytes: Option<usize>,
+    /// Set while actions go in small groups, to find out which item is whose.
+    pub max_actions: Option<usize>,
     pub next: Arc<[Pick]>,
     pub next_bytes: usize,
     /// Every action before this has ended.
@@ -87,6 +100,7 @@ impl Progress {
             server_errors: 0,
             max_company: usize::MAX,
             max_bytes: None,
+            max_actions: None,
             next: Arc::default(),
             next_bytes: payload.body.len(),
             first_open: 0,
@@ -97,6 +111,10 @@ impl Progress {
     /// No action has been answered for, and none may have been written.
     pub fn is_untouched(&self) -> bool {
         self.standings.iter().all(|standing| standing.ending.is_none() && !standing.maybe_written)
+    }
+
+    pub fn may_have_written(&self) -> bool {
+        self.standings.iter().any(Standing::may_be_stored)
     }
 
     pub fn end(&mut self, position: usize, ending: Ending, item: Box<[u8]>) {
@@ -175,7 +193,9 @@ impl Progress {
                 continue;
             }
             let size = payload.actions.list[position].span().len();
-            if !picks.is_empty() && self.max_bytes.is_some_and(|max| bytes + size > max) {
+            let is_full = self.max_bytes.is_some_and(|max| bytes + size > max)
+                || self.max_actions.is_some_and(|max| picks.len() >= max);
+            if is_full && !picks.is_empty() {
                 break;
             }
             bytes += size;

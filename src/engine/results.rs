@@ -33,7 +33,7 @@ impl Response {
                 }
                 None => fail_all(&format!("http_{}", reply.status.as_u16())),
             },
-            Self::Refused(failure) | Self::Unknown(failure) => {
+            Self::Refused(failure) | Self::Unknown(failure) | Self::Closed(failure) => {
                 fail_all(&error_type(&failure.error))
             }
         }

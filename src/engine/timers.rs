@@ -2,7 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Engine, Place, RequestId, answer};
+use super::failure::Failure;
+use super::progress::Progress;
+use super::{Engine, Place, RequestId, shape};
 
 /// Holds and slow batches are checked in sweeps, so that a request needs no timer of its own.
 const SWEEP_INTERVAL: Duration = Duration::from_millis(50);
@@ -59,7 +61,7 @@ impl<W> Engine<W> {
     pub(super) fn is_out_of_time(&self, now: Instant, id: RequestId) -> bool {
         let request = &self.requests[id];
         let is_pressed = || {
-            request.place == Place::Capped
+            matches!(request.place, Place::Capped(_))
                 || self.is_troubled(now)
                 || request.progress.as_ref().is_some_and(|it| it.pressure.is_some())
         };
@@ -69,10 +71,10 @@ impl<W> Engine<W> {
 
     pub(super) fn give_up(&mut self, now: Instant, id: RequestId) {
         let obstacle = match self.requests[id].place {
-            Place::Capped => "a `rate` in bulkweir's settings left",
+            Place::Capped(_) => "a `rate` in bulkweir's settings left",
             _ => "the cluster had",
         };
-        let request = &self.requests[id];
+        let request = &mut self.requests[id];
         let why = match self.last_call {
             Some(_) => "not written: bulkweir is shutting down".into(),
             None => format!(
@@ -80,7 +82,9 @@ impl<W> Engine<W> {
                 humantime::format_duration(request.payload.client.profile.hold)
             ),
         };
-        let outcome = answer::give_up(&request.payload, request.progress.as_deref(), &why);
+        let open = Failure::own(429, "bulkweir_overloaded_exception", &why, None);
+        let progress = request.progress.get_or_insert_with(|| Progress::new(&request.payload));
+        let outcome = shape::choose(&request.payload, progress, Some(open));
         self.answer(now, id, outcome);
     }
 
@@ -96,6 +100,7 @@ impl<W> Engine<W> {
         self.note_stalled_targets(now);
         self.make_room_for_starving_lanes(now);
         self.queue.sweep();
+        self.caps.sweep(now);
         self.resends.expire(now);
         self.offenders.expire(now);
         self.next_sweep = match (self.requests.is_empty(), self.resends.is_empty()) {

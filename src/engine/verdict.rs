@@ -37,6 +37,11 @@ pub enum Doubt {
     NoPrimary,
     /// An error that may well come again every time.
     ServerError,
+    /// A reply that says nothing the proxy can act on: an item's error of a type that it does not
+    /// know, or a reply too large to read. Another attempt would get the same.
+    Unexplained,
+    /// A rejection in a form that the proxy does not read.
+    Illegible,
 }
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -51,10 +56,17 @@ pub(super) enum Verdict {
     TooLarge,
     /// Not written, because the target takes no id from its clients.
     IdRefused,
+    /// Not written, but the reply does not show which of its errors, if any, is this action's.
+    Unmatched,
 }
 
 pub(super) fn judge_item(item: &Item) -> Verdict {
-    let Some(error) = item.error else { return Verdict::Stored };
+    let Some(error) = item.error else {
+        return match (item.status, item.result) {
+            (200..300, _) | (404, Some("not_found")) => Verdict::Stored,
+            _ => Verdict::Unknown(Doubt::Unexplained),
+        };
+    };
     let error = ErrorDetail::read(error).unwrap_or_default();
     match item.status {
         429 => judge_rejection(&error),
@@ -62,13 +74,49 @@ pub(super) fn judge_item(item: &Item) -> Verdict {
         // OpenSearch's security plug-in fails all of a shard's items for one forbidden op.
         403 if error.is(&["security_exception"]) => Verdict::Suspect,
         400 if refuses_id(&error) => Verdict::IdRefused,
+        _ if error.is(&PIPELINE_FAILURES) => Verdict::Refused,
+        404 | 500.. if error.is(&FAILOVERS) => Verdict::Unknown(Doubt::Failover),
         ..500 => Verdict::Refused,
-        _ if error.is(&PIPELINE_FAILURES) || is_from_pipeline(item) => Verdict::Refused,
         _ if wrote_nothing(&error) => Verdict::NotWritten(Pressure::Unavailable),
         _ if error.is(&NO_PRIMARY) => Verdict::Unknown(Doubt::NoPrimary),
-        _ if error.is(&FAILOVERS) => Verdict::Unknown(Doubt::Failover),
-        _ => Verdict::Unknown(Doubt::ServerError),
+        _ if error.is(&SHARD_FAULTS) || error.shard.is_some() => {
+            Verdict::Unknown(Doubt::ServerError)
+        }
+        // A document gets its id before it is sent to a shard.
+        _ if item.id.is_none() => Verdict::Refused,
+        _ => Verdict::Unknown(Doubt::Unexplained),
     }
+}
+
+/// Whether the item's error says that a document with its id exists. Other 409s, such as for an
+/// inference model that is not deployed, say nothing of the kind.
+pub(super) fn is_existing_document(item: &Item) -> bool {
+    item.error.and_then(ErrorDetail::read).is_some_and(|error| {
+        error.kind == "version_conflict_engine_exception" && error.says("document already exists")
+    })
+}
+
+/// Whether the item's error is a block on its index.
+pub(super) fn is_blocked(item: &Item) -> bool {
+    item.error.and_then(ErrorDetail::read).is_some_and(|it| it.kind == "cluster_block_exception")
+}
+
+/// Whether the item's error is of a type that comes after the pipelines, on the way to a shard.
+pub(super) fn is_from_shard(item: &Item) -> bool {
+    const REFUSALS: [&str; 8] = [
+        "circuit_breaking_exception",
+        "cluster_block_exception",
+        "document_parsing_exception",
+        "es_rejected_execution_exception",
+        "mapper_parsing_exception",
+        "opensearch_rejected_execution_exception",
+        "rejected_execution_exception",
+        "strict_dynamic_mapping_exception",
+    ];
+    item.error.and_then(ErrorDetail::read).is_some_and(|error| {
+        let kinds = [&REFUSALS[..], &NO_PRIMARY, &FAILOVERS, &SHARD_FAULTS];
+        error.shard.is_some() || kinds.iter().any(|kinds| kinds.contains(&&*error.kind))
+    })
 }
 
 /// For any reply but a 200.
@@ -81,6 +129,7 @@ pub(super) fn judge_whole(reply: &Reply, sent_bytes: usize) -> Verdict {
         && !error.is(&["action_request_validation_exception"]);
     match reply.status.as_u16() {
         413 => Verdict::TooLarge,
+        429 if !is_from_cluster && !reply.is_legible() => Verdict::Unknown(Doubt::Illegible),
         // OpenSearch checks shard indexing pressure between dispatching one shard and the next.
         429 if error.says("shard_detail") => Verdict::Unknown(Doubt::StillRunning),
         429 if exceeds_memory_alone(&error) => Verdict::TooLarge,
@@ -89,7 +138,8 @@ pub(super) fn judge_whole(reply: &Reply, sent_bytes: usize) -> Verdict {
         400 if may_have_run_in_parts => Verdict::Unknown(Doubt::ServerError),
         // Every request of a batch has the same credentials and the same URL.
         300..400 | 401 | 405 | 406 | 407 | 415 => Verdict::Refused,
-        408 => Verdict::Unknown(Doubt::StillRunning),
+        // A gateway stopped waiting, for the client or for the cluster.
+        408 | 499 => Verdict::Unknown(Doubt::StillRunning),
         400..500 => Verdict::Suspect,
         // An id-less action on an index that requires routing.
         500 if error.says("id must not be null") => Verdict::Suspect,
@@ -156,8 +206,9 @@ fn wrote_nothing(error: &ErrorDetail) -> bool {
         "process_cluster_event_timeout_exception",
     ];
     error.is(&BEFORE_THE_WRITE)
-        || error.says("Not enough active copies")
-        || error.says("timed out while waiting for a dynamic mapping update")
+        || (error.is(&NO_PRIMARY) && error.says("Not enough active copies"))
+        || (error.is(&["mapper_exception"])
+            && error.says("timed out while waiting for a dynamic mapping update"))
 }
 
 fn refuses_id(error: &ErrorDetail) -> bool {
@@ -166,13 +217,17 @@ fn refuses_id(error: &ErrorDetail) -> bool {
         || error.says("Document ID is not supported in create/index operation request")
 }
 
-/// The servers tag whatever a processor throws with the processor's type.
-fn is_from_pipeline(item: &Item) -> bool {
-    item.error.is_some_and(|error| error.get().contains("\"processor_type\":"))
-}
-
 const PIPELINE_FAILURES: [&str; 3] =
     ["fail_processor_exception", "ingest_processor_exception", "script_exception"];
+
+/// A shard's disk or engine failed, before or after the write.
+const SHARD_FAULTS: [&str; 5] = [
+    "already_closed_exception",
+    "engine_exception",
+    "file_system_exception",
+    "i_o_exception",
+    "translog_exception",
+];
 
 const NO_PRIMARY: [&str; 1] = ["unavailable_shards_exception"];
 
@@ -216,6 +271,8 @@ mod tests {
             (400, "x", "_id must be unset or set to [a] but was [b]", IdRefused),
             (500, "fail_processor_exception", "no", Refused),
             (500, "i_o_exception", "fsync", Unknown(ServerError)),
+            (500, "runtime_exception", "Not enough active copies", Unknown(Unexplained)),
+            (404, "illegal_index_shard_state_exception", "", Unknown(Failover)),
             (500, "node_closed_exception", "", Unknown(Failover)),
             (
                 503,
@@ -231,7 +288,20 @@ mod tests {
             ),
         ] {
             let error = error_object(kind, reason, None);
-            let raw = format!(r#"{{"index":{{"status":{status},"error":{error}}}}}"#);
+            let raw = format!(r#"{{"index":{{"_id":"a","status":{status},"error":{error}}}}}"#);
+            assert_eq!(judge_item(&Item::read(&raw).unwrap()), verdict, "{raw}");
+        }
+    }
+
+    #[test]
+    fn an_item_without_an_error_is_a_success_only_if_it_says_so() {
+        for (fields, verdict) in [
+            (r#""result":"created","status":201"#, Stored),
+            (r#""result":"not_found","status":404"#, Stored),
+            (r#""status":404"#, Unknown(Unexplained)),
+            (r#""status":503,"error":null"#, Unknown(Unexplained)),
+        ] {
+            let raw = format!(r#"{{"delete":{{{fields}}}}}"#);
             assert_eq!(judge_item(&Item::read(&raw).unwrap()), verdict, "{raw}");
         }
     }
@@ -251,6 +321,9 @@ mod tests {
         for (reply, verdict) in [
             (reply(413, String::new()), TooLarge),
             (reply(429, "slow down".into()), NotWritten(Throttled)),
+            (reply(429, r#"{"message":"slow down"}"#.into()), NotWritten(Throttled)),
+            (reply(429, r#"{"error":{"type":"rejec"#.into()), Unknown(Illegible)),
+            (reply(429, "---\nerror:".into()), Unknown(Illegible)),
             (reply(503, "<html>".into()), Unknown(StillRunning)),
             (reply(504, String::new()), Unknown(StillRunning)),
             (failure(429, rejected, OVER_LIMIT), TooLarge),

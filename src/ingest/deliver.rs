@@ -1,45 +1,52 @@
-//! Hands a batch to the cluster, with gzip both ways if that is set.
+//! Hands a batch to the cluster, compressed where that is set or needed.
 
-use http::header::CONTENT_ENCODING;
+use http::StatusCode;
 
-use super::{Ingest, run_heavy};
-use crate::bulk::{Encoding, Inflated, Inflater, Reply, WORTH_GZIP_BYTES, gzip};
-use crate::engine::{Batch, Delivery, Doubt};
+use super::{ALLOWANCE_PER_ACTION, Ingest, run_heavy};
+use crate::bulk::{WORTH_GZIP_BYTES, count_lines, gzip, gzip_tightly};
+use crate::engine::{Batch, BatchBody, Delivery};
 
 /// Compressing a byte takes about as long as scanning this many.
 pub const GZIP_WORK: usize = 8;
+const TIGHT_GZIP_WORK: usize = 64;
 
 impl Ingest {
     pub(super) async fn deliver(&self, batch: &Batch) -> Delivery {
         let body = (self.compresses && !batch.route().is_verbatim).then(|| batch.body());
-        let Some(body) = body.filter(|body| body.remaining_bytes() >= WORTH_GZIP_BYTES) else {
-            return self.upstream.deliver(batch, None).await;
+        let delivery = match body.filter(|body| body.remaining_bytes() >= WORTH_GZIP_BYTES) {
+            Some(body) => self.deliver_compressed(batch, body, GZIP_WORK, gzip).await,
+            None => self.upstream.deliver(batch, None, expected_reply_bytes(batch)).await,
         };
-        let gzipped = run_heavy(body.remaining_bytes() * GZIP_WORK, || gzip(body)).await;
-        let size = gzipped.len();
-        match self.upstream.deliver(batch, Some(self.memory.charge(gzipped.into(), size))).await {
-            Delivery::Replied(reply) => {
-                let limit = self.upstream.max_reply_bytes;
-                let plain = run_heavy(reply.body.len() * GZIP_WORK, move || inflate(reply, limit));
-                let cause = || "the cluster's compressed reply was damaged or too large".into();
-                plain.await.map_or_else(
-                    || Delivery::MaybeSent(Doubt::ReplyLost, cause()),
-                    Delivery::Replied,
-                )
-            }
-            failed => failed,
+        // A gateway may count compressed bytes. A batch with more actions is cut instead.
+        let is_too_large = matches!(&delivery, Delivery::Replied(it) if it.status == StatusCode::PAYLOAD_TOO_LARGE);
+        if is_too_large && batch.actions() == 1 && batch.payloads().all(|it| it.was_inflated) {
+            return self
+                .deliver_compressed(batch, batch.body(), TIGHT_GZIP_WORK, gzip_tightly)
+                .await;
         }
+        delivery
+    }
+
+    async fn deliver_compressed(
+        &self,
+        batch: &Batch,
+        body: BatchBody,
+        work: usize,
+        compress: fn(BatchBody) -> Vec<u8>,
+    ) -> Delivery {
+        let gzipped = run_heavy(body.remaining_bytes() * work, move || compress(body)).await;
+        let size = gzipped.len();
+        let gzipped = self.memory.charge(gzipped.into(), size);
+        self.upstream.deliver(batch, Some(gzipped), expected_reply_bytes(batch)).await
     }
 }
 
-fn inflate(mut reply: Reply, limit: usize) -> Option<Reply> {
-    let Some(mut inflater) = Inflater::new(Encoding::of(&reply.headers), &reply.body) else {
-        return Some(reply);
+/// What a reply without errors takes. A bulk that is not understood mostly has two lines
+/// for each action.
+fn expected_reply_bytes(batch: &Batch) -> usize {
+    let actions = match batch.actions() {
+        0 => batch.payloads().map(|payload| count_lines(&payload.body)).sum::<usize>() / 2,
+        actions => actions,
     };
-    let (mut plain, room) = (Vec::new(), inflater.size_hint.min(limit) + 1);
-    if !matches!(inflater.inflate(&mut plain, room), Ok(Inflated::Whole)) {
-        return None;
-    }
-    reply.headers.remove(CONTENT_ENCODING);
-    Some(Reply { body: plain.into(), ..reply })
+    actions * ALLOWANCE_PER_ACTION
 }

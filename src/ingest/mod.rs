@@ -39,6 +39,7 @@ pub struct Ingest {
     timer_moved: Notify,
     /// Ends the attempts that are under way, at the end of a drain.
     abandon: CancellationToken,
+    rules: Arc<ArcSwap<Rules>>,
     upstream: Arc<Upstream>,
     compresses: bool,
     log: BatchLog,
@@ -71,7 +72,8 @@ impl Ingest {
             }),
             timer_moved: Notify::new(),
             abandon: CancellationToken::new(),
-            catalog: Catalog::new(rules, upstream.clone()),
+            catalog: Catalog::new(rules.clone(), upstream.clone()),
+            rules,
             upstream,
             compresses: settings.upstream_gzip,
             log: BatchLog::new(),
@@ -83,12 +85,13 @@ impl Ingest {
         ingest
     }
 
-    /// Dropping the future tells the engine that the client has left.
+    /// Dropping the future, or the receipt before it is confirmed, tells the engine that the client
+    /// has left.
     pub async fn write(
         self: &Arc<Self>,
         arrived: Instant,
         mut payload: Box<Payload>,
-    ) -> Option<(Arc<Payload>, Response)> {
+    ) -> Option<(Receipt<'_>, Response)> {
         payload.tab = self.open_tab(arrived, &payload);
         // Half of the hold is left for the write itself, and a drain is not outlasted.
         let patience = (payload.client.profile.hold / 2).min(MAX_LOOKUP_WAIT);
@@ -104,22 +107,21 @@ impl Ingest {
             })
             .await;
         }
+        payload.share = self.rules.load().share(&payload.client.name, &payload.actions);
         let (sender, receiver) = oneshot::channel();
         let id = self.drive(|engine, now| engine.handle_request(now, arrived, *payload, sender));
         let mut stay = Stay { ingest: self, id: Some(id), receiver };
-        let answer = (&mut stay.receiver).await.ok()?;
+        let answer = Arc::new((&mut stay.receiver).await.ok()?);
         stay.id = None;
-        if !answer.is_all_stored() {
-            self.drive(|engine, now| engine.handle_delivery(now, &answer, true));
-        }
+        let receipt = Receipt { ingest: self, answer: answer.clone(), is_delivered: false };
         let work = answer.payload.actions.list.len() * ALLOWANCE_PER_ACTION;
         let conclude = move || {
             let response = answer.response();
             response.enter_results(&answer.payload);
             answer.payload.tab.settle(arrived.elapsed());
-            (answer.payload, response)
+            response
         };
-        Some(run_heavy(work, conclude).await)
+        Some((receipt, run_heavy(work, conclude).await))
     }
 
     fn open_tab(&self, now: Instant, payload: &Payload) -> Tab {
@@ -144,6 +146,14 @@ impl Ingest {
 
     pub fn snapshot(&self) -> Snapshot {
         self.state.lock().engine.snapshot(Instant::now())
+    }
+
+    /// Puts new rules in force, also for the requests that wait under a cap.
+    pub fn set_rules(self: &Arc<Self>, rules: &Arc<Rules>) {
+        self.rules.store(rules.clone());
+        self.catalog.outdate_all();
+        let cap_of = |payload: &Payload| rules.share(&payload.client.name, &payload.actions).cap;
+        self.drive(|engine, now| engine.handle_new_rules(now, cap_of));
     }
 
     /// A forwarded call has changed the cluster.
@@ -287,6 +297,33 @@ impl Drop for Stay<'_> {
                 engine.handle_delivery(now, &answer, false);
             }
         });
+    }
+}
+
+/// An answer on its way to its client. Until the reply is handed to the connection, the client can
+/// still leave without it, and its re-send then needs the ids.
+pub struct Receipt<'a> {
+    ingest: &'a Arc<Ingest>,
+    answer: Arc<Answer>,
+    is_delivered: bool,
+}
+
+impl Receipt<'_> {
+    pub fn payload(&self) -> &Arc<Payload> {
+        &self.answer.payload
+    }
+
+    pub fn confirm(mut self) {
+        self.is_delivered = true;
+    }
+}
+
+impl Drop for Receipt<'_> {
+    fn drop(&mut self) {
+        let Self { ingest, answer, is_delivered } = self;
+        if !(*is_delivered && answer.is_all_stored()) {
+            ingest.drive(|engine, now| engine.handle_delivery(now, answer, *is_delivered));
+        }
     }
 }
 

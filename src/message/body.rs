@@ -1,18 +1,25 @@
 //! The body of a reply or of a forwarded call, whose start can be looked at on its way.
 
+use std::convert::Infallible;
+use std::future::ready;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
-use http_body_util::BodyExt;
+use http::header::CONTENT_ENCODING;
+use http::{Request, Response};
+use http_body_util::combinators::BoxBody;
+use http_body_util::{BodyExt, Either};
 use hyper::body::{Body as _, Frame, Incoming, SizeHint};
+use tower::{BoxError, ServiceExt, service_fn};
+use tower_http::decompression::Decompression;
 
 /// What is at hand goes first, and then whatever is still to arrive.
 #[derive(Default)]
 pub struct Body {
     pieces: [Bytes; 3],
     /// Without it, the body has a Content-Length, which Fluent Bit needs.
-    rest: Option<Incoming>,
+    rest: Option<Either<Incoming, BoxBody<Bytes, BoxError>>>,
 }
 
 impl<T: Into<Bytes>> From<T> for Body {
@@ -27,7 +34,7 @@ impl Body {
     }
 
     pub fn streamed(rest: Incoming) -> Self {
-        Self { rest: (!rest.is_end_stream()).then_some(rest), ..Self::default() }
+        Self { rest: (!rest.is_end_stream()).then_some(Either::Left(rest)), ..Self::default() }
     }
 
     pub fn pieces(&self) -> &[Bytes; 3] {
@@ -39,7 +46,7 @@ impl Body {
     }
 
     /// Waits until `bytes` or all of a streamed body are at hand, and returns what is.
-    pub async fn gather(&mut self, bytes: usize) -> hyper::Result<Bytes> {
+    pub async fn gather(&mut self, bytes: usize) -> Result<Bytes, BoxError> {
         let start = &mut self.pieces[0];
         while start.len() < bytes
             && let Some(rest) = &mut self.rest
@@ -66,14 +73,25 @@ impl Body {
     }
 }
 
+/// Undoes a reply's gzip or deflate as it streams. A gateway may compress without being asked.
+pub async fn inflate(reply: Response<Body>) -> Response<Body> {
+    if !reply.headers().contains_key(CONTENT_ENCODING) {
+        return reply;
+    }
+    let mut reply = Some(reply);
+    let source = service_fn(move |_| ready(Ok::<_, Infallible>(reply.take().unwrap_or_default())));
+    let Ok(plain) = Decompression::new(source).oneshot(Request::new(())).await;
+    plain.map(|body| Body { rest: Some(Either::Right(body.boxed())), ..Body::default() })
+}
+
 impl hyper::body::Body for Body {
     type Data = Bytes;
-    type Error = hyper::Error;
+    type Error = BoxError;
 
     fn poll_frame(
         self: Pin<&mut Self>,
         context: &mut Context,
-    ) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
+    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
         let Self { pieces, rest } = self.get_mut();
         match (pieces.iter_mut().find(|piece| !piece.is_empty()), rest) {
             (Some(piece), _) => Poll::Ready(Some(Ok(Frame::data(std::mem::take(piece))))),
@@ -84,7 +102,7 @@ impl hyper::body::Body for Body {
 
     fn is_end_stream(&self) -> bool {
         self.pieces.iter().all(Bytes::is_empty)
-            && self.rest.as_ref().is_none_or(Incoming::is_end_stream)
+            && self.rest.as_ref().is_none_or(Either::is_end_stream)
     }
 
     fn size_hint(&self) -> SizeHint {

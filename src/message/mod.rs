@@ -8,7 +8,7 @@ use std::pin::Pin;
 use http::header::{CONTENT_TYPE, RETRY_AFTER};
 use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode};
 
-pub use self::body::Body;
+pub use self::body::{Body, inflate};
 use crate::bulk::{Shape, error_body, error_object};
 
 const JSON: HeaderValue = HeaderValue::from_static("application/json; charset=UTF-8");
@@ -17,6 +17,10 @@ const ECHOED: [HeaderName; 2] =
 
 /// Boxed, so that an idle connection does not carry the room for a request's state.
 pub type Responding = Pin<Box<dyn Future<Output = Result<Response<Body>, Infallible>> + Send>>;
+
+/// In a reply's extensions: the connection is closed instead of sending it.
+#[derive(Clone, Copy)]
+pub struct HangUp;
 
 /// The headers that the cluster returns to whoever sent them.
 pub struct Echo([Option<HeaderValue>; 2]);

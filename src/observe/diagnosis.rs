@@ -23,6 +23,7 @@ pub enum State {
     Blocked,
     Unreachable,
     Held,
+    Misconfigured,
 }
 
 #[derive(Default)]
@@ -30,6 +31,8 @@ pub struct Signs<'a> {
     pub accounts: &'a [Statement],
     pub nodes: &'a [NodeLoad],
     pub is_unreachable: bool,
+    /// The URLs in `upstream` that lead to another cluster.
+    pub foreign_nodes: &'a [String],
     /// Whether a batch has lately been rejected for load.
     pub was_rejected: bool,
     /// What the nodes rejected between the last two polls, whoever sent it.
@@ -71,7 +74,7 @@ impl Signs<'_> {
             count => format!(", and {count} by-query tasks are running"),
         };
         let slow_down = match state {
-            State::Healthy | State::Blocked => false,
+            State::Healthy | State::Blocked | State::Misconfigured => false,
             State::Held => self.waiting_for_memory > 0,
             State::Slow | State::Overloaded | State::Unreachable => true,
         };
@@ -112,6 +115,14 @@ impl Signs<'_> {
                 State::Held,
                 format!("Held by the proxy: {count} waiting for room in its `memory` budget"),
             )
+        } else if !self.foreign_nodes.is_empty() {
+            let nodes = self.foreign_nodes.join(", ");
+            (
+                State::Misconfigured,
+                format!(
+                    "Misconfigured: `upstream` names another cluster too, so nothing goes to {nodes}"
+                ),
+            )
         } else if let Some(sign) = self.slowness(all) {
             (
                 State::Slow,
@@ -135,7 +146,8 @@ impl Signs<'_> {
             .nodes
             .iter()
             .flat_map(|node| [(node, "write", node.write), (node, "search", node.search)]);
-        let deep = pools.filter(|(.., pool)| pool.queue >= DEEP_PER_THREAD * pool.threads.max(1));
+        let deep = pools
+            .filter(|(.., pool)| pool.queue >= pool.threads.max(1).saturating_mul(DEEP_PER_THREAD));
         if let Some((node, name, pool)) = deep.max_by_key(|(.., pool)| pool.queue) {
             return Some(format!(
                 "the {name} queue of \"{}\" holds {} entries",

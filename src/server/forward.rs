@@ -79,7 +79,7 @@ impl Shared {
         }
         let (kind, reason) = match error {
             CallError::NeverSent(_) => ("bulkweir_unreachable_exception", error.to_string()),
-            CallError::MaybeSent(_) | CallError::TimedOut(_) => {
+            CallError::MaybeSent(_) | CallError::TimedOut(_) | CallError::TooLarge(_) => {
                 (UNKNOWN_OUTCOME, format!("the call may have taken effect: {error}"))
             }
         };

@@ -18,8 +18,6 @@ use crate::bulk::{
 use crate::engine::{Ask, Grant};
 use crate::ingest::{Memory, Permit, run_heavy};
 
-/// The servers' default `http.max_content_length`, which they too count after inflating.
-const MAX_BODY_BYTES: usize = 100 * 1024 * 1024;
 /// A body up to this size is in the connection's read buffer anyway.
 const UNRESERVED_BYTES: usize = 16 * 1024;
 const STALL_TIMEOUT: Duration = Duration::from_secs(30);
@@ -35,8 +33,6 @@ const MAX_INFLATION: usize = 1032;
 /// Why a request was turned away. In each case nothing of it was written.
 #[derive(Debug, thiserror::Error)]
 pub(super) enum Refusal {
-    #[error("the body is larger than 100 MiB, counted after inflating")]
-    TooLarge,
     #[error(
         "this request and its reply need at least {needed} of memory, and bulkweir's `memory` \
          setting leaves {allowed} for one request: send smaller requests or raise it"
@@ -52,11 +48,20 @@ pub(super) enum Refusal {
     Corrupt(#[from] InflateError),
 }
 
+pub(super) enum Inflation {
+    NotNeeded,
+    Done(Vec<u8>),
+    /// The encoding is unknown or the stream unfinished. The cluster may still take it.
+    Impossible,
+}
+
 pub(super) struct Intake<'a> {
     caller: &'a Caller,
     encoding: Encoding,
     permit: Permit,
     has_reserved: bool,
+    /// The size of the compressed body, which is kept until the plain one has been understood.
+    compressed_bytes: usize,
     max_request: usize,
     hold_ends: Instant,
 }
@@ -70,6 +75,7 @@ impl<'a> Intake<'a> {
             encoding,
             permit,
             has_reserved: false,
+            compressed_bytes: 0,
             max_request: memory.max_request,
             hold_ends,
         }
@@ -77,7 +83,7 @@ impl<'a> Intake<'a> {
 
     pub async fn read(&mut self, body: &mut Incoming) -> Result<Vec<u8>, Refusal> {
         let announced = usize::try_from(body.size_hint().lower()).unwrap_or(usize::MAX);
-        self.check_size(announced)?;
+        self.check_budget(announced)?;
         let mut whole = Vec::with_capacity(announced.min(UNRESERVED_BYTES));
         // Only time spent waiting for the client counts against it.
         let (mut waited, mut step_down_at, mut progress) =
@@ -110,7 +116,7 @@ impl<'a> Intake<'a> {
             }
             if whole.len() > progress.0 + MIN_PROGRESS_BYTES {
                 progress = (whole.len(), waited);
-                self.check_size(whole.len())?;
+                self.check_budget(whole.len())?;
                 self.reserve(whole.len(), &whole, self.encoding).await?;
                 // Pages that nothing has been written to cost nothing. Taking them before the
                 // first reservation would keep those that wait from reusing what others free.
@@ -119,24 +125,23 @@ impl<'a> Intake<'a> {
                 return Err(Refusal::Stalled);
             }
         }
-        self.check_size(whole.len())?;
+        self.check_budget(whole.len())?;
         whole.shrink_to_fit();
         Ok(whole)
     }
 
-    /// Replaces `body` with its plain form, or leaves it as it is and returns false.
-    pub async fn inflate(&mut self, body: &mut Vec<u8>) -> Result<bool, Refusal> {
+    pub async fn inflate(&mut self, body: &mut Vec<u8>) -> Result<Inflation, Refusal> {
         if self.encoding == Encoding::Plain {
-            return Ok(true);
+            return Ok(Inflation::NotNeeded);
         }
         let compressed = Bytes::from(std::mem::take(body));
+        self.compressed_bytes = compressed.len();
         let plain = match Inflater::new(self.encoding, &compressed) {
             Some(inflater) => Box::pin(self.run_inflater(inflater, &compressed)).await?,
             None => None,
         };
-        let is_plain = plain.is_some();
-        *body = plain.unwrap_or_else(|| compressed.into());
-        Ok(is_plain)
+        *body = compressed.into();
+        Ok(plain.map_or(Inflation::Impossible, Inflation::Done))
     }
 
     async fn run_inflater(
@@ -145,7 +150,7 @@ impl<'a> Intake<'a> {
         input: &[u8],
     ) -> Result<Option<Vec<u8>>, Refusal> {
         let compressed = input.len();
-        let room = MAX_BODY_BYTES.min(self.max_request.saturating_sub(compressed + 1));
+        let room = self.max_request.saturating_sub(compressed + 1);
         let mut output = Vec::new();
         // A step that is not filled shows that the body has ended.
         let mut step = inflater.size_hint.min(compressed * MAX_INFLATION).max(1024).min(room) + 1;
@@ -158,7 +163,7 @@ impl<'a> Intake<'a> {
             })
             .await;
             match inflated? {
-                Inflated::Partly => self.check_size(output.len())?,
+                Inflated::Partly => self.check_budget(output.len())?,
                 Inflated::Unfinished => return Ok(None),
                 Inflated::Whole => {
                     output.shrink_to_fit();
@@ -170,7 +175,7 @@ impl<'a> Intake<'a> {
     }
 
     pub async fn reserve_for_plain(&mut self, body: &[u8], more: usize) -> Result<(), Refusal> {
-        self.reserve(body.len() + more, body, Encoding::Plain).await
+        self.reserve(self.compressed_bytes + body.len() + more, body, Encoding::Plain).await
     }
 
     /// Raises the reservation to `bytes` in all. `start` is the body so far.
@@ -217,13 +222,6 @@ impl<'a> Intake<'a> {
             Ok(Ok(Grant::Given)) => Ok(()),
             _ => Err(Refusal::NoMemory),
         }
-    }
-
-    fn check_size(&self, body_bytes: usize) -> Result<(), Refusal> {
-        if body_bytes > MAX_BODY_BYTES {
-            return Err(Refusal::TooLarge);
-        }
-        self.check_budget(body_bytes)
     }
 
     fn check_budget(&self, bytes: usize) -> Result<(), Refusal> {

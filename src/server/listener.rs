@@ -1,13 +1,15 @@
 //! Accepts connections, until told to stop.
 
+use std::collections::VecDeque;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use metrics::gauge;
+use metrics::{Gauge, gauge};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::Semaphore;
+use tokio::task::AbortHandle;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -21,17 +23,28 @@ const UNREAD_TIMEOUT: Duration = Duration::from_secs(60);
 const BACKLOG: u32 = 4096;
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
+/// What happens to a new connection when all places are taken.
+#[derive(Clone, Copy, Eq, PartialEq)]
+pub enum WhenFull {
+    Wait,
+    /// So that a health check always gets in, however many connections others leave open.
+    CloseOldest,
+}
+
 pub struct Listener {
     name: &'static str,
     socket: TcpListener,
-    places: Arc<Semaphore>,
+    max_connections: usize,
+    when_full: WhenFull,
+    max_head_bytes: usize,
 }
 
 impl Listener {
     pub fn bind(
         name: &'static str,
         address: SocketAddr,
-        max_connections: usize,
+        (max_connections, when_full): (usize, WhenFull),
+        max_head_bytes: usize,
     ) -> io::Result<Self> {
         let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
         socket.set_reuseaddr(true)?;
@@ -44,7 +57,9 @@ impl Listener {
         Ok(Self {
             name,
             socket: socket.listen(BACKLOG)?,
-            places: Arc::new(Semaphore::new(max_connections)),
+            max_connections,
+            when_full,
+            max_head_bytes,
         })
     }
 
@@ -62,23 +77,33 @@ impl Listener {
         let connections = TaskTracker::new();
         let open = gauge!("bulkweir_connections", "port" => self.name);
         let failures = Summarised::default();
-        let accept =
-            async || (self.places.clone().acquire_owned().await, self.socket.accept().await);
+        let places = Arc::new(Semaphore::new(self.max_connections));
+        let (max_head_bytes, mut oldest_first) =
+            (self.max_head_bytes, VecDeque::<AbortHandle>::new());
+        let accept = async || (places.clone().acquire_owned().await, self.socket.accept().await);
         while let Some((place, accepted)) = stop.run_until_cancelled(accept()).await {
             match accepted {
                 Ok((stream, peer)) => {
-                    let (handler, stop, open) = (connect(peer.ip()), stop.clone(), open.clone());
-                    open.increment(1);
-                    let tls = tls.clone();
-                    connections.spawn(async move {
+                    let (handler, stop, tls) = (connect(peer.ip()), stop.clone(), tls.clone());
+                    let counted = Open::new(open.clone());
+                    let task = connections.spawn(async move {
                         match tls {
-                            None => session::run(stream, &handler, &stop).await,
+                            None => session::run(stream, &handler, max_head_bytes, &stop).await,
                             // Boxed, so that a plain connection does not carry the room for it.
-                            Some(tls) => Box::pin(run_secured(&tls, stream, &handler, &stop)).await,
+                            Some(tls) => {
+                                Box::pin(run_secured(&tls, stream, &handler, max_head_bytes, &stop))
+                                    .await
+                            }
                         }
-                        open.decrement(1);
-                        drop(place);
+                        drop((counted, place));
                     });
+                    if self.when_full == WhenFull::CloseOldest {
+                        oldest_first.retain(|task| !task.is_finished());
+                        oldest_first.push_back(task.abort_handle());
+                        if oldest_first.len() >= self.max_connections {
+                            oldest_first.pop_front().inspect(|oldest| oldest.abort());
+                        }
+                    }
                 }
                 Err(error) => {
                     if let Some(times) = failures.note() {
@@ -94,13 +119,30 @@ impl Listener {
     }
 }
 
+/// Counts a connection in a gauge, however its task ends.
+struct Open(Gauge);
+
+impl Open {
+    fn new(gauge: Gauge) -> Self {
+        gauge.increment(1);
+        Self(gauge)
+    }
+}
+
+impl Drop for Open {
+    fn drop(&mut self) {
+        self.0.decrement(1);
+    }
+}
+
 async fn run_secured(
     tls: &Handshakes,
     stream: TcpStream,
     handler: &impl Handler,
+    max_head_bytes: usize,
     stop: &CancellationToken,
 ) {
     if let Some(Some(stream)) = stop.run_until_cancelled(tls.accept(stream)).await {
-        session::run(stream, handler, stop).await;
+        session::run(stream, handler, max_head_bytes, stop).await;
     }
 }

@@ -11,6 +11,7 @@ mod listener;
 mod respond;
 mod session;
 mod sniffing;
+mod socket;
 mod write;
 
 use std::convert::Infallible;
@@ -31,7 +32,7 @@ use self::changes::NoticeChanges;
 use self::forward::Forward;
 use self::gate::Gate;
 pub use self::handshake::Handshakes;
-pub use self::listener::Listener;
+pub use self::listener::{Listener, WhenFull};
 use self::sniffing::KeepSniffers;
 use crate::bulk::Single;
 use crate::config::{Rules, Settings};
@@ -87,8 +88,7 @@ impl Proxy {
     }
 
     pub fn set_rules(&self, rules: Arc<Rules>) {
-        self.rules.store(rules);
-        self.ingest.catalog.outdate_all();
+        self.ingest.set_rules(&rules);
     }
 
     pub fn connect(self: &Arc<Self>, peer: IpAddr) -> Connection {

@@ -14,7 +14,7 @@ use crate::bulk::{
 };
 use crate::engine::{self, Payload, UNKNOWN_OUTCOME};
 use crate::ingest::{ALLOWANCE_PER_ACTION, GZIP_WORK, run_heavy};
-use crate::message::{Body, build, failure, own_failure};
+use crate::message::{Body, HangUp, build, failure, own_failure};
 use crate::targets::AddedRouting;
 
 /// Items are copied below this size, so that a slow client does not keep a whole batch's reply.
@@ -57,6 +57,7 @@ fn render(
         engine::Response::Relayed(reply) => {
             relay(&reply, caller.shape.render_error(&reply.body).into_owned().into())
         }
+        engine::Response::Closed(_) => hang_up(),
         engine::Response::Refused(cause) => {
             failure(caller.client.profile.refusal, &cause.error, &caller.shape)
         }
@@ -64,6 +65,12 @@ fn render(
             failure(StatusCode::INTERNAL_SERVER_ERROR, &cause.error, &caller.shape)
         }
     }
+}
+
+fn hang_up() -> Response<Body> {
+    let mut response = Response::default();
+    response.extensions_mut().insert(HangUp);
+    response
 }
 
 fn from_item(
@@ -137,7 +144,7 @@ fn relay(reply: &Reply, body: Bytes) -> Response<Body> {
 
 pub(super) fn to_refusal(caller: &Caller, refusal: &Refusal) -> Response<Body> {
     let (status, kind) = match refusal {
-        Refusal::TooLarge | Refusal::OverBudget { .. } => {
+        Refusal::OverBudget { .. } => {
             (StatusCode::PAYLOAD_TOO_LARGE, "bulkweir_too_large_exception")
         }
         Refusal::NoMemory => (caller.client.profile.refusal, "bulkweir_overloaded_exception"),
@@ -147,5 +154,8 @@ pub(super) fn to_refusal(caller: &Caller, refusal: &Refusal) -> Response<Body> {
         }
     };
     counter!("bulkweir_turned_away_total", "status" => status.as_str().to_owned()).increment(1);
+    if matches!(refusal, Refusal::NoMemory) && caller.client.profile.drops_refusals {
+        return hang_up();
+    }
     failure(status, &error_object(kind, &refusal.to_string(), None), &caller.shape)
 }

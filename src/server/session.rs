@@ -4,24 +4,26 @@
 //! that is in use, and an idle connection costs little more than its socket.
 
 use std::convert::Infallible;
-use std::io::Cursor;
+use std::future::poll_fn;
 use std::pin::Pin;
+use std::task::Poll;
 use std::time::Duration;
 
 use bytes::Bytes;
 use http::{Request, Response};
 use hyper::body::Incoming;
 use hyper::server::conn::http1;
-use hyper::service::Service;
+use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
-use crate::message::Body;
+use super::socket::Socket;
+use crate::message::{Body, HangUp};
 
-/// Caps a connection's read buffer, and so the size of a request's head.
-const BUFFER_BYTES: usize = 32 * 1024;
+/// The servers limit only the size of a head. Their default of 16 KiB holds fewer headers than this.
+const MAX_HEADERS: usize = 4096;
 const REST_AFTER: Duration = Duration::from_secs(5);
 /// How many times [`REST_AFTER`] a head may take to arrive.
 const HEAD_ROUNDS: u32 = 6;
@@ -46,53 +48,79 @@ impl<S> Handler for S where
 
 /// After `stop`, returns once the request under way has been answered.
 pub(super) async fn run(
-    mut stream: impl AsyncRead + AsyncWrite + Unpin,
+    stream: impl AsyncRead + AsyncWrite + Unpin,
     handler: &impl Handler,
+    max_head_bytes: usize,
     stop: &CancellationToken,
 ) {
-    let (mut head_so_far, mut rounds) = (Bytes::new(), 0);
+    let (socket, mut rounds) = (Socket::new(stream), 0);
     while rounds < HEAD_ROUNDS {
-        if head_so_far.is_empty() {
-            rounds = 0;
-            let woken = stop.run_until_cancelled(timeout(IDLE_TIMEOUT, stream.read_u8())).await;
+        if rounds == 0 {
+            let woken = stop.run_until_cancelled(timeout(IDLE_TIMEOUT, (&socket).read_u8())).await;
             let Some(Ok(Ok(first))) = woken else { return };
-            head_so_far = vec![first].into();
+            socket.put_back(&[first]);
         }
-        let Some(unread) =
-            Box::pin(serve_until_idle(&mut stream, head_so_far, handler, stop)).await
-        else {
-            return;
-        };
-        (head_so_far, rounds) = (unread, rounds + 1);
+        let serving = serve_until_idle(&socket, handler, max_head_bytes, stop);
+        let Some(head_so_far) = Box::pin(serving).await else { return };
+        socket.put_back(&head_so_far);
+        rounds = if head_so_far.is_empty() { 0 } else { rounds + 1 };
     }
 }
 
 /// Returns what has arrived of the next head, or `None` if the connection is over.
 async fn serve_until_idle(
-    stream: impl AsyncRead + AsyncWrite,
-    head_so_far: Bytes,
+    socket: &Socket<impl AsyncRead + AsyncWrite + Unpin>,
     handler: &impl Handler,
+    max_head_bytes: usize,
     stop: &CancellationToken,
 ) -> Option<Bytes> {
-    let (reader, writer) = tokio::io::split(stream);
-    let io = TokioIo::new(tokio::io::join(Cursor::new(head_so_far).chain(reader), writer));
+    let service = service_fn(|request| {
+        let responding = handler.call(request);
+        async move {
+            let Ok(response) = responding.await;
+            match response.extensions().get::<HangUp>() {
+                Some(_) => Err("closed in place of a refusal"),
+                None => Ok(response),
+            }
+        }
+    });
     let mut connection = http1::Builder::new()
         .timer(TokioTimer::new())
         .header_read_timeout(REST_AFTER)
-        .max_buf_size(BUFFER_BYTES)
+        .max_buf_size(max_head_bytes)
+        .max_headers(MAX_HEADERS)
+        // The socket tells a half-close from a client's leaving.
+        .half_close(true)
         // For the names that the cluster has not been seen to write.
         .title_case_headers(true)
-        .serve_connection(io, handler);
-    match stop.run_until_cancelled(&mut connection).await {
-        Some(Err(error)) if error.is_timeout() => {
-            Some(Bytes::copy_from_slice(&connection.into_parts().read_buf))
-        }
+        .serve_connection(TokioIo::new(socket), service);
+    match stop.run_until_cancelled(until_left(socket, &mut connection)).await {
+        Some(Some(Err(error))) if error.is_timeout() => Some(connection.into_parts().read_buf),
         // A client that breaks off is no news to the operator.
         Some(_) => None,
         None => {
             Pin::new(&mut connection).graceful_shutdown();
-            _ = connection.await;
+            until_left(socket, &mut connection).await;
             None
         }
     }
+}
+
+/// Runs `connection` to its end, or gives `None` once its client has left.
+async fn until_left<F: Future + Unpin>(
+    socket: &Socket<impl AsyncRead + Unpin>,
+    connection: &mut F,
+) -> Option<F::Output> {
+    poll_fn(|context| {
+        // Before, so that no answer counts as delivered to a client that is known to be gone.
+        // After, since hyper may have stopped reading.
+        if socket.has_client_left(context) {
+            return Poll::Ready(None);
+        }
+        match Pin::new(&mut *connection).poll(context) {
+            Poll::Pending if socket.has_client_left(context) => Poll::Ready(None),
+            ended => ended.map(Some),
+        }
+    })
+    .await
 }

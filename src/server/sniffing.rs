@@ -10,8 +10,8 @@ use http::{Method, Request, Response, StatusCode};
 use serde_json::{Value, json};
 use tower::Service;
 
-use crate::bulk::is_signed;
-use crate::message::{Body, Responding, own_failure};
+use crate::bulk::{ReplyBuffer, is_signed};
+use crate::message::{Body, Responding, inflate, own_failure};
 use crate::upstream::read_whole;
 
 const MAX_LIST_BYTES: usize = 16 * 1024 * 1024;
@@ -54,8 +54,8 @@ where
         request.headers_mut().remove(ACCEPT_ENCODING);
         let response = self.inner.call(request);
         Box::pin(async move {
-            let (mut head, body) = response.await?.into_parts();
-            let list = match read_whole(body, MAX_LIST_BYTES).await {
+            let (mut head, body) = inflate(response.await?).await.into_parts();
+            let list = match read_whole(body, ReplyBuffer::exact(MAX_LIST_BYTES)).await {
                 Ok(list) => list,
                 Err(error) => {
                     let reason = format!("the node list could not be read: {error}");

@@ -4,21 +4,20 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Instant;
 
-use http::header::CONTENT_ENCODING;
 use http::request::Parts;
 use http::{HeaderName, HeaderValue, Response};
 use hyper::body::Incoming;
 
 use super::Proxy;
 use super::caller::Caller;
-use super::intake::{Intake, Refusal, discard};
+use super::intake::{Inflation, Intake, Refusal, discard};
 use super::respond;
 use crate::bulk::{
     Action, Actions, Encoding, Route, Single, accepts_gzip, count_lines, read_actions,
 };
 use crate::engine::{Original, Payload};
 use crate::ingest::{ALLOWANCE_PER_ACTION, run_heavy};
-use crate::message::{Body, Echo};
+use crate::message::{Body, Echo, HangUp};
 
 /// What a request takes beside its body and its actions.
 const ALLOWANCE_PER_REQUEST: usize = 2048;
@@ -37,9 +36,12 @@ pub(super) async fn handle(
     let arrived = Instant::now();
     let (echo, wants_gzip) = (Echo::of(&head.headers), accepts_gzip(&head.headers));
     let admitted = admit(proxy, caller, single.as_ref(), head, &mut body, arrived).await;
+    let (mut receipt, mut answer) = (None, None);
     let mut response = match admitted {
         Ok(payload) => {
-            let answer = proxy.ingest.write(arrived, payload).await;
+            if let Some((given, response)) = proxy.ingest.write(arrived, payload).await {
+                answer = Some((receipt.insert(given).payload().clone(), response));
+            }
             respond::to_answer(caller, single, answer).await
         }
         Err(refusal) => {
@@ -47,12 +49,18 @@ pub(super) async fn handle(
             respond::to_refusal(caller, &refusal)
         }
     };
+    if response.extensions().get::<HangUp>().is_some() {
+        return Ok(response);
+    }
     if wants_gzip {
         Box::pin(respond::compress(&mut response)).await;
     }
     echo.apply(response.headers_mut());
     proxy.upstream.manner.apply(&mut response);
     proxy.request_seconds.record(arrived.elapsed());
+    if let Some(receipt) = receipt {
+        receipt.confirm();
+    }
     Ok(response)
 }
 
@@ -67,22 +75,29 @@ async fn admit(
     proxy: &Proxy,
     caller: &Caller,
     single: Option<&Single>,
-    mut head: Parts,
+    head: Parts,
     body: &mut Incoming,
     arrived: Instant,
 ) -> Result<Box<Payload>, Refusal> {
     let mut intake =
         Intake::new(&proxy.ingest.memory, caller, Encoding::of(&head.headers), arrived);
     let mut body = intake.read(body).await?;
-    let mut understood = None;
-    if let Some(route) = caller.route.clone()
-        && intake.inflate(&mut body).await?
-    {
-        head.headers.remove(CONTENT_ENCODING);
-        understood = match single {
-            Some(single) => read_single(route, single, &head, &mut body),
-            None => read_bulk(&mut intake, route, &mut body).await?,
-        };
+    let (mut understood, mut was_inflated) = (None, false);
+    if let Some(route) = caller.route.clone() {
+        match intake.inflate(&mut body).await? {
+            Inflation::NotNeeded => {
+                understood = read(&mut intake, route, single, &head, &mut body).await?
+            }
+            Inflation::Done(mut plain) => {
+                understood = read(&mut intake, route, single, &head, &mut plain).await?;
+                // What is not understood goes as it came, since a gateway may take it only compressed.
+                was_inflated = understood.is_some();
+                if was_inflated {
+                    body = plain;
+                }
+            }
+            Inflation::Impossible => {}
+        }
     }
     let Understood { route, actions, original } = understood.unwrap_or_else(|| Understood {
         route: Route::verbatim(&head, caller.credentials).into(),
@@ -96,12 +111,25 @@ async fn admit(
     let body = intake.finish(body, bytes, actions.targets.first()).await?;
 
     let mut payload = Box::new(Payload::new(caller.client.clone(), route, body, actions));
-    payload.share = caller.rules.share(&caller.client.name, &payload.actions);
+    payload.was_inflated = was_inflated;
     payload.original = original;
     if !payload.is_opaque() {
         payload.tracing_headers = tracing_headers(&head);
     }
     Ok(payload)
+}
+
+async fn read(
+    intake: &mut Intake<'_>,
+    route: Arc<Route>,
+    single: Option<&Single>,
+    head: &Parts,
+    plain: &mut Vec<u8>,
+) -> Result<Option<Understood>, Refusal> {
+    match single {
+        Some(single) => Ok(read_single(route, single, head, plain)),
+        None => read_bulk(intake, route, plain).await,
+    }
 }
 
 async fn read_bulk(

@@ -8,13 +8,14 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::header::EXPECT;
 use http::{HeaderValue, Request};
-use http_body_util::{BodyExt, Limited};
+use http_body_util::BodyExt;
 use hyper::body::{Body, Frame, SizeHint};
 use parking_lot::Mutex;
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tower::BoxError;
 use tower_http::timeout::TimeoutBody;
 
+use crate::bulk::ReplyBuffer;
 use crate::engine::BatchBody;
 use crate::message;
 
@@ -123,13 +124,12 @@ impl Body for RequestBody {
 
 /// Copies frames as they come, so that a large reply is not held once in frames and once whole.
 pub async fn read_whole(
-    body: impl Body<Data = Bytes, Error = hyper::Error> + Unpin,
-    limit: usize,
+    mut body: message::Body,
+    mut whole: ReplyBuffer,
 ) -> Result<Bytes, BoxError> {
-    let mut whole = Vec::with_capacity(limit.min(body.size_hint().lower() as usize));
-    let mut body = Limited::new(body, limit);
+    whole.expect(body.size_hint().lower() as usize);
     while let Some(frame) = body.frame().await {
-        whole.extend_from_slice(frame?.data_ref().map_or(&[], |data| data));
+        whole.push(frame?.data_ref().map_or(&[], |data| data))?;
     }
-    Ok(whole.into())
+    Ok(whole.finish())
 }

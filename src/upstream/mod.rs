@@ -2,8 +2,11 @@
 
 mod access;
 mod body;
+mod counted;
+mod health;
 mod lookup;
 mod manner;
+mod membership;
 pub mod monitor;
 mod nodes;
 
@@ -12,35 +15,36 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
-use arc_swap::ArcSwap;
 use bytes::Bytes;
 use http::header::{ACCEPT_ENCODING, CONTENT_ENCODING, USER_AGENT};
-use http::{HeaderMap, HeaderValue, Method, Request, Response};
+use http::{HeaderMap, HeaderValue, Method, Response};
 use hyper::body::Incoming;
-use metrics::gauge;
-use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tokio::sync::Semaphore;
+use tokio::time::{Instant, timeout_at};
 
 pub use self::access::Sender;
-use self::access::{Access, CONNECT_TIMEOUT};
+use self::access::{Access, CONNECT_TIMEOUT, Terms};
 pub use self::body::{RequestBody, read_whole};
 pub use self::lookup::{Facts, LibraryCache, Lookup, Miss};
 use self::manner::Manner;
 pub use self::monitor::{Listed, Listing, NodeLoad, TaskKind};
 use self::nodes::{Lease, Node, Nodes};
-use crate::bulk::Reply;
+use crate::bulk::{Endpoint, Reply, ReplyBuffer, ReplyTooLarge};
 use crate::config::Settings;
 use crate::engine::{Batch, BatchBody, Delivery, Doubt};
 use crate::keys::Keys;
+use crate::message::{Body, inflate};
 
 /// How long the proxy leaves a call alone that it may not make. Each try is an entry in an audit log.
 pub const RETRY_FORBIDDEN: Duration = Duration::from_secs(10 * 60);
 /// One lost reply is no outage.
 const FAILURES_FOR_OUTAGE: usize = 2;
-const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 /// A body up to this size fits the socket's buffers, so a refusal of it is always read.
 const SAFE_BODY_BYTES: usize = 256 * 1024;
 /// `refresh=wait_for` is slow by design.
 const REFRESH_TIMEOUT: Duration = Duration::from_secs(10 * 60);
+/// A longer `timeout` in a URL is as good as none.
+const LONGEST_TIMEOUT: Duration = Duration::from_secs(24 * 60 * 60);
 const AGENT: HeaderValue =
     HeaderValue::from_static(concat!("bulkweir/", env!("CARGO_PKG_VERSION")));
 
@@ -53,6 +57,8 @@ pub enum CallError {
     MaybeSent(String),
     #[error("no reply from {0} in time")]
     TimedOut(String),
+    #[error("cannot take the answer of {0}")]
+    TooLarge(String),
 }
 
 /// A call to whichever node is chosen.
@@ -65,6 +71,8 @@ pub struct Call<'a> {
     pub sender: Sender,
     /// It may wait for any node of the cluster, so its timeout says nothing about the one asked.
     pub waits_for_peers: bool,
+    /// Its reply goes to a client as it comes, compressed or not.
+    pub is_relayed: bool,
 }
 
 impl Call<'_> {
@@ -75,10 +83,9 @@ impl Call<'_> {
 }
 
 pub struct Upstream {
-    access: Arc<ArcSwap<Access>>,
-    nodes: Nodes,
+    nodes: Arc<Nodes>,
     attempt_timeout: Duration,
-    pub max_reply_bytes: usize,
+    max_reply_bytes: usize,
     /// The largest body that the cluster is known to take.
     proven_bytes: AtomicUsize,
     failures_in_a_row: AtomicUsize,
@@ -86,13 +93,16 @@ pub struct Upstream {
 }
 
 impl Upstream {
-    pub fn new(settings: &Settings, keys: &Keys) -> Self {
-        for url in &settings.nodes {
-            gauge!("bulkweir_node_up", "node" => url.to_string()).set(1);
-        }
+    pub fn new(settings: &Settings, keys: &Keys, max_connections: usize) -> Self {
+        let terms = Terms {
+            lends: settings.lends_credentials,
+            always_shows_certificate: settings.always_shows_certificate,
+            connections: Semaphore::new(max_connections).into(),
+        };
+        let nodes = Nodes::new(&settings.nodes, Access::new(keys, terms));
+        nodes.all.iter().for_each(|node| health::publish(node));
         Self {
-            access: ArcSwap::from_pointee(Access::new(keys, settings.lends_credentials)).into(),
-            nodes: Nodes::new(&settings.nodes),
+            nodes: nodes.into(),
             attempt_timeout: settings.attempt_timeout,
             max_reply_bytes: settings.request_memory,
             proven_bytes: SAFE_BODY_BYTES.into(),
@@ -103,11 +113,17 @@ impl Upstream {
 
     /// Calls that are under way finish on their old connections.
     pub fn set_keys(&self, keys: &Keys) {
-        self.access.store(Access::new(keys, self.access.load().lends).into());
+        self.nodes.access.store(self.nodes.access.load().renewed(keys).into());
     }
 
     pub fn has_own_login(&self) -> bool {
-        self.access.load().authorization.is_some()
+        self.nodes.access.load().authorization.is_some()
+    }
+
+    /// The nodes that are not used because they belong to another cluster.
+    pub fn foreign_nodes(&self) -> Vec<String> {
+        let foreign = self.nodes.all.iter().filter(|node| node.is_foreign());
+        foreign.map(|node| node.url.to_string()).collect()
     }
 
     pub fn is_unreachable(&self) -> bool {
@@ -125,14 +141,28 @@ impl Upstream {
     }
 
     /// Makes a call that is no client's alone, and reads its whole reply.
-    pub async fn fetch(&self, mut call: Call<'_>, patience: Duration) -> Result<Reply, CallError> {
+    pub async fn fetch(&self, call: Call<'_>, patience: Duration) -> Result<Reply, CallError> {
+        self.exchange(call, patience, ReplyBuffer::exact(self.max_reply_bytes)).await
+    }
+
+    async fn exchange(
+        &self,
+        mut call: Call<'_>,
+        patience: Duration,
+        buffer: ReplyBuffer,
+    ) -> Result<Reply, CallError> {
         call.headers.entry(USER_AGENT).or_insert(AGENT);
-        let deadline = Instant::now() + patience;
+        let (deadline, is_relayed) = (Instant::now() + patience, call.is_relayed);
         let (lease, response) = self.send(call, Some(deadline)).await?;
-        let (head, body) = response.into_parts();
+        let response = response.map(Body::streamed);
+        let (head, body) = if is_relayed { response } else { inflate(response).await }.into_parts();
         self.manner.learn(&head);
-        let error = match timeout_at(deadline, read_whole(body, self.max_reply_bytes)).await {
+        let error = match timeout_at(deadline, read_whole(body, buffer)).await {
             Ok(Ok(body)) => return Ok(Reply { status: head.status, headers: head.headers, body }),
+            // The node has done nothing wrong.
+            Ok(Err(error)) if error.is::<ReplyTooLarge>() => {
+                return Err(CallError::TooLarge(describe(&lease.0, &*error)));
+            }
             Ok(Err(error)) => CallError::MaybeSent(describe(&lease.0, &*error)),
             Err(_) => CallError::TimedOut(lease.0.url.to_string()),
         };
@@ -140,27 +170,37 @@ impl Upstream {
         Err(error)
     }
 
-    /// With `gzipped`, which is the batch's body, the reply may come compressed too.
-    pub async fn deliver(&self, batch: &Batch, gzipped: Option<Bytes>) -> Delivery {
+    /// With `gzipped`, which is the batch's body, the reply may come compressed too. A reply is
+    /// taken whole up to the memory budget beyond `expected_bytes`.
+    pub async fn deliver(
+        &self,
+        batch: &Batch,
+        gzipped: Option<Bytes>,
+        expected_bytes: usize,
+    ) -> Delivery {
         let route = batch.route();
         let mut headers = route.headers.clone();
         headers.extend(batch.tracing_headers().iter().cloned());
         if gzipped.is_some() {
             let gzip = HeaderValue::from_static("gzip");
-            headers.extend([(CONTENT_ENCODING, gzip.clone()), (ACCEPT_ENCODING, gzip)]);
+            headers.insert(CONTENT_ENCODING, gzip.clone());
+            headers.extend((!route.is_verbatim).then_some((ACCEPT_ENCODING, gzip)));
         }
         let body = gzipped.map_or_else(|| batch.body(), BatchBody::from);
         let bytes = body.remaining_bytes();
         // Elasticsearch hangs up on a body that is too large, and its 413 is then often lost.
         let (body, _asking) = RequestBody::batch(body, bytes > self.proven_bytes.load(Relaxed));
         let path_and_query = &route.endpoint.path_and_query;
-        let call =
-            Call { method: route.method.clone(), path_and_query, headers, body, ..Call::default() };
-        let patience = match route.endpoint.waits_for_refresh {
-            true => self.attempt_timeout.max(REFRESH_TIMEOUT),
-            false => self.attempt_timeout,
+        let call = Call {
+            method: route.method.clone(),
+            path_and_query,
+            headers,
+            body,
+            is_relayed: route.is_verbatim,
+            ..Call::default()
         };
-        match self.fetch(call, patience).await {
+        let buffer = ReplyBuffer::abridging(self.max_reply_bytes + expected_bytes);
+        match self.exchange(call, self.patience(&route.endpoint), buffer).await {
             Ok(reply) => {
                 let proven = match reply.status.as_u16() {
                     200 => self.proven_bytes.load(Relaxed).max(bytes),
@@ -177,7 +217,17 @@ impl Upstream {
             Err(error @ CallError::TimedOut(_)) => {
                 Delivery::MaybeSent(Doubt::StillRunning, error.to_string())
             }
+            Err(error @ CallError::TooLarge(_)) => {
+                Delivery::MaybeSent(Doubt::Unexplained, error.to_string())
+            }
         }
+    }
+
+    /// How long a batch's reply is awaited. The waits that its URL asks the cluster for come on top.
+    fn patience(&self, endpoint: &Endpoint) -> Duration {
+        let at_least = if endpoint.waits_for_refresh { REFRESH_TIMEOUT } else { Duration::ZERO };
+        self.attempt_timeout.max(at_least)
+            + endpoint.timeout.unwrap_or_default().min(LONGEST_TIMEOUT)
     }
 
     /// Moves on to another node only with a call that was never sent. What else may be repeated
@@ -187,6 +237,7 @@ impl Upstream {
         call: Call<'_>,
         deadline: Option<Instant>,
     ) -> Result<(Lease, Response<Incoming>), CallError> {
+        self.nodes.confirm_cluster(&call).await;
         for _ in 1..self.nodes.all.len() {
             match self.send_once(call.clone(), deadline).await {
                 Err(CallError::NeverSent(_)) if self.nodes.has_healthy() => {}
@@ -204,7 +255,7 @@ impl Upstream {
         let lease = self.nodes.lease();
         let node = &lease.0;
         let waits_for_peers = call.waits_for_peers;
-        let response = request(&self.access, node, call);
+        let response = self.nodes.request(node, call);
         let result = match deadline {
             Some(deadline) => timeout_at(deadline, response)
                 .await
@@ -222,54 +273,10 @@ impl Upstream {
         Ok((lease, result?))
     }
 
-    /// Keeps calls off a node until it answers a probe. No write is risked on finding out.
     fn eject(&self, node: &Arc<Node>, cause: &dyn std::fmt::Display) {
         self.failures_in_a_row.fetch_add(1, Relaxed);
-        if self.nodes.all.len() == 1 || !node.eject() {
-            return;
-        }
-        tracing::warn!(node = %node.url, "ejected: {cause}");
-        let is_up = gauge!("bulkweir_node_up", "node" => node.url.to_string());
-        is_up.set(0);
-        let (access, node) = (self.access.clone(), node.clone());
-        tokio::spawn(async move {
-            loop {
-                sleep(PROBE_INTERVAL).await;
-                let reply = timeout(CONNECT_TIMEOUT, request(&access, &node, Call::probe())).await;
-                if matches!(reply, Ok(Ok(response)) if !response.status().is_server_error()) {
-                    break;
-                }
-            }
-            node.readmit();
-            is_up.set(1);
-            tracing::info!(node = %node.url, "back in use");
-        });
+        self.nodes.eject(node, cause);
     }
-}
-
-/// Each new connection resolves the node's name again.
-async fn request(
-    access: &ArcSwap<Access>,
-    node: &Node,
-    call: Call<'_>,
-) -> Result<Response<Incoming>, CallError> {
-    let mut request = Request::new(call.body);
-    *request.uri_mut() = node
-        .url
-        .join(call.path_and_query)
-        .map_err(|error| CallError::NeverSent(describe(node, &error)))?;
-    *request.method_mut() = call.method;
-    *request.headers_mut() = call.headers;
-    body::ask_first(&mut request);
-    let response = {
-        let access = access.load();
-        access.add_credentials(call.sender, request.headers_mut());
-        access.client.request(request)
-    };
-    response.await.map_err(|error| match error.is_connect() {
-        true => CallError::NeverSent(describe(node, &error)),
-        false => CallError::MaybeSent(describe(node, &error)),
-    })
 }
 
 /// The cluster's own 503s are JSON, and may be about one index only.

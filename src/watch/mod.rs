@@ -78,6 +78,7 @@ impl Watch {
             accounts: &accounts,
             nodes: &cluster.nodes,
             is_unreachable: self.upstream.is_unreachable(),
+            foreign_nodes: &self.upstream.foreign_nodes(),
             was_rejected: snapshot.last_rejection.is_some_and(|at| now < at + REJECTION_MEMORY),
             rejected_by_nodes: cluster.newly_rejected,
             oldest_open_seconds: oldest_open.as_secs_f64(),

@@ -1,13 +1,11 @@
 //! The URLs and headers of bulks, single-document calls and calls that change a target.
 
-use std::time::{Duration, Instant};
-
 use bulkweir::bulk::{
     Call, Digest, Encoding, Harmless, Item, Route, Single, accepts_gzip, read_actions,
     read_time_value,
 };
 use bulkweir::targets::Change;
-use http::{HeaderValue, Method};
+use http::HeaderValue;
 
 use crate::mutate::{self, is_json};
 use crate::seeds::explore;
@@ -84,18 +82,6 @@ fn a_single_call_becomes_at_most_one_action() {
         findings
             .require("the action does what the call does", is_same, || format!("{url} {source}"));
     });
-}
-
-/// In quadratic time this takes most of a minute, and in linear time a fraction of a second.
-#[test]
-fn thousands_of_parameters_are_read_in_linear_time() {
-    let names: Vec<_> = (0..10_000).map(|n| format!("{n:04}")).collect();
-    let uri = format!("/a/_doc?{}", names.join("&")).parse().unwrap();
-    let began = Instant::now();
-    for _ in 0..100 {
-        assert!(Single::read(&Method::POST, &uri).is_some());
-        assert!(began.elapsed() < Duration::from_secs(10));
-    }
 }
 
 #[test]

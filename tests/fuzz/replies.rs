@@ -42,8 +42,7 @@ fn the_shortcut_agrees_with_the_full_parser_and_clients_get_json() {
         let Some(items) = items else { return };
         findings.reach("only the full parser applies", shortcut.is_none());
         let raw: Vec<_> = items.list.iter().map(|item| item.raw).collect();
-        // The shortcut is for compact replies: a space can hide the seam between two items.
-        if let Some(shortcut) = shortcut.filter(|_| !body.iter().any(u8::is_ascii_whitespace)) {
+        if let Some(shortcut) = shortcut {
             let runs = shortcut.runs.iter().map(|run| Item::read_run(&body[run.clone()]));
             let agrees = runs.flatten().map(|item| item.raw).eq(raw.iter().copied())
                 && shortcut.summary == items.summary;

@@ -3,9 +3,9 @@
 use bulkweir_loadtest::node::{Fault, IndexState};
 use serde_json::json;
 
-use crate::bodies::{bulk, documents, increment};
+use crate::bodies::{KIB, bulk, documents, increment};
 use crate::rig::{HOLDS, ONE_SLOT, Rig, rejection};
-use crate::support::{Reply, Request};
+use crate::support::{Failure, Reply, Request};
 
 /// Only the hold is changed, so the rest comes from the built-in profiles.
 const ALL_HASTY: &str = r#"
@@ -105,4 +105,61 @@ async fn a_cluster_that_is_merely_slow_is_waited_for_beyond_the_hold() {
 
     in_flight.reply().await.assert_items(&[201]);
     queued.reply().await.assert_items(&[201]);
+}
+
+#[tokio::test]
+async fn a_client_that_sends_a_batch_in_parts_gets_the_clusters_items() {
+    for agent in ["Logstash/9.0.0", "elastic-transport-ruby/8.3.0"] {
+        let (rig, _) = half_blocked(agent).await;
+        let reply = rig.send(&documents("a", 2).at("/full/_bulk").agent(agent)).await;
+        reply.assert_items(&[429; 2]);
+        assert_eq!(reply.items()[0]["error"]["type"], "cluster_block_exception");
+    }
+}
+
+/// As Fluent Bit sends with `Generate_ID On`.
+fn own_creates(indices: [&str; 2], text_bytes: usize) -> Request {
+    let create = |n: usize| {
+        [
+            json!({"create": {"_index": indices[n / 2], "_id": n}}),
+            json!({"text": "x".repeat(text_bytes)}),
+        ]
+    };
+    bulk((0..4).flat_map(create)).agent("Fluent-Bit")
+}
+
+#[tokio::test]
+async fn creates_beside_a_blocked_index_are_refused_whole_for_a_client_that_drops_items() {
+    let (rig, _) = half_blocked("Fluent-Bit").await;
+    let request = own_creates(["t", "full"], 1);
+    assert_refused(&rig.send(&request).await, 429);
+
+    rig.node.set_index_state("full", IndexState::Healthy);
+    rig.send(&request).await.assert_items(&[409, 409, 201, 201]);
+}
+
+#[tokio::test]
+async fn a_cut_request_that_loses_a_part_is_refused_whole_for_a_client_that_drops_items() {
+    let rig = Rig::start().await;
+    for _ in 0..3 {
+        rig.node.push_fault(Fault::error(429, "circuit_breaking_exception", "Data too large"));
+    }
+    rig.node.push_fault(Fault::Pass);
+    rig.node.push_fault(Fault::CloseUnwritten);
+    let request = own_creates(["t", "t"], 200 * KIB);
+    let reply = rig.send(&request).await;
+    assert_refused(&reply, 429);
+    assert_eq!(reply.json()["error"]["type"], "bulkweir_unknown_outcome_exception");
+    assert!((1..4).contains(&rig.node.count("t")));
+
+    assert_eq!(rig.send(&request).await.status, 200);
+    assert_eq!(rig.node.count("t"), 4);
+}
+
+#[tokio::test]
+async fn rsyslog_gets_a_closed_connection_where_the_cluster_gave_no_reply() {
+    let mut rig = Rig::with(ALL_HASTY).await;
+    rig.node.stop().await;
+    let outcome = documents("a", 1).agent("rsyslog").try_send(rig.proxy.addr).await;
+    assert!(matches!(outcome, Err(Failure::NoReply)), "{outcome:?}");
 }

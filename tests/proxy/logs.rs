@@ -1,11 +1,12 @@
 //! Logs stay short under load, and nothing that the operator sees holds a secret.
 
-use bulkweir_loadtest::node::Fault;
+use bulkweir_loadtest::node::{Fault, Node};
 use serde_json::json;
 
 use crate::bodies::{bulk, documents};
-use crate::rig::{HOLDS, Rig, rejected_items, rejection};
-use crate::support::Request;
+use crate::rig::{HOLDS, Rig, elasticsearch, rejected_items, rejection};
+use crate::support::Connection;
+use crate::support::{LogReader, Request, Serve, eventually};
 
 async fn whole_log(mut rig: Rig) -> String {
     rig.proxy.terminate();
@@ -70,5 +71,22 @@ async fn no_credential_or_document_is_shown_even_at_debug_level() {
     assert!(shown[2].contains("DEBUG"));
     for line in shown.iter().flat_map(|text| text.lines()) {
         assert!(!ENCODED.iter().chain(&[SECRET]).any(|secret| line.contains(secret)), "{line}");
+    }
+}
+
+#[tokio::test]
+async fn a_log_reader_that_stalls_or_leaves_neither_stops_nor_ends_the_proxy() {
+    for reader in [LogReader::Stalls, LogReader::Leaves] {
+        let node = Node::start(elasticsearch()).unwrap();
+        let serve = Serve::upstream(&node.url()).args(["--log", "debug"]).log_reader(reader);
+        let mut proxy = serve.start().await;
+        let mut connection = Connection::open(proxy.addr).await.unwrap();
+        // A line for each batch is more than the pipe and the proxy's own buffer hold.
+        for _ in 0..6000 {
+            connection.send(&documents("a", 1)).await.unwrap().assert_items(&[201]);
+        }
+        proxy.terminate();
+        eventually("the proxy exits", async || proxy.exit_status().is_some()).await;
+        assert!(proxy.exit_status().is_some_and(|status| status.success()));
     }
 }

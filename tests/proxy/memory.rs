@@ -89,15 +89,15 @@ async fn clients_that_announce_a_body_and_send_nothing_pin_no_memory() {
 }
 
 #[tokio::test]
-async fn a_body_over_100_mib_gets_413_whether_announced_or_inflated() {
-    let rig = Rig::start().await;
-    let announced = sized([]).header("Content-Length", &(100 * MIB + 1).to_string());
-    assert_too_large(&rig.send(&announced).await, "100 MiB");
+async fn a_body_over_the_budget_gets_413_whether_announced_or_inflated() {
+    let rig = small_rig().await;
+    let announced = sized([]).header("Content-Length", &BUDGET.to_string());
+    assert_too_large(&rig.send(&announced).await, "`memory`");
 
     // Members of a gzip file inflate to one body.
-    let bomb = gzip(&sized([MIB]).body).repeat(101);
-    assert_too_large(&rig.send(&sized([]).gzipped().body(bomb)).await, "100 MiB");
-    assert!(rig.batches().is_empty());
+    let bomb = gzip(&sized([MIB]).body).repeat(1000);
+    assert_too_large(&rig.send(&sized([]).gzipped().body(bomb)).await, "`memory`");
+    assert_eq!(rig.node.count("t"), 0);
     rig.proxy.until_metric(USED, |used| used == 0.0).await;
 }
 

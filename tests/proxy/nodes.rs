@@ -1,6 +1,6 @@
 //! Several nodes: calls are spread over them, and a failed one is left out until it is back.
 
-use bulkweir_loadtest::node::{Fault, Node};
+use bulkweir_loadtest::node::{Fault, Node, Role, Settings};
 use serde_json::json;
 
 use crate::bodies::{bulk, documents, increment, index};
@@ -69,4 +69,26 @@ async fn only_what_is_safe_to_repeat_fails_over_after_a_lost_reply() {
     assert_unknown(&reply.items()[1]);
     let repeated = String::from_utf8_lossy(&nodes[1].bulks()[0].body).into_owned();
     assert!(repeated.contains("\"a\"") && !repeated.contains("script"), "{repeated}");
+}
+
+#[tokio::test]
+async fn a_node_of_another_cluster_gets_no_write_even_when_the_first_is_down() {
+    // The proxy has no login, so it learns each node's cluster with the client's.
+    let secured = |cluster_uuid| Settings { security: true, cluster_uuid, ..elasticsearch() };
+    let mut nodes = ["one", "other"].map(|id| Node::start(secured(id)).unwrap());
+    let serve = Serve::upstream(&nodes[0].url()).args(["--upstream", &nodes[1].url()]);
+    let proxy = serve.config(HOLDS).start().await;
+    assert_eq!(documents("nameless", 1).send(proxy.addr).await.status, 401);
+    let request = documents("a", 1).header("Authorization", &Role::Admin.authorization());
+    for _ in 0..6 {
+        request.send(proxy.addr).await.assert_items(&[201]);
+    }
+    let diagnosis = &proxy.status().await["diagnosis"];
+    assert_eq!(diagnosis["state"], "misconfigured");
+    assert!(diagnosis["text"].to_string().contains(&nodes[1].url()), "{diagnosis}");
+    until_up(&proxy, &nodes[1], false).await;
+
+    nodes[0].stop().await;
+    assert_eq!(request.agent("hasty").send(proxy.addr).await.status, 429);
+    assert_eq!(nodes.each_ref().map(|node| node.count("t")), [6, 0]);
 }

@@ -100,8 +100,8 @@ async fn a_blocked_index_fails_only_its_own_writers() {
     let held = rig.submit(&create_in("full")).await;
 
     let refused = rig.send(&create_in("full").agent("hasty")).await;
-    assert_eq!(refused.status, 429, "{refused:?}");
-    assert_eq!(refused.json()["error"]["type"], "cluster_block_exception", "{refused:?}");
+    refused.assert_items(&[429]);
+    assert_eq!(refused.items()[0]["error"]["type"], "cluster_block_exception", "{refused:?}");
     rig.send(&documents("b", 2).agent("hasty")).await.assert_items(&[201; 2]);
     assert!(rig.proxy.metric(LIMIT).await >= limit);
 

@@ -1,6 +1,7 @@
 //! A proxy before a simulated node, and ways to bring both into a known state.
 
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use bulkweir_loadtest::message;
 use bulkweir_loadtest::node::{Fault, Flavour, Node, Settings};
@@ -23,6 +24,8 @@ pub const HOLDS: &str = r#"
     user_agent = "*"
     hold = "10m"
 "#;
+/// A client that closes sooner after its request than 100 ms has not left.
+pub const PAST_HALF_CLOSE: Duration = Duration::from_millis(150);
 /// Stores nothing.
 const PLUG: &str = "{\"delete\":{\"_id\":\"plug\"}}\n";
 
@@ -110,6 +113,7 @@ impl Rig {
     pub async fn leave(&self, pending: Pending) {
         const DEPARTED: &str = r#"bulkweir_requests_total{outcome="departed"}"#;
         let before = self.proxy.metric(DEPARTED).await;
+        tokio::time::sleep(PAST_HALF_CLOSE).await;
         drop(pending);
         self.proxy.until_metric(DEPARTED, |departed| departed > before).await;
     }

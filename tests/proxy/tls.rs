@@ -57,22 +57,25 @@ async fn without_a_ca_file_the_systems_roots_decide() {
 }
 
 #[tokio::test]
-async fn the_proxys_certificate_is_shown_for_clients_without_credentials_only_if_it_is_lent() {
+async fn the_proxys_certificate_is_shown_only_for_the_calls_that_are_lent_it() {
     let (authority, node) = (Authority::new(), Node::start(elasticsearch()).unwrap());
+    // It takes no connection without a certificate, so a call that shows none gets a 502.
     let url = authority.sign("127.0.0.1").front(node.address(), Some(&authority)).await;
     let own = authority.sign("bulkweir");
-    for (lends, status) in [(false, 401), (true, 200)] {
-        let toml = format!(
-            "{}ca_file = {:?}\nlend_credentials = {lends}",
-            own.settings("upstream"),
-            authority.file
-        );
+    for (setting, statuses) in [
+        ("", [401, 401, 502]),
+        ("lend_credentials = true", [200, 502, 502]),
+        ("upstream_cert_always = true", [401, 401, 200]),
+    ] {
+        let toml = format!("{}ca_file = {:?}\n{setting}", own.settings("upstream"), authority.file);
         let proxy = Serve::upstream(&url).config(&toml).start().await;
-        for nameless in [Request::get("/"), Request::get("/").header("Cookie", "a=b")] {
-            assert_eq!(nameless.send(proxy.addr).await.status, status);
+        let headers = [("X-Nothing", "1"), ("Cookie", "a=b"), ("Authorization", "Bearer mine")];
+        for ((name, value), status) in headers.into_iter().zip(statuses) {
+            let reply = Request::get("/").header(name, value).send(proxy.addr).await;
+            assert_eq!(reply.status, status, "{setting}, {name}");
+            let reply = documents("a", 1).header(name, value).send(proxy.addr).await;
+            assert_eq!(reply.status == 200 && reply.json()["errors"] == false, status == 200);
         }
-        let named = documents("a", 1).header("Authorization", "Bearer mine");
-        named.send(proxy.addr).await.assert_items(&[201]);
     }
 }
 

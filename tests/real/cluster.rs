@@ -118,6 +118,7 @@ pub enum Port {
     ShortQueue = 6,
     Polling = 7,
     Dashboard = 8,
+    RaisedLimits = 9,
 }
 
 /// An OpenSearch node for one test that needs special settings or kills it. Removed on drop.

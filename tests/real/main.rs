@@ -3,12 +3,14 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod answers;
 mod chaos;
 mod clients;
 mod cluster;
 mod dashboard;
 mod differential;
 mod guards;
+mod limits;
 mod pressure;
 mod restart;
 mod steering;

@@ -267,7 +267,7 @@ fn clients_share_by_weight_and_not_by_their_number_of_writers() {
 
 #[test]
 fn a_cap_holds_its_rate_and_leaves_the_others_theirs() {
-    let cap = Cap { rule: 0, cost: Duration::from_secs(10) / 50 };
+    let cap = Cap { rule: Default::default(), rate: 50, documents: 10 };
     let capped =
         Writers { count: 8, documents: 10, share: Share { weight: 1, cap: Some(cap) }, ..SMALL };
     let mut world = World::new(&Setup::new(node(2, 1.0), 5, &[SMALL, capped]));

@@ -2,7 +2,9 @@
 
 use std::sync::LazyLock;
 
-use bulkweir_loadtest::node::{self, COUNTER_SCRIPT, MAPPING_ERROR_MARK};
+use bulkweir_loadtest::node::{
+    self, COUNTER_SCRIPT, MAPPING_ERROR_MARK, PIPELINE_DROP_MARK, PIPELINE_FAIL_MARK,
+};
 use fastrand::Rng;
 use memchr::memmem::Finder;
 
@@ -47,6 +49,10 @@ pub enum Flaw {
     Unrouted,
     /// Neither can read it.
     Malformed,
+    /// A pipeline drops it, which is no error.
+    Dropped,
+    /// A pipeline fails it, with an error that quotes it.
+    PipelineFails,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -68,11 +74,16 @@ pub struct Habits {
     /// Does nothing with its own ids but index, as a crawler does. Such actions are repeated.
     pub only_overwrites: bool,
     pub flaws: Vec<Flaw>,
+    /// Its targets have a pipeline that ends many of its documents.
+    pub meets_pipelines: bool,
 }
 
 impl Habits {
     pub fn invent(&self, rng: &mut Rng, event: u32) -> Action {
-        let flaw = (!self.flaws.is_empty() && one_in(rng, 10)).then(|| pick(rng, &self.flaws));
+        let flaw = match self.meets_pipelines && one_in(rng, 2) {
+            true => Some(pick(rng, &[Flaw::Dropped, Flaw::PipelineFails])),
+            false => (!self.flaws.is_empty() && one_in(rng, 10)).then(|| pick(rng, &self.flaws)),
+        };
         let target = match flaw {
             Some(Flaw::Unrouted) => cluster::ROUTED,
             _ => pick(rng, &self.targets),
@@ -144,6 +155,8 @@ impl Action {
             Some(Flaw::Unmappable) => MAPPING_ERROR_MARK.into(),
             Some(Flaw::Oversized) => "x".repeat(OVERSIZED_BYTES),
             Some(Flaw::Forbidden) => FORBIDDEN_MARK.into(),
+            Some(Flaw::Dropped) => PIPELINE_DROP_MARK.into(),
+            Some(Flaw::PipelineFails) => PIPELINE_FAIL_MARK.into(),
             _ => String::new(),
         };
         match self.kind {

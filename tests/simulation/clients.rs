@@ -3,7 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use bulkweir::bulk::{Call, Harmless, Route, read_actions};
+use bulkweir::bulk::{Call, Digest, Harmless, Route, read_actions};
+use bulkweir::engine::ItemErrors::{Drops, Reports, Retries, Retries429};
 use bulkweir::engine::{Cap, Client, Payload, Profile, Share};
 use bulkweir_loadtest::node::Role;
 use fastrand::Rng;
@@ -34,8 +35,8 @@ pub struct Shipper {
     pub workers: usize,
     /// The mean time between an answer and the next request.
     pub pause: Duration,
-    /// What each action uses up of a cap on its rate, if one applies.
-    pub action_cost: Option<Duration>,
+    /// The cap on its actions per second, if one applies.
+    pub rate: Option<u32>,
     weight: u32,
     /// `None` if the proxy does not understand its URL.
     route: Option<Arc<Route>>,
@@ -51,6 +52,7 @@ pub struct Fashion {
     targets: Vec<&'static str>,
     own_id_share: f64,
     documents: u8,
+    pub has_pipelines: bool,
 }
 
 impl Fashion {
@@ -60,6 +62,7 @@ impl Fashion {
             targets: (0..rng.usize(1..=4)).map(|_| pick(rng, &all)).collect(),
             own_id_share: pick(rng, &[0.0, 0.5, 0.5, 1.0]),
             documents: pick(rng, &[1, 3, 8, 40]),
+            has_pipelines: one_in(rng, 4),
         }
     }
 }
@@ -72,6 +75,7 @@ impl Shipper {
             documents: fashion.documents,
             only_overwrites: one_in(rng, 3),
             flaws: (0..pick(rng, &[0, 0, 1, 2])).map(|_| pick(rng, &FLAWS)).collect(),
+            meets_pipelines: fashion.has_pipelines && !one_in(rng, 4),
         };
         let url = match rng.u8(..24) {
             0 => "/_bulk?refresh=wait_for".into(),
@@ -96,7 +100,9 @@ impl Shipper {
             _ => None,
         };
         let hold = Duration::from_millis(pick(rng, &[100, 400, 1500, 25_000]));
-        let profile = Profile { hold, drops_item_errors: one_in(rng, 3), ..Profile::default() };
+        let item_errors = pick(rng, &[Retries, Retries, Retries, Retries429, Reports, Drops]);
+        let splits_batches = item_errors == Retries && one_in(rng, 3);
+        let profile = Profile { hold, item_errors, splits_batches, ..Profile::default() };
         Self {
             client: Arc::new(Client::new(name, profile)),
             head,
@@ -105,7 +111,7 @@ impl Shipper {
             timeout: Duration::from_millis(pick(rng, &[300, 1000, 3000, 60_000])),
             workers: rng.usize(1..=3),
             pause: Duration::from_millis(pick(rng, &[2, 30, 200])),
-            action_cost: one_in(rng, 10).then(|| Duration::from_millis(pick(rng, &[2, 40]))),
+            rate: one_in(rng, 10).then(|| pick(rng, &[500, 25])),
             weight: pick(rng, &[1, 1, 5]),
             route: route.map(Arc::new),
             habits,
@@ -143,7 +149,11 @@ impl Shipper {
     /// Does what the server does before it calls the engine.
     pub fn payload(&self, actions: &[Action], is_looked_up: bool) -> Payload {
         let default_index = self.route.as_ref().and_then(|it| it.endpoint.default_index.as_deref());
-        let cap = self.action_cost.map(|cost| Cap { rule: 0, cost: cost * actions.len() as u32 });
+        let cap = self.rate.map(|rate| Cap {
+            rule: Digest::of([&rate.to_le_bytes()[..]]),
+            rate,
+            documents: actions.len() as u32,
+        });
         let mut body = String::new();
         actions.iter().for_each(|action| action.write(default_index, &mut body));
         let (route, actions) = match (&self.route, read_actions(body.as_bytes(), default_index)) {
@@ -163,7 +173,8 @@ impl Shipper {
     pub fn take_note(&mut self, actions: &[Action], told: Option<&Told>) {
         let is_worth_retrying = |(position, action): &(usize, &Action)| {
             // No client could tell this 500 or 429 from a passing one, and the run has to end.
-            let is_hopeless = matches!(action.flaw, Some(Flaw::Unrouted | Flaw::Oversized));
+            let is_hopeless =
+                matches!(action.flaw, Some(Flaw::Unrouted | Flaw::Oversized | Flaw::PipelineFails));
             told.is_none_or(|told| !is_hopeless && matches!(told.status(*position), 429 | 500..))
         };
         if self.retries {

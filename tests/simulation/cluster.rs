@@ -25,7 +25,8 @@ pub const ROUTED: &str = "routed";
 
 const STEERED_SHARDS: u32 = 4;
 
-pub fn start(now: Instant, rng: &mut Rng) -> Model {
+/// With `has_pipelines`, every index has a default pipeline.
+pub fn start(now: Instant, rng: &mut Rng, has_pipelines: bool) -> Model {
     let settings = Settings {
         flavour: pick(rng, &[Flavour::OpenSearch, Flavour::Elasticsearch]),
         write_threads: rng.usize(1..=3),
@@ -38,6 +39,8 @@ pub fn start(now: Instant, rng: &mut Rng) -> Model {
         ..Settings::default()
     };
     let mut node = Model::new(settings, rng.u64(..));
+    node.call(Method::PUT, "/_ingest/pipeline/p", r#"{"processors":[]}"#);
+    let pipeline = if has_pipelines { r#","index.default_pipeline":"p""# } else { "" };
     for (name, shards, setting, more) in [
         (PLAIN, rng.u32(1..=3), "", r#","aliases":{"alias":{}}"#),
         (STEERED, STEERED_SHARDS, "", ""),
@@ -46,7 +49,8 @@ pub fn start(now: Instant, rng: &mut Rng) -> Model {
         (REFUSING, 1, "", ""),
         (ROUTED, 1, "", r#","mappings":{"_routing":{"required":true}}"#),
     ] {
-        let body = format!(r#"{{"settings":{{"number_of_shards":{shards}{setting}}}{more}}}"#);
+        let body =
+            format!(r#"{{"settings":{{"number_of_shards":{shards}{setting}{pipeline}}}{more}}}"#);
         let reply = node.call(Method::PUT, &format!("/{name}"), &body);
         assert_eq!(reply.status, 200, "{reply:?}");
     }

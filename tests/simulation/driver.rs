@@ -30,6 +30,15 @@ pub struct Trip {
     pub back: Option<(Instant, Return)>,
 }
 
+impl Trip {
+    pub fn status(&self) -> Option<u16> {
+        match &self.back {
+            Some((_, Return::Replied(reply))) => Some(reply.status),
+            _ => None,
+        }
+    }
+}
+
 #[derive(PartialEq)]
 pub enum Return {
     NeverSent,

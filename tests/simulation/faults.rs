@@ -13,19 +13,22 @@ use crate::driver::Mishap;
 use crate::seeds::{one_in, pick};
 
 /// Status, type and reason.
-type Error = (u16, &'static str, &'static str);
+pub type Error = (u16, &'static str, &'static str);
 
 pub const QUEUE_FULL: Error = (429, "es_rejected_execution_exception", "queue capacity = 4");
-const BREAKER: Error = (429, "circuit_breaking_exception", "[parent] Data too large");
+pub const BREAKER: Error = (429, "circuit_breaking_exception", "[parent] Data too large");
 const PRESSURE: Error = (429, "rejected_execution_exception", "[primary_operation_bytes=900]");
-const NO_MASTER: Error = (503, "cluster_block_exception", "[SERVICE_UNAVAILABLE/2/no master]");
+pub const NO_MASTER: Error = (503, "cluster_block_exception", "[SERVICE_UNAVAILABLE/2/no master]");
 const NO_COPIES: Error = (503, "unavailable_shards_exception", "Not enough active copies");
 const NO_MAPPING: Error = (429, "process_cluster_event_timeout_exception", "put-mapping");
-const NO_PRIMARY: Error = (503, "unavailable_shards_exception", "primary shard is not active");
-const NODE_CLOSED: Error = (500, "node_closed_exception", "node closed");
+pub const NO_PRIMARY: Error = (503, "unavailable_shards_exception", "primary shard is not active");
+pub const NODE_CLOSED: Error = (500, "node_closed_exception", "node closed");
 const DISK_ERROR: Error = (500, "i_o_exception", "fsync failed");
 const SHARD_PRESSURE: Error = (429, "rejected_execution_exception", "[shard_detail=[a][0][C]]");
 const FORBIDDEN: Error = (403, "security_exception", "no permissions");
+/// A 409 that says nothing about the document.
+pub const NO_MODEL: Error = (409, "status_exception", "Trained model is not deployed");
+const GATEWAY_404: &str = "<html>404 Not Found</html>";
 const HUGE_OPERATION: Error =
     (429, "es_rejected_execution_exception", "Request contains an operation of size [2600] bytes");
 
@@ -41,6 +44,8 @@ enum Kind {
     LateReply,
     LateWrite,
     Gateway,
+    /// A gateway that has lost its way to the cluster.
+    NotFound,
     Whole(Error),
     WholeAfterWriting(Error),
     Items(Error),
@@ -49,7 +54,7 @@ enum Kind {
     ItemsInLostReply,
 }
 
-const KINDS: [Kind; 26] = [
+const KINDS: [Kind; 28] = [
     Kind::NeverSent,
     Kind::ResetUnwritten,
     Kind::ResetWritten,
@@ -72,6 +77,8 @@ const KINDS: [Kind; 26] = [
     Kind::Items(PRESSURE),
     Kind::Items(NO_COPIES),
     Kind::Items(NO_MAPPING),
+    Kind::Items(NO_MODEL),
+    Kind::NotFound,
     Kind::ItemsInDoubt(NO_PRIMARY),
     Kind::ItemsInDoubt(NODE_CLOSED),
     Kind::ItemsInDoubt(DISK_ERROR),
@@ -167,6 +174,7 @@ impl Faults {
             Kind::LateReply => Fault::DelayReply(delay),
             Kind::LateWrite => Fault::DelayWrite(delay),
             Kind::Gateway => Fault::GatewayTimeout { write_after: delay },
+            Kind::NotFound => Fault::Refuse(Reply::new(404, GATEWAY_404)),
             Kind::Whole(error) => Fault::Refuse(reply(error)),
             Kind::WholeAfterWriting(error) => Fault::Replace(reply(error)),
             Kind::Items(error) => self.fail_some(actions, error, 0.0),
@@ -190,7 +198,7 @@ impl Faults {
     }
 }
 
-fn reply((status, kind, reason): Error) -> Reply {
+pub fn reply((status, kind, reason): Error) -> Reply {
     let error = format!(r#"{{"type":"{kind}","reason":"{reason}"}}"#);
     Reply::new(status, format!(r#"{{"error":{error},"status":{status}}}"#))
 }

@@ -51,6 +51,14 @@ impl Call {
         self.told().map_or(Claim::Unknown, |told| told.claim(position, self.is_opaque))
     }
 
+    /// Whether its items may stand in the cluster's order, as they would direct: it was not read,
+    /// or there was no time left to tell them apart.
+    pub fn may_be_permuted(&self, hold: Duration) -> bool {
+        let is_late = |at| at >= self.arrived + (hold / 2).min(Duration::from_secs(5));
+        let is_mixed = self.has_flaw(Flaw::Dropped) || self.has_flaw(Flaw::PipelineFails);
+        is_mixed && (self.is_opaque || self.answered().is_some_and(is_late))
+    }
+
     pub fn has_flaw(&self, flaw: Flaw) -> bool {
         self.actions.iter().any(|action| action.flaw == Some(flaw))
     }

@@ -9,6 +9,7 @@ mod driver;
 mod faults;
 mod history;
 mod seeds;
+mod shippers;
 mod told;
 mod world;
 

@@ -20,12 +20,14 @@ pub enum Told {
         status: u16,
         error: String,
     },
-    /// The proxy gave up, and says that sending it all again is harmless.
+    /// The proxy gave up, and says that nothing was written.
     Refused,
+    /// The proxy says that a part may have been written, and to send it all again.
+    Incomplete,
     Unknown,
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Item {
     pub op: String,
     pub id: Option<String>,
@@ -33,12 +35,15 @@ pub struct Item {
     pub result: Option<String>,
     /// Its `type`.
     pub error: Option<String>,
+    pub reason: Option<String>,
 }
 
 /// What an answer says became of one action.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum Claim {
     Stored,
+    /// By a pipeline.
+    Dropped,
     NotApplied,
     Unknown,
 }
@@ -59,12 +64,15 @@ impl Told {
                     }
                 }
             }
-            Response::Refused(_) => Self::Refused,
-            Response::Unknown(_) => Self::Unknown,
+            Response::Refused(failure) => match Reply::new(200, failure.error.to_string()).json() {
+                error if error["type"] == UNKNOWN => Self::Incomplete,
+                _ => Self::Refused,
+            },
+            Response::Unknown(_) | Response::Closed(_) => Self::Unknown,
         }
     }
 
-    fn items(json: &Value) -> Self {
+    pub fn items(json: &Value) -> Self {
         let text = |value: &Value| value.as_str().map(str::to_owned);
         let item = |(op, fields): (&String, &Value)| Item {
             op: op.clone(),
@@ -72,6 +80,7 @@ impl Told {
             status: fields["status"].as_u64().unwrap_or(0) as u16,
             result: text(&fields["result"]),
             error: text(&fields["error"]["type"]),
+            reason: text(&fields["error"]["reason"]),
         };
         let entries = json["items"].as_array().into_iter().flatten();
         let items = entries.filter_map(Value::as_object).flatten().map(item).collect();
@@ -89,7 +98,7 @@ impl Told {
         match self {
             Self::Items { .. } => self.item(position).map_or(500, |item| item.status),
             Self::Relayed { status, .. } => *status,
-            Self::Refused => 429,
+            Self::Refused | Self::Incomplete => 429,
             Self::Unknown => 500,
         }
     }
@@ -99,17 +108,20 @@ impl Told {
             Self::Items { .. } => self.item(position)?.error.as_deref(),
             Self::Relayed { error, .. } => Some(error),
             Self::Refused => None,
-            Self::Unknown => Some(UNKNOWN),
+            Self::Incomplete | Self::Unknown => Some(UNKNOWN),
         }
     }
 
-    /// The answer to an opaque request is the cluster's own, in which any 5xx leaves doubt.
+    /// The answer to an opaque request is the cluster's own, in which any 5xx or whole 429
+    /// leaves doubt.
     /// Everywhere else the proxy has to say so.
     pub fn claim(&self, position: usize, is_opaque: bool) -> Claim {
-        if self.item(position).is_some_and(|item| item.error.is_none()) {
-            Claim::Stored
+        if let Some(item) = self.item(position).filter(|item| item.error.is_none()) {
+            let is_dropped = item.result.as_deref() == Some("noop") && item.op != "update";
+            if is_dropped { Claim::Dropped } else { Claim::Stored }
         } else if self.error(position) == Some(UNKNOWN)
-            || (is_opaque && self.status(position) >= 500)
+            // Shard indexing pressure rejects a request of which a part may have been written.
+            || (is_opaque && (self.status(position) >= 500 || matches!(self, Self::Relayed { status: 429, .. })))
         {
             Claim::Unknown
         } else {

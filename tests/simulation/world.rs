@@ -94,10 +94,10 @@ impl World {
         let limits = limits(&mut rng);
         let epoch = Epoch { instant: now, since_unix: Duration::from_secs(1_800_000_000) };
         let engine = Engine::new(limits.clone(), epoch, rng.u64(..));
-        let mut node = cluster::start(now, &mut rng);
+        let fashion = Fashion::new(&mut rng);
+        let mut node = cluster::start(now, &mut rng, fashion.has_pipelines);
         let faults = Faults::new(now, rng.fork(), &mut node);
         let attempt_timeout = Duration::from_secs(pick(&mut rng, &[1, 3, 120]));
-        let fashion = Fashion::new(&mut rng);
         let shippers = (0..rng.usize(1..=6))
             .map(|number| Shipper::new(&mut rng, &format!("client {number}"), &fashion))
             .collect();

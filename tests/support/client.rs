@@ -58,6 +58,11 @@ impl Connection {
         self.writer.write_all(bytes).await
     }
 
+    /// Shuts the sending side, as `nc -N` does at the end of its input.
+    pub async fn half_close(&mut self) {
+        self.writer.shutdown().await.unwrap();
+    }
+
     /// The reply to what [`Self::write`] sent, which must not have been a HEAD request.
     pub async fn reply(&mut self) -> Result<Reply, Failure> {
         self.reader.reply("POST").await

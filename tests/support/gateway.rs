@@ -7,7 +7,7 @@ use bulkweir_loadtest::client::Endpoint;
 use bulkweir_loadtest::message::{Outcome, Reply, Request};
 use bulkweir_loadtest::server::Server;
 use http::HeaderValue;
-use http::header::{ACCEPT, CONTENT_TYPE};
+use http::header::{ACCEPT, CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE};
 
 pub struct Gateway {
     server: Server,
@@ -25,6 +25,8 @@ struct State {
     drops_next_reply: bool,
     fails_look_ups: bool,
     poses_as_elasticsearch: bool,
+    compresses: bool,
+    max_body_bytes: Option<usize>,
     targets: Vec<String>,
     bulk_replies: Vec<Reply>,
 }
@@ -64,6 +66,16 @@ impl Gateway {
         self.relay.state.lock().unwrap().fails_look_ups = fails;
     }
 
+    /// From now on, every reply is compressed, whether or not that was asked for.
+    pub fn compress_replies(&self) {
+        self.relay.state.lock().unwrap().compresses = true;
+    }
+
+    /// From now on, a longer body gets 413. It counts as it is sent, compressed or not.
+    pub fn limit_bodies(&self, bytes: usize) {
+        self.relay.state.lock().unwrap().max_body_bytes = Some(bytes);
+    }
+
     /// The path and query of every call, as it arrived.
     pub fn targets(&self) -> Vec<String> {
         self.relay.state.lock().unwrap().targets.clone()
@@ -87,6 +99,9 @@ impl Relay {
         {
             return Outcome::Reply(Reply::new(503, ""));
         }
+        if self.state.lock().unwrap().max_body_bytes.is_some_and(|max| request.body.len() > max) {
+            return Outcome::Reply(Reply::new(413, ""));
+        }
         let poses = self.state.lock().unwrap().poses_as_elasticsearch;
         let accepted = if poses { make_media_types_plain(&mut request) } else { None };
         let Ok(mut reply) = self.node.send(&request).await else { return Outcome::Close };
@@ -102,6 +117,11 @@ impl Relay {
             if std::mem::take(&mut state.drops_next_reply) {
                 return Outcome::Close;
             }
+        }
+        if state.compresses && !reply.headers.contains_key(CONTENT_ENCODING) {
+            reply.body = bulkweir::bulk::gzip([&reply.body]).into();
+            reply.headers.insert(CONTENT_ENCODING, HeaderValue::from_static("gzip"));
+            reply.headers.remove(CONTENT_LENGTH);
         }
         Outcome::Reply(reply)
     }

@@ -12,7 +12,7 @@ mod proxy;
 pub use client::{Connection, Failure};
 pub use gateway::Gateway;
 pub use message::{Reply, Request, ndjson};
-pub use proxy::{Proxy, Serve};
+pub use proxy::{LogReader, Proxy, Serve};
 
 use std::time::{Duration, Instant};
 

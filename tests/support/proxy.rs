@@ -17,9 +17,22 @@ pub struct Serve {
     command: Command,
     /// Kept until the proxy has read it.
     file: Option<NamedTempFile>,
+    log_reader: LogReader,
+}
+
+/// What the reader of the proxy's log does once the proxy is ready.
+#[derive(Clone, Copy, PartialEq)]
+pub enum LogReader {
+    Drains,
+    Stalls,
+    Leaves,
 }
 
 impl Serve {
+    pub fn log_reader(self, log_reader: LogReader) -> Self {
+        Self { log_reader, ..self }
+    }
+
     /// Names no upstream: give one by flag, variable or `--config`.
     pub fn new() -> Self {
         Self::command("serve")
@@ -42,7 +55,7 @@ impl Serve {
             }
         }
         command.arg(name);
-        Self { command, file: None }
+        Self { command, file: None, log_reader: LogReader::Drains }
     }
 
     pub fn upstream(url: &str) -> Self {
@@ -59,6 +72,23 @@ impl Serve {
         self
     }
 
+    /// Runs the proxy at the end of a shell `script`, which must `exec "$@"`.
+    pub fn under_shell(mut self, script: &str) -> Self {
+        let mut shell = Command::new("sh");
+        shell
+            .args(["-c", script, "sh"])
+            .arg(self.command.get_program())
+            .args(self.command.get_args());
+        for (name, value) in self.command.get_envs() {
+            match value {
+                Some(value) => shell.env(name, value),
+                None => shell.env_remove(name),
+            };
+        }
+        self.command = shell;
+        self
+    }
+
     /// Adds `--config` with a file that holds `toml`.
     pub fn config(mut self, toml: &str) -> Self {
         let file = self.file.insert(NamedTempFile::new().expect("a temporary file"));
@@ -70,7 +100,7 @@ impl Serve {
     /// The exit code, and all that was printed.
     pub async fn output(self) -> (i32, String) {
         let run = move || {
-            let Self { mut command, file: _file } = self;
+            let Self { mut command, file: _file, .. } = self;
             command.output().expect("running the bulkweir binary")
         };
         let output = tokio::task::spawn_blocking(run).await.expect("running the command");
@@ -97,7 +127,7 @@ impl Serve {
         let log = Arc::new(Mutex::new(String::new()));
         let (announce, ready) = mpsc::channel();
 
-        // Drained to the end: a full pipe would stall the proxy.
+        let log_reader = self.log_reader;
         let drain = thread::spawn({
             let log = Arc::clone(&log);
             move || {
@@ -106,6 +136,11 @@ impl Serve {
                     log.lock().unwrap().extend([&line, "\n"]);
                     if let Some(ports) = address(&line, "listen=").zip(address(&line, "admin=")) {
                         let _ = announce.send(ports);
+                        match log_reader {
+                            LogReader::Drains => {}
+                            LogReader::Stalls => thread::sleep(PATIENCE * 2),
+                            LogReader::Leaves => return,
+                        }
                     }
                 }
             }
@@ -208,6 +243,10 @@ impl Proxy {
     pub fn kill(&mut self) {
         let _ = self.child.kill();
         let _ = self.child.wait();
+    }
+
+    pub fn exit_status(&mut self) -> Option<ExitStatus> {
+        self.child.try_wait().expect("asking after the proxy")
     }
 
     pub async fn exited(&mut self) -> ExitStatus {

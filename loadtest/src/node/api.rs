@@ -75,7 +75,7 @@ impl Call<'_> {
     fn on_cluster(&mut self, method: &str, path: &[&str]) -> Result<Reply, Failure> {
         let flavour = self.settings.flavour;
         Ok(match (method, path) {
-            ("GET", []) => ok(lookups::root(flavour)),
+            ("GET", []) => ok(lookups::root(self.settings)),
             ("GET", ["_license"]) if flavour == Flavour::Elasticsearch => {
                 ok(json!({"license": {"status": "active", "type": "basic"}}))
             }

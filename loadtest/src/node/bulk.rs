@@ -10,7 +10,7 @@ use super::failure::Failure;
 use super::index::Index;
 use super::templates::Kind;
 use super::write::{self, Written};
-use super::{Flavour, IndexState, Role, Settings};
+use super::{Flavour, IndexState, PIPELINE_DROP_MARK, PIPELINE_FAIL_MARK, Role, Settings};
 
 pub(super) type States = BTreeMap<String, IndexState>;
 
@@ -27,6 +27,8 @@ pub(super) struct Item {
     pub result: Option<Result<Written, Box<Failure>>>,
     pub generated_id: bool,
     in_failure_store: bool,
+    /// A pipeline dropped or failed it, so it went to no shard.
+    was_ended_early: bool,
 }
 
 /// The items of one bulk that go to one shard: a queue entry.
@@ -49,6 +51,7 @@ struct Target {
     needs_routing: bool,
     refuses_ids: bool,
     append_only: bool,
+    has_pipeline: bool,
 }
 
 impl Bulk {
@@ -58,12 +61,13 @@ impl Bulk {
             action,
             result: None,
             in_failure_store: false,
+            was_ended_early: false,
         };
         Self { items: actions.into_iter().map(item).collect(), ran_pipeline: false }
     }
 
     pub fn fail(&mut self, position: usize, failure: Failure) {
-        if let Some(item) = self.items.get_mut(position) {
+        if let Some(item) = self.items.get_mut(position).filter(|item| !item.was_ended_early) {
             item.result = Some(Err(Box::new(failure)));
         }
     }
@@ -89,11 +93,20 @@ impl Bulk {
                 let target = role.may_write(action, settings.flavour).and_then(|()| {
                     let name = resolve(action, catalog, settings)?;
                     let index = &catalog.indices[&name];
-                    self.ran_pipeline |= check_pipelines(action, index, catalog)?;
-                    Target::new(index, state_of(states, index), &mut touched)
+                    let has_pipeline = check_pipelines(action, index, catalog)?;
+                    self.ran_pipeline |= has_pipeline;
+                    let target = Target::new(index, state_of(states, index), &mut touched)?;
+                    Ok(Target { has_pipeline, ..target })
                 });
                 (action.clone(), target)
             });
+            if item.result.is_none() && target.as_ref().is_ok_and(|it| it.has_pipeline) {
+                item.result = run_pipeline(action);
+                item.was_ended_early = item.result.is_some();
+                if item.was_ended_early {
+                    continue;
+                }
+            }
             let refusal = match target {
                 Ok(target) => target.refusal(action, settings.flavour)?,
                 Err(failure) => Some(failure.clone()),
@@ -162,7 +175,7 @@ impl Bulk {
         };
         let mut out = Vec::with_capacity(64 + self.items.len() * 220);
         out.extend_from_slice(head.as_bytes());
-        for (position, item) in self.items.iter().enumerate() {
+        for (position, item) in self.in_reply_order(flavour).into_iter().enumerate() {
             out.extend_from_slice(if position == 0 { b"{\"" } else { b",{\"" });
             out.extend_from_slice(item.action.op.name().as_bytes());
             out.extend_from_slice(b"\":{");
@@ -175,6 +188,23 @@ impl Bulk {
         out.extend_from_slice(b"]}");
         out
     }
+
+    /// OpenSearch lists the items that pipelines ended in the order in which they ended, in the
+    /// places of those items. Here every drop comes before every failure.
+    fn in_reply_order(&self, flavour: Flavour) -> Vec<&Item> {
+        let mut ended: Vec<_> = self.items.iter().filter(|item| item.was_ended_early).collect();
+        if flavour == Flavour::OpenSearch {
+            ended.sort_by_key(|item| matches!(item.result, Some(Err(_))));
+        }
+        let mut ended = ended.into_iter();
+        let place = |item: &Item| item.was_ended_early.then(|| ended.next()).flatten();
+        self.items
+            .iter()
+            .map(place)
+            .zip(&self.items)
+            .map(|(moved, own)| moved.unwrap_or(own))
+            .collect()
+    }
 }
 
 impl Item {
@@ -186,6 +216,9 @@ impl Item {
         }
         text(out, r#","_id":"#, self.action.id.as_deref());
         match &self.result {
+            Some(Ok(_)) if self.was_ended_early => out.extend_from_slice(
+                br#","_version":-3,"result":"noop","_shards":{"total":0,"successful":0,"failed":0}"#,
+            ),
             Some(Ok(written)) => {
                 number(out, r#","_version":"#, written.version);
                 text(out, r#","result":"#, Some(written.result));
@@ -285,7 +318,21 @@ fn resolve(
     }
 }
 
-/// Whether a pipeline applies. Pipelines have to exist, but their processors are not run.
+/// Whatever its processors, a pipeline ends the documents that bear a mark, and passes the rest.
+fn run_pipeline(action: &mut Action) -> Option<Result<Written, Box<Failure>>> {
+    let bears = |mark: &str| memchr::memmem::find(&action.source, mark.as_bytes()).is_some();
+    if bears(PIPELINE_DROP_MARK) {
+        action.id.get_or_insert_with(|| "auto-generated".into());
+        return Some(Ok(Written { result: "noop", version: -3, seq_no: -2 }));
+    }
+    let refusal = || {
+        let reason = format!("refused {}", String::from_utf8_lossy(&action.source));
+        Err(Failure::new(500, "fail_processor_exception", reason).into())
+    };
+    bears(PIPELINE_FAIL_MARK).then(refusal)
+}
+
+/// Whether a pipeline applies. Pipelines have to exist.
 fn check_pipelines(action: &Action, index: &Index, catalog: &Catalog) -> Result<bool, Failure> {
     if matches!(action.op, Op::Update | Op::Delete) {
         return Ok(false);
@@ -340,6 +387,7 @@ impl Target {
                 .is_some_and(|routing| routing["required"] == true),
             refuses_ids: state == IndexState::RefusesIds,
             append_only: index.setting("index.append_only.enabled") == Some("true"),
+            has_pipeline: false,
         })
     }
 

@@ -9,6 +9,10 @@ use crate::message::{Outcome, Reply, Request};
 
 /// A source that contains this text fails with the flavour's mapping error.
 pub const MAPPING_ERROR_MARK: &str = "simulated_mapping_error";
+/// Any pipeline drops a source that contains this text.
+pub const PIPELINE_DROP_MARK: &str = "simulated_drop";
+/// Any pipeline fails a source that contains this text, with an error that quotes the source.
+pub const PIPELINE_FAIL_MARK: &str = "simulated_fail";
 
 /// What happens to one well-formed bulk or single-document write, which is a bulk of one item.
 #[derive(Clone, Debug)]

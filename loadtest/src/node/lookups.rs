@@ -10,10 +10,10 @@ use super::index::Index;
 use super::templates::{Kind, matches};
 use super::{CLUSTER_NAME, Flavour, Settings};
 
-const CLUSTER_UUID: &str = "c2ltdWxhdGVkLWNsdXN0ZQ";
+pub(super) const CLUSTER_UUID: &str = "c2ltdWxhdGVkLWNsdXN0ZQ";
 pub(super) const NODE_ID: &str = "c2ltdWxhdGVkLW5vZGUtMQ";
 
-pub(super) fn root(flavour: Flavour) -> Value {
+pub(super) fn root(&Settings { flavour, cluster_uuid, .. }: &Settings) -> Value {
     let (version, tagline) = match flavour {
         Flavour::Elasticsearch => {
             (json!({"number": "9.1.0", "build_flavor": "default"}), "You Know, for Search")
@@ -23,7 +23,7 @@ pub(super) fn root(flavour: Flavour) -> Value {
             "The OpenSearch Project: https://opensearch.org/",
         ),
     };
-    json!({"name": "simulated", "cluster_name": CLUSTER_NAME, "cluster_uuid": CLUSTER_UUID,
+    json!({"name": "simulated", "cluster_name": CLUSTER_NAME, "cluster_uuid": cluster_uuid,
         "version": version, "tagline": tagline})
 }
 
@@ -35,7 +35,7 @@ pub(super) fn nodes(settings: &Settings) -> Value {
         Flavour::OpenSearch => ["cluster_manager", "data", "ingest"],
     };
     let node = json!({"name": "simulated", "transport_address": format!("{ip}:9300"), "host": ip,
-        "ip": ip, "version": root(settings.flavour)["version"]["number"], "roles": roles,
+        "ip": ip, "version": root(settings)["version"]["number"], "roles": roles,
         "http": {"bound_address": [address], "publish_address": address,
             "max_content_length_in_bytes": settings.max_content_length}});
     json!({"_nodes": {"total": 1, "successful": 1, "failed": 0}, "cluster_name": CLUSTER_NAME,

@@ -28,7 +28,10 @@ mod templates;
 mod write;
 
 pub use action::{Action, Op, VersionType};
-pub use faults::{BulkView, Fault, IndexState, ItemFault, MAPPING_ERROR_MARK};
+pub use faults::{
+    BulkView, Fault, IndexState, ItemFault, MAPPING_ERROR_MARK, PIPELINE_DROP_MARK,
+    PIPELINE_FAIL_MARK,
+};
 pub use index::Document;
 pub use journal::Write;
 pub use model::{Model, RequestId, Stats};

@@ -1,6 +1,7 @@
 use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
+use super::lookups::CLUSTER_UUID;
 use super::routing::Formula;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -24,6 +25,8 @@ pub struct Settings {
     /// The preinstalled templates follow the flavour that the model started with.
     pub flavour: Flavour,
     pub keep: Keep,
+    /// What `GET /` reports. Nodes with the same pass for one cluster, though they share no data.
+    pub cluster_uuid: &'static str,
     /// Any thread can work on any shard, several on the same one. Zero stalls the node.
     pub write_threads: usize,
     /// Waiting entries. A bulk takes one for each shard that it touches.
@@ -66,6 +69,7 @@ impl Default for Settings {
         Self {
             flavour: Flavour::OpenSearch,
             keep: Keep::Documents,
+            cluster_uuid: CLUSTER_UUID,
             write_threads: 2,
             queue_size: 10_000,
             shard_cost: Duration::from_micros(560),

@@ -4,13 +4,13 @@ use foldhash::HashSet;
 
 use super::Ruling;
 use crate::accounts::Count;
-use crate::engine::RequestId;
 use crate::engine::answer::Outcome;
 use crate::engine::batch::{Excerpt, Passenger};
 use crate::engine::failure::Failure;
 use crate::engine::payload::Payload;
-use crate::engine::progress::{Ending, Pick, Progress};
+use crate::engine::progress::{Ending, FailedAs, Pick, Progress};
 use crate::engine::verdict::{Doubt, Pressure, Verdict};
+use crate::engine::{RequestId, shape};
 
 /// How often a request that is alone may meet an unexplained server error.
 const MAX_SERVER_ERRORS: u32 = 3;
@@ -24,6 +24,10 @@ pub(super) struct Attempt<'a> {
     pub progress: Box<Progress>,
     /// The requests in the batch, this one included.
     company: usize,
+    pub is_late: bool,
+    /// How many of its actions got no item that is known to be theirs.
+    unmatched: usize,
+    has_setback: bool,
     /// The verdicts that call for another attempt, each once.
     reasons: Vec<Verdict>,
 }
@@ -31,11 +35,21 @@ pub(super) struct Attempt<'a> {
 impl<'a> Attempt<'a> {
     /// One for each request of a batch.
     pub fn all(passengers: Vec<Passenger>, excerpts: &'a [Excerpt]) -> Vec<Self> {
-        let new = |(Passenger { request, progress }, excerpt): (Passenger, &'a Excerpt)| {
-            let mut progress = progress.unwrap_or_else(|| Progress::new(&excerpt.payload));
-            progress.setbacks.clear();
-            Self { request, excerpt, progress, company: excerpts.len(), reasons: Vec::new() }
-        };
+        let new =
+            |(Passenger { request, progress, is_late }, excerpt): (Passenger, &'a Excerpt)| {
+                let mut progress = progress.unwrap_or_else(|| Progress::new(&excerpt.payload));
+                excerpt.picks().for_each(|pick| progress.standings[pick.position].failed_as = None);
+                Self {
+                    request,
+                    excerpt,
+                    progress,
+                    company: excerpts.len(),
+                    is_late,
+                    unmatched: 0,
+                    has_setback: false,
+                    reasons: Vec::new(),
+                }
+            };
         passengers.into_iter().zip(excerpts).map(new).collect()
     }
 
@@ -52,8 +66,12 @@ impl<'a> Attempt<'a> {
             Verdict::Unknown(Doubt::ServerError) => {
                 self.company > 1 || self.progress.server_errors + 1 < MAX_SERVER_ERRORS
             }
-            Verdict::Unknown(Doubt::NoPrimary) => !self.payload().route.endpoint.has_timeout,
-            Verdict::NotWritten(_) | Verdict::Unknown(_) | Verdict::IdRefused => true,
+            Verdict::Unknown(Doubt::NoPrimary) => self.payload().route.endpoint.timeout.is_none(),
+            Verdict::Unknown(Doubt::Unexplained) => false,
+            Verdict::NotWritten(_)
+            | Verdict::Unknown(_)
+            | Verdict::IdRefused
+            | Verdict::Unmatched => true,
         }
     }
 
@@ -64,8 +82,9 @@ impl<'a> Attempt<'a> {
     }
 
     /// Leaves an action open for another attempt.
-    pub fn retry(&mut self, position: usize, verdict: Verdict, failure: impl FnOnce() -> Failure) {
+    pub fn retry(&mut self, position: usize, verdict: Verdict) {
         self.note_reason(verdict);
+        self.unmatched += usize::from(verdict == Verdict::Unmatched);
         if verdict == Verdict::IdRefused {
             let standing = &mut self.progress.standings[position];
             (standing.without_id, standing.was_id_refused) = (true, true);
@@ -77,9 +96,21 @@ impl<'a> Attempt<'a> {
             Verdict::NotWritten(_) => tab.add(target, Count::Rejected, 1),
             _ => {}
         }
-        if matches!(verdict, Verdict::NotWritten(_) | Verdict::Unknown(_)) {
-            self.progress.setbacks.entry(target).or_insert_with(failure);
+    }
+
+    /// Records that an action has failed for a passing reason, whether or not it is retried.
+    pub fn note_setback(
+        &mut self,
+        position: usize,
+        shape: FailedAs,
+        failure: impl FnOnce() -> Failure,
+    ) {
+        if !std::mem::replace(&mut self.has_setback, true) {
+            self.progress.setbacks.clear();
         }
+        self.progress.standings[position].failed_as = Some(shape);
+        let target = self.payload().actions.list[position].target();
+        self.progress.setbacks.entry(target).or_insert_with(failure);
     }
 
     /// Ends an action with an item in the proxy's words.
@@ -110,6 +141,9 @@ impl<'a> Attempt<'a> {
         self.progress.pressure = self.reasons.iter().filter_map(pressure).max();
         self.progress.failures =
             if self.progress.pressure.is_some() { self.progress.failures + 1 } else { 0 };
+        // Groups grow again for as long as their items can be told apart.
+        self.progress.max_actions =
+            self.progress.max_actions.filter(|_| !self.is_late).map(|max| max.saturating_mul(2));
         for verdict in std::mem::take(&mut self.reasons) {
             self.narrow(verdict, failed_whole);
         }
@@ -123,7 +157,8 @@ impl<'a> Attempt<'a> {
                 done_with,
             };
         }
-        self.answer(Outcome::Itemised { open: None })
+        let outcome = shape::choose(payload, &self.progress, None);
+        self.answer(outcome)
     }
 
     /// A request that waits on a blocked index must not keep others from its other documents.
@@ -147,7 +182,11 @@ impl<'a> Attempt<'a> {
         match verdict {
             Verdict::TooLarge => self.shrink(),
             Verdict::Suspect if failed_whole => self.halve_company(),
-            Verdict::Suspect => self.progress.max_company = 1,
+            Verdict::Unmatched if self.company == 1 => {
+                self.progress.max_actions = Some(self.unmatched / 2);
+                self.progress.max_company = 1;
+            }
+            Verdict::Suspect | Verdict::Unmatched => self.progress.max_company = 1,
             Verdict::Unknown(Doubt::ServerError) if self.company == 1 => {
                 self.progress.server_errors += 1;
             }
@@ -155,7 +194,9 @@ impl<'a> Attempt<'a> {
             Verdict::Unknown(_) if keeps_failing => self.halve_company(),
             Verdict::NotWritten(Pressure::Memory) if keeps_failing => {
                 // A breaker that stays open rejects any size, and must not leave crumbs behind.
-                if self.progress.next_bytes > 2 * SMALLEST_PART_BYTES {
+                if self.progress.next_bytes > 2 * SMALLEST_PART_BYTES
+                    && shape::is_safe_in_parts(self.payload())
+                {
                     self.shrink()
                 } else {
                     self.halve_company()

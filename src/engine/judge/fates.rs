@@ -2,7 +2,7 @@
 
 use foldhash::{HashMap, HashSet};
 
-use crate::bulk::{Action, Document, Effect, Identity, Item};
+use crate::bulk::{Action, Document, Effect, Id, Identity, Item};
 use crate::engine::batch::Excerpt;
 use crate::engine::payload::{Payload, hash};
 use crate::engine::progress::Pick;
@@ -16,6 +16,8 @@ pub(super) struct Sent<'a> {
     pub pick: Pick,
     pub verdict: Verdict,
     pub item: Option<&'a Item<'a>>,
+    /// `item` may be another action's.
+    pub is_unmatched: bool,
     pub fate: Fate,
     /// A later action on its document has, or may have, taken effect.
     pub is_overtaken: bool,
@@ -39,6 +41,7 @@ impl<'a> Sent<'a> {
                 pick,
                 verdict,
                 item: None,
+                is_unmatched: false,
                 fate: Fate::End,
                 is_overtaken: false,
             })
@@ -61,10 +64,16 @@ impl<'a> Sent<'a> {
     }
 
     fn concrete(&self) -> Option<(&'a str, &'a str)> {
-        Some((self.item?.index?.get(), self.item?.id?.get()))
+        let item = self.item.filter(|item| !self.is_unmatched && !item.is_dropped())?;
+        Some((item.index?.get(), item.id?.get()))
     }
 
-    fn document(&self) -> Option<Document<'a>> {
+    /// The id that the proxy sent it with.
+    pub fn assigned_id(&self) -> Option<Id> {
+        self.pick.with_id.then(|| self.payload.id(self.pick.position)).flatten()
+    }
+
+    pub fn document(&self) -> Option<Document<'a>> {
         Document::of(&self.payload.body[self.action().span()])
     }
 
@@ -72,6 +81,13 @@ impl<'a> Sent<'a> {
     fn may_go_again(&self) -> bool {
         self.fate == Fate::Retry
             || (self.verdict != Verdict::Stored && self.payload.original.is_some())
+    }
+
+    fn may_have_taken_effect(&self) -> bool {
+        match self.verdict {
+            Verdict::Stored => !self.item.is_some_and(Item::is_dropped),
+            verdict => matches!(verdict, Verdict::Unknown(_)),
+        }
     }
 
     fn replaced_its_document(&self) -> bool {
@@ -140,7 +156,7 @@ fn forbid_overtaken(sent: &mut [Sent]) {
             }
         }
         let it = &sent[at];
-        if it.fate != Fate::Retry && matches!(it.verdict, Verdict::Stored | Verdict::Unknown(_)) {
+        if it.fate != Fate::Retry && it.may_have_taken_effect() {
             for key in it.keys() {
                 let replacer = overtaken.entry(key).or_default();
                 *replacer = it.replaced_its_document().then_some(at).or(*replacer);

@@ -4,17 +4,22 @@ use std::sync::Arc;
 
 use super::attempt::Attempt;
 use super::fates::{Fate, Sent, make_safe};
+use super::matching::match_items;
 use super::{Finding, Lesson, Report};
-use crate::bulk::{Identity, Item, Items, Reply, write_created};
+use crate::bulk::{ErrorDetail, Identity, Item, Items, Reply, write_created};
 use crate::engine::batch::Batch;
+use crate::engine::client::ItemErrors;
 use crate::engine::failure::Failure;
 use crate::engine::limiter::Signal;
-use crate::engine::progress::Ending;
-use crate::engine::verdict::{Pressure, Verdict, judge_item};
+use crate::engine::progress::{Ending, FailedAs};
+use crate::engine::verdict::{
+    Doubt, Pressure, Verdict, is_blocked, is_existing_document, judge_item,
+};
 use crate::targets::minted_at;
 
 const SUPERSEDED: &str =
     "not written, and not retried: a later action has already replaced this document";
+const UNMATCHED: &str = "the cluster's reply did not show which of its errors was for this action";
 
 pub(super) fn judge(batch: Batch, reply: &Reply, items: &Items) -> Report {
     let (summary, headers) = (items.summary, Arc::new(batch.shareable(&reply.headers)));
@@ -23,15 +28,23 @@ pub(super) fn judge(batch: Batch, reply: &Reply, items: &Items) -> Report {
 
     let mut attempts = Attempt::all(batch.passengers, &batch.excerpts);
     let mut sent = Sent::all(&batch.excerpts, Verdict::Stored);
-    for (it, item) in sent.iter_mut().zip(&items.list) {
-        let attempt = &attempts[it.part];
+    let matching = match_items(&sent, items);
+    for (it, &position) in sent.iter_mut().zip(&matching.items) {
+        let item = &items.list[position];
         it.item = Some(item);
-        it.verdict = verdict_for(it, item, attempt);
-        it.fate = if attempt.is_worth_retrying(it.verdict) { Fate::Retry } else { Fate::End };
+        it.verdict = verdict_for(it, item, &attempts[it.part]);
+    }
+    for group in &matching.ambiguous {
+        mark_unmatched(&mut sent, group, &attempts);
+    }
+    for it in &mut sent {
+        let is_retried = attempts[it.part].is_worth_retrying(it.verdict);
+        it.fate = if is_retried { Fate::Retry } else { Fate::End };
     }
     make_safe(&mut sent);
 
-    for (it, item) in sent.iter().zip(&items.list) {
+    for (it, &position) in sent.iter().zip(&matching.items) {
+        let item = &items.list[position];
         let attempt = &mut attempts[it.part];
         if let Some(finding) = finding(it, item, attempt) {
             let payload = batch.excerpts[it.part].payload.clone();
@@ -63,15 +76,53 @@ pub(super) fn judge(batch: Batch, reply: &Reply, items: &Items) -> Report {
 
 fn verdict_for(it: &Sent, item: &Item, attempt: &Attempt) -> Verdict {
     let maybe_written = attempt.progress.standings[it.pick.position].maybe_written;
+    let drops_errors =
+        || it.payload.client.profile.item_errors.of(&it.payload.actions) == ItemErrors::Drops;
     match judge_item(item) {
-        // Nobody else can have used an id that the proxy made.
-        Verdict::Refused if item.status == 409 && has_assigned_id(it, item) => Verdict::Stored,
+        // Nobody else can have used an id that the proxy made. Even a first attempt can meet its
+        // own copy, since the cluster repeats writes in a failover.
+        Verdict::Refused if is_existing_document(item) && has_assigned_id(it, item) => {
+            Verdict::Stored
+        }
+        // A block that an operator has set is a 403, which other clients retry or report.
+        Verdict::Refused if drops_errors() && is_blocked(item) => {
+            Verdict::NotWritten(Pressure::IndexBlocked)
+        }
         Verdict::IdRefused if !it.pick.with_id || maybe_written => Verdict::Refused,
         // The client has said how long it will wait for shards, and the cluster has waited.
-        Verdict::NotWritten(Pressure::Unavailable) if it.payload.route.endpoint.has_timeout => {
+        Verdict::NotWritten(Pressure::Unavailable)
+            if it.payload.route.endpoint.timeout.is_some() =>
+        {
             Verdict::Refused
         }
         verdict => verdict,
+    }
+}
+
+/// Has the actions of an ambiguous `group` sent again apart, since none of them was written.
+///
+/// Within one request, the cluster's order stands if the items differ only in their wording, or
+/// if the client cannot wait any longer. Writing direct, it would get that order too.
+fn mark_unmatched(sent: &mut [Sent], group: &[usize], attempts: &[Attempt]) {
+    let gist = |it: &Sent| {
+        let error = |item: &Item| Some(ErrorDetail::read(item.error?)?.kind.into_owned());
+        it.item.map(|item| (item.op, item.status, error(item)))
+    };
+    let members = || group.iter().map(|position| &sent[*position]);
+    let first = &sent[group[0]];
+    let first_gist = gist(first);
+    if members().all(|it| it.part == first.part)
+        && (attempts[first.part].is_late || members().all(|it| gist(it) == first_gist))
+    {
+        return;
+    }
+    let verdict = match members().any(|it| matches!(it.verdict, Verdict::Unknown(_))) {
+        true => Verdict::Unknown(Doubt::ServerError),
+        false => Verdict::Unmatched,
+    };
+    for &position in group {
+        sent[position].verdict = verdict;
+        sent[position].is_unmatched = true;
     }
 }
 
@@ -104,30 +155,46 @@ fn note(lessons: &mut Vec<Lesson>, lesson: Lesson) {
 }
 
 fn has_assigned_id(it: &Sent, item: &Item) -> bool {
-    it.pick.with_id && it.payload.id(it.pick.position).is_some_and(|id| item.has_id(&id))
+    it.assigned_id().is_some_and(|id| item.has_id(&id))
 }
 
 fn rule(attempt: &mut Attempt, it: &Sent, item: &Item) {
     let position = it.pick.position;
-    let failure = || Failure::relayed(item.status, item.error.map_or("{}", |error| error.get()));
+    let failure = || match it.is_unmatched {
+        true => Failure::own(503, "bulkweir_unmatched_exception", UNMATCHED, None),
+        false => Failure::relayed(item.status, item.error.map_or("{}", |error| error.get())),
+    };
     let standing = &mut attempt.progress.standings[position];
+    let was_in_doubt = standing.maybe_written;
     standing.maybe_written |= matches!(it.verdict, Verdict::Unknown(_));
     standing.is_overtaken = it.is_overtaken;
+    let is_in_doubt = standing.maybe_written;
+    let is_passing = match it.verdict {
+        Verdict::Stored | Verdict::Unknown(Doubt::Unexplained) => false,
+        Verdict::NotWritten(_) | Verdict::Unknown(_) => true,
+        // One that is refused now is in doubt only for an attempt that the client may repeat.
+        _ => was_in_doubt || matches!(judge_item(item), Verdict::NotWritten(_)),
+    };
+    if is_passing && it.fate != Fate::Superseded {
+        attempt.note_setback(position, FailedAs::Item, failure);
+    }
+    let mut relay = |ending| attempt.progress.end(position, ending, item.raw.as_bytes().into());
     match (it.fate, it.verdict) {
-        (Fate::Retry, verdict) => attempt.retry(position, verdict, failure),
+        (Fate::Retry, verdict) => attempt.retry(position, verdict),
         (_, Verdict::Stored) => attempt.progress.end(position, Ending::Stored, success(it, item)),
         (Fate::Superseded, _) => {
             let own =
                 Failure::own(409, "bulkweir_superseded_exception", SUPERSEDED, Some(&failure()));
             attempt.progress.fail(it.payload, position, Ending::Refused, &own);
         }
-        (Fate::End, verdict) if standing.maybe_written || verdict == Verdict::TooLarge => {
+        (_, Verdict::Unknown(Doubt::Unexplained)) if !was_in_doubt && item.error.is_some() => {
+            relay(Ending::Unknown);
+        }
+        (_, verdict) if is_in_doubt || it.is_unmatched || verdict == Verdict::TooLarge => {
             attempt.fail(position, verdict, &failure());
         }
-        (Fate::End, Verdict::NotWritten(_)) => {
-            attempt.progress.end(position, Ending::NotWritten, item.raw.as_bytes().into());
-        }
-        (Fate::End, _) => attempt.progress.end(position, Ending::Refused, refusal(it, item)),
+        (_, Verdict::NotWritten(_)) => relay(Ending::NotWritten),
+        _ => attempt.progress.end(position, Ending::Refused, refusal(it, item)),
     }
 }
 
@@ -145,7 +212,7 @@ fn refusal(it: &Sent, item: &Item) -> Box<[u8]> {
 
 /// A repeat that meets its own first attempt is, to the client, one document created.
 fn success(it: &Sent, item: &Item) -> Box<[u8]> {
-    if item.status == 409 {
+    if item.error.is_some() {
         let mut created = Vec::new();
         let id = it.payload.id(it.pick.position).unwrap_or_default();
         let index = item.index_name().unwrap_or_default();

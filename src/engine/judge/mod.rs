@@ -4,6 +4,7 @@
 mod attempt;
 mod fates;
 mod itemised;
+mod matching;
 mod whole;
 
 use std::sync::Arc;

@@ -12,7 +12,8 @@ use crate::engine::answer::Outcome;
 use crate::engine::batch::Batch;
 use crate::engine::failure::Failure;
 use crate::engine::limiter::Signal;
-use crate::engine::progress::Ending;
+use crate::engine::progress::{Ending, FailedAs};
+use crate::engine::shape;
 use crate::engine::verdict::{Doubt, Pressure, Verdict, judge_single, judge_whole};
 
 /// An error that is copied into every item must not multiply the reply's size.
@@ -25,6 +26,13 @@ struct Trip {
 }
 
 impl Trip {
+    /// Whether the cluster itself has refused the batch for something in its body.
+    fn is_about_body(&self) -> bool {
+        let is_from_parser =
+            |reply: &Reply| matches!(reply.status.as_u16(), 400 | 500) && reply.error().is_some();
+        self.verdict == Verdict::Suspect && self.reply.as_deref().is_some_and(is_from_parser)
+    }
+
     fn new(batch: &Batch, delivery: Delivery, sent_bytes: usize) -> Self {
         let unreachable = |verdict, cause: String| {
             let failure = Failure::own(503, "bulkweir_unreachable_exception", &cause, None);
@@ -39,7 +47,7 @@ impl Trip {
                 let payload = &batch.excerpts[0].payload;
                 let verdict = match reply.status {
                     _ if payload.is_lone_single() => {
-                        judge_single(&reply, payload.route.endpoint.has_timeout)
+                        judge_single(&reply, payload.route.endpoint.timeout.is_some())
                     }
                     StatusCode::OK => Verdict::Stored,
                     _ => judge_whole(&reply, sent_bytes),
@@ -55,14 +63,18 @@ impl Trip {
 }
 
 fn failure_of(reply: &Reply) -> Failure {
-    // An item below 400 would pass for a success.
-    let status = if reply.status.as_u16() < 400 { 502 } else { reply.status.as_u16() };
+    // Shippers retry a whole request after most statuses, but an item only after these.
+    let status = match reply.status.as_u16() {
+        status @ (429 | 500..) => status,
+        _ => 503,
+    };
     let error = (!reply.status.is_success()).then(|| reply.error()).flatten();
     match error.filter(|error| error.get().len() <= MAX_ERROR_BYTES) {
         Some(error) => Failure::relayed(status, error.get()),
         None => {
             let reason = format!("the cluster, or a gateway before it, answered {}", reply.status);
-            Failure::own(status, "bulkweir_upstream_exception", &reason, None)
+            let own = Failure::own(status, "bulkweir_upstream_exception", &reason, None);
+            Failure { was_replied: true, ..own }
         }
     }
 }
@@ -99,6 +111,9 @@ pub(super) fn judge(batch: Batch, delivery: Delivery) -> Report {
             rule_opaque(&mut attempt, &trip)
         } else if is_own_error(&attempt, &trip, company) {
             relay_own_error(&mut attempt, &trip, was_as_received)
+        } else if company == 1 && trip.is_about_body() {
+            find_culprit(&mut attempt, &trip, &own);
+            None
         } else {
             rule_each(&mut attempt, &trip, &own);
             None
@@ -119,19 +134,18 @@ fn rule_opaque(attempt: &mut Attempt, trip: &Trip) -> Option<Outcome> {
             attempt.progress.setbacks.insert(0, trip.failure.clone());
             None
         }
-        (Verdict::Unknown(Doubt::StillRunning), _) | (_, None) => {
-            Some(Outcome::Unknown(Failure::unknown(Some(&trip.failure))))
-        }
+        (_, None) => Some(Outcome::Unknown(Failure::unknown(Some(&trip.failure)))),
         (_, Some(reply)) => Some(Outcome::Relayed(reply.clone())),
     }
 }
 
 fn rule_single(attempt: &mut Attempt, trip: &Trip, sent: &Sent) -> Option<Outcome> {
+    attempt.note_setback(0, FailedAs::Request, || trip.failure.clone());
     let standing = &mut attempt.progress.standings[0];
     let was_in_doubt = standing.maybe_written;
     standing.maybe_written |= matches!(trip.verdict, Verdict::Unknown(_));
     if sent.fate == Fate::Retry {
-        attempt.retry(0, trip.verdict, || trip.failure.clone());
+        attempt.retry(0, trip.verdict);
         return None;
     }
     let ending = match trip.verdict {
@@ -141,8 +155,8 @@ fn rule_single(attempt: &mut Attempt, trip: &Trip, sent: &Sent) -> Option<Outcom
     };
     attempt.progress.end(0, ending, Box::default());
     match ending {
-        Ending::Unknown if was_in_doubt => {
-            Some(Outcome::Unknown(Failure::unknown(Some(&trip.failure))))
+        Ending::Unknown if was_in_doubt || trip.reply.is_none() => {
+            Some(shape::choose(attempt.payload(), &attempt.progress, None))
         }
         _ => rule_opaque(attempt, trip),
     }
@@ -161,19 +175,32 @@ fn is_own_error(attempt: &Attempt, trip: &Trip, company: usize) -> bool {
     concerns_it && attempt.progress.is_untouched()
 }
 
-/// Line numbers in an error count from the start of what was sent, and an id can change the
-/// error, so the last word goes to the client's own bytes where sending them is safe.
+/// An id can change where the cluster finds a fault in a body, so the last word on that goes to the
+/// client's own bytes. Any other error says nothing against the ids, and they stay.
 fn relay_own_error(attempt: &mut Attempt, trip: &Trip, was_as_received: bool) -> Option<Outcome> {
-    if trip.verdict == Verdict::Suspect && !was_as_received && attempt.payload().borrowed.is_empty()
-    {
+    let reply = trip.reply.clone()?;
+    let may_go_as_received =
+        attempt.payload().borrowed.is_empty() && attempt.progress.max_bytes.is_none();
+    if trip.is_about_body() && may_go_as_received && !was_as_received {
         let progress = &mut attempt.progress;
         progress.standings.iter_mut().for_each(|standing| standing.without_id = true);
-        if progress.max_bytes.is_none() {
-            progress.max_company = 1;
-            return None;
-        }
+        (progress.max_company, progress.max_actions) = (1, None);
+        return None;
     }
-    trip.reply.clone().map(Outcome::Relayed)
+    Some(Outcome::Relayed(reply))
+}
+
+/// A request of which a part is done cannot be refused whole any more. So the rest goes in halves,
+/// until the action that is to blame is alone.
+fn find_culprit(attempt: &mut Attempt, trip: &Trip, sent: &[Sent]) {
+    match sent {
+        [only] => {
+            let status = trip.reply.as_ref().map_or(400, |reply| reply.status.as_u16());
+            let failure = Failure { status, ..trip.failure.clone() };
+            attempt.fail(only.pick.position, trip.verdict, &failure);
+        }
+        _ => sent.iter().for_each(|it| attempt.retry(it.pick.position, Verdict::Unmatched)),
+    }
 }
 
 fn rule_each(attempt: &mut Attempt, trip: &Trip, sent: &[Sent]) {
@@ -181,8 +208,11 @@ fn rule_each(attempt: &mut Attempt, trip: &Trip, sent: &[Sent]) {
         let position = it.pick.position;
         attempt.progress.standings[position].maybe_written |=
             matches!(it.verdict, Verdict::Unknown(_));
+        if it.verdict != Verdict::TooLarge {
+            attempt.note_setback(position, FailedAs::Request, || trip.failure.clone());
+        }
         match it.fate {
-            Fate::Retry => attempt.retry(position, it.verdict, || trip.failure.clone()),
+            Fate::Retry => attempt.retry(position, it.verdict),
             Fate::End | Fate::Superseded => attempt.fail(position, it.verdict, &trip.failure),
         }
     }

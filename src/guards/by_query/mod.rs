@@ -124,7 +124,7 @@ where
             }
             return reply;
         }
-        let done: u64 = values(&HANDLED).filter_map(|count| count.as_u64()).sum();
+        let done = values(&HANDLED).filter_map(|count| count.as_u64()).fold(0, u64::saturating_add);
         if let Some(rate) = rate {
             // The cluster does not pause after a batch that reaches `max_docs`.
             let owed = done as f64 / rate - began.elapsed().as_secs_f64();

@@ -19,7 +19,7 @@ pub use self::leases::Leases;
 use super::{Origin, read_small};
 use crate::accounts::{Account, Count};
 use crate::bulk::{Encoding, Filter, inflate_start};
-use crate::message::{Body, Echo, Responding, own_failure};
+use crate::message::{Body, Echo, Responding, inflate, own_failure};
 use crate::upstream::Upstream;
 
 const PARTIAL: HeaderName = HeaderName::from_static("x-bulkweir-partial");
@@ -102,6 +102,9 @@ where
         let filter = is_read.then(|| call::widen_filter(&mut head)).flatten();
         let began = Instant::now();
         let Ok(mut reply) = self.inner.call(Request::from_parts(head, body)).await;
+        if filter.is_some() {
+            reply = inflate(reply).await;
+        }
         let (found, is_whole) = match is_read && reply.status() == StatusCode::OK {
             true => inspect(&mut reply, filter.as_ref()).await,
             false => Default::default(),

@@ -43,6 +43,7 @@ const TONES = {
   healthy: "green",
   slow: "blue",
   held: "amber",
+  misconfigured: "amber",
   overloaded: "red",
   blocked: "red",
   unreachable: "red",

@@ -15,7 +15,7 @@ use tokio::net::TcpStream;
 use tokio::task::LocalSet;
 
 use self::table::{Items, OWN_ID, Shipper};
-use crate::rig::{HOLDS, ONE_SLOT, Rig, rejected_items};
+use crate::rig::{HOLDS, ONE_SLOT, Rig, rejected_items, rejection};
 use crate::support::{PATIENCE, Reply, Request};
 
 /// Only the hold is changed, so the rest comes from the built-in profiles.
@@ -162,13 +162,18 @@ impl Shipper {
         // So that the short hold need not cover the look-ups.
         rig.send(&self.bulk([document("first", 201)]).agent("patient")).await;
         rig.node.set_fault_hook(reject_marked);
-        let half = self.bulk([document("taken", 201), document("rejected", 201)]);
-        let reply = self.inflate(rig.send(&half).await);
-        match items {
-            Items::Dropped => assert_eq!(reply.status, refusal, "{reply:?}"),
-            Items::Retried => needs::of_everyone(&reply, self.op(), &[201, 429]),
+        let (taken, rejected) = (document("taken", 201), document("rejected", 201));
+        for (documents, statuses) in
+            [(vec![taken, rejected.clone()], &[201, 429][..]), (vec![rejected.clone()], &[429])]
+        {
+            let reply = self.inflate(rig.send(&self.bulk(documents)).await);
+            match items {
+                Items::Dropped => assert_eq!(reply.status, refusal, "{reply:?}"),
+                Items::Retried => needs::of_everyone(&reply, self.op(), statuses),
+            }
         }
-        let reply = rig.send(&self.bulk([document("rejected", 201)])).await;
+        rig.node.set_fault_hook(|_| Some(rejection()));
+        let reply = rig.send(&self.bulk([rejected])).await;
         assert_eq!(reply.status, refusal, "{reply:?}");
     }
 

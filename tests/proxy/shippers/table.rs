@@ -175,7 +175,7 @@ fn fluent() -> Vec<Shipper> {
     let fluentd = || Shipper {
         start_up: vec![get("/"), get("/_nodes/http")],
         needs: &[ErrorsFlag],
-        profile: (4, 429, Items::Dropped),
+        profile: (4, 429, Items::Retried),
         ..usual()
     };
     let ruby = "elastic-transport-ruby/8.4.0 (RUBY_VERSION: 3.3.8; linux x86_64; Faraday v2.13.1)";

@@ -1,6 +1,8 @@
 //! True answers: one for each action, and each says what the node did.
 
-use crate::actions::{Action, Kind};
+use bulkweir::engine::ItemErrors;
+
+use crate::actions::{Action, Flaw, Kind, tags_in};
 use crate::cluster;
 use crate::history::{History, Place, Write};
 use crate::seeds::Findings;
@@ -14,9 +16,10 @@ pub fn check(history: &History, findings: &mut Findings) {
         let call = &history.calls[place.call];
         match call.claim(place.position) {
             Claim::Stored => check_success(history, place, findings),
-            Claim::NotApplied => check_denial(history, place, findings),
+            Claim::Dropped | Claim::NotApplied => check_denial(history, place, findings),
             Claim::Unknown => {}
         }
+        check_ownership(history, place, findings);
         let trips = || history.trace(place).trips.iter().map(|trip| &history.trips[*trip]);
         let is_wanted = |sent| {
             history.trace(place).places.iter().any(|it| history.calls[it.call].is_open_at(sent))
@@ -43,6 +46,10 @@ fn check_form(history: &History, number: usize, findings: &mut Findings) {
     };
     findings.require("a request gets one answer", is_answered_once, story);
 
+    if call.told() == Some(&Told::Incomplete) {
+        check_resend_is_needed(history, number, findings);
+    }
+
     // An opaque request gets the cluster's reply as it came, even a damaged one.
     let Some(Told::Items { errors, items }) = call.told().filter(|_| !call.is_opaque) else {
         return;
@@ -54,6 +61,19 @@ fn check_form(history: &History, number: usize, findings: &mut Findings) {
     findings.require("one item for each action, in order, under its op", is_in_step, story);
     let has_errors = items.iter().any(|item| item.error.is_some());
     findings.require("`errors` agrees with the items", *errors == Some(has_errors), story);
+}
+
+/// A re-send can make second copies, so only a client that would lose data on items is asked for one.
+fn check_resend_is_needed(history: &History, call: usize, findings: &mut Findings) {
+    let item_errors = history.shipper(call).client.profile.item_errors;
+    let places = (0..history.calls[call].actions.len()).map(|position| Place { call, position });
+    let mut scripts = places.filter(|place| history.action(*place).kind == Kind::Script);
+    let ran_script = scripts.any(|place| history.writes_of(place).next().is_some());
+    findings.require(
+        "a request that was partly written is refused whole only to avoid a loss",
+        item_errors != ItemErrors::Retries && (item_errors == ItemErrors::Drops || !ran_script),
+        || history.tell(Place { call, position: 0 }),
+    );
 }
 
 fn check_success(history: &History, place: Place, findings: &mut Findings) {
@@ -72,24 +92,33 @@ fn check_success(history: &History, place: Place, findings: &mut Findings) {
     );
 }
 
-fn check_denial(history: &History, place: Place, findings: &mut Findings) {
+/// A pipeline's verdict goes to the action that it was about, and never to another request.
+fn check_ownership(history: &History, place: Place, findings: &mut Findings) {
     let (call, action) = (&history.calls[place.call], history.action(place));
+    let Some(item) = call.told().and_then(|told| told.item(place.position)) else { return };
+    let may_be_permuted = call.may_be_permuted(history.shipper(place.call).client.profile.hold);
+    let is_own = |flaw| action.flaw == Some(flaw) || (may_be_permuted && call.has_flaw(flaw));
+    if call.claim(place.position) == Claim::Dropped {
+        findings.require("only a dropped action is told `noop`", is_own(Flaw::Dropped), || {
+            history.tell(place)
+        });
+    }
+    if item.error.as_deref() == Some("fail_processor_exception") {
+        let quoted = tags_in(item.reason.as_deref().unwrap_or_default().as_bytes()).next();
+        findings.require(
+            "a pipeline's error goes to an action that failed, in the request that it quotes",
+            is_own(Flaw::PipelineFails)
+                && quoted.is_none_or(|tag| call.actions.iter().any(|it| it.tag == tag)),
+            || history.tell(place),
+        );
+    }
+}
+
+fn check_denial(history: &History, place: Place, findings: &mut Findings) {
+    let call = &history.calls[place.call];
     // Twins cannot be told apart at the node, so their copies are counted instead.
     if history.trace(place).events > 1 {
         return;
-    }
-    if call.told() == Some(&Told::Refused)
-        && history.shipper(place.call).client.profile.drops_item_errors
-    {
-        let is_harmless = |write: &Write| match action.id {
-            Some(_) => action.is_idempotent(),
-            None => !write.at_node.generated_id,
-        };
-        return findings.require(
-            "a request that was partly written is refused whole only if a re-send is harmless",
-            history.writes_of(place).all(is_harmless),
-            || history.tell(place),
-        );
     }
     findings.require(
         "an action that is answered as refused or not written was never applied",

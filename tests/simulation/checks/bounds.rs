@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use bulkweir::engine::Snapshot;
+use bulkweir::engine::{ItemErrors, Snapshot};
 
 use crate::driver::{Return, Trip};
 use crate::faults::QUEUE_FULL;
@@ -79,17 +79,49 @@ fn check_patience(history: &History, findings: &mut Findings) {
         let call = &history.calls[place.call];
         let Some((answered, told)) = call.answers.first() else { continue };
         // An action with an id may be overtaken, and an opaque request's items are not read.
-        let is_retriable = action.id.is_none()
-            && !call.is_opaque
-            && history.shipper(place.call).head.uri.query() != Some("timeout=1s");
-        let is_given_up =
-            *told == Told::Refused || (is_retriable && told.status(place.position) == 429);
+        let has_timeout = history.shipper(place.call).head.uri.query() == Some("timeout=1s");
+        let is_retriable = action.id.is_none() && !call.is_opaque && !has_timeout;
+        let may_be_overtaken = call.actions.iter().any(|action| action.id.is_some())
+            && history.shipper(place.call).client.profile.item_errors == ItemErrors::Drops;
+        let is_given_up = match told {
+            // Neither a 401 or 404 for a part of it nor the end of the URL's own timeout is waited out.
+            Told::Refused => {
+                !(trips_of_call(history, place.call)
+                    .any(|it| matches!(it.status(), Some(401 | 404)))
+                    || ((has_timeout || may_be_overtaken)
+                        && trips_of_call(history, place.call).any(|it| it.status() == Some(200))))
+            }
+            // It also follows at once on an outcome that the proxy may not repeat.
+            Told::Incomplete => is_retriable && has_met_only_rejections(history, place.call),
+            _ => is_retriable && told.status(place.position) == 429,
+        };
         findings.require(
             "the proxy does not give up before the hold has run out",
             !is_given_up || *answered >= hold_ends(history, place.call),
             || history.tell(place),
         );
     }
+}
+
+fn trips_of_call(history: &History, call: usize) -> impl Iterator<Item = &Trip> {
+    let places =
+        (0..history.calls[call].actions.len()).map(move |position| Place { call, position });
+    places.flat_map(|place| history.trips_of(place))
+}
+
+fn has_met_only_rejections(history: &History, call: usize) -> bool {
+    let is_certain = |trip: &Trip| match &trip.back {
+        Some((_, Return::Replied(reply))) if reply.status == 200 => {
+            let items = reply.json()["items"].as_array().map_or(0, Vec::len);
+            items == trip.actions && reply.item_statuses().iter().all(|status| *status < 500)
+        }
+        Some((_, Return::Replied(reply))) => {
+            reply.status == 429 && memchr::memmem::find(&reply.body, b"shard_detail").is_none()
+        }
+        back => matches!(back, Some((_, Return::NeverSent))),
+    };
+    history.calls[call].actions.iter().all(|action| action.id.is_none())
+        && trips_of_call(history, call).all(is_certain)
 }
 
 /// When the cluster turns a batch away, whatever is past its hold and not on the wire is answered.
@@ -107,8 +139,7 @@ fn check_holds_end(history: &History, findings: &mut Findings) {
             if !call.is_open_at(at) || at < hold_ends(history, number) {
                 continue;
             }
-            let places = (0..call.actions.len()).map(|position| Place { call: number, position });
-            let is_awaited = places.flat_map(|place| history.trips_of(place)).any(|trip| {
+            let is_awaited = trips_of_call(history, number).any(|trip| {
                 trip.sent <= at + NOTICE_TIME
                     && trip.back.as_ref().is_none_or(|(back, _)| at < *back)
             });
@@ -130,8 +161,8 @@ fn check_tally(history: &History, findings: &mut Findings) {
         sent += 1;
         match (call.told(), call.claim(place.position)) {
             (None, _) => departed += 1,
-            (Some(Told::Refused), _) => refused_whole += 1,
-            (_, Claim::Stored) => stored += 1,
+            (Some(Told::Refused | Told::Incomplete), _) => refused_whole += 1,
+            (_, Claim::Stored | Claim::Dropped) => stored += 1,
             (_, Claim::Unknown) => unknown += 1,
             (_, Claim::NotApplied) => {}
         }

@@ -3,6 +3,7 @@
 use crate::actions::{Flaw, Kind};
 use crate::cluster::{REFUSING, STEERED};
 use crate::driver::{Return, Trip};
+use crate::faults::NO_MODEL;
 use crate::history::{History, Place};
 use crate::seeds::Findings;
 use crate::told::{Claim, SUPERSEDED, TOO_LARGE, Told};
@@ -34,20 +35,13 @@ pub fn count(history: &History, findings: &mut Findings) {
     reach("a remembered id has to make room", history.last_snapshot.tally.evicted_ids > 0);
 }
 
-fn status(trip: &Trip) -> Option<u16> {
-    match &trip.back {
-        Some((_, Return::Replied(reply))) => Some(reply.status),
-        _ => None,
-    }
-}
-
 fn count_action(history: &History, place: Place, reach: &mut impl FnMut(&'static str, bool)) {
     let (call, action, trace) =
         (&history.calls[place.call], history.action(place), history.trace(place));
     let Some(told) = call.told().filter(|_| trace.events == 1 && !call.is_opaque) else { return };
     let (trips, writes) = (history.trips_of(place).count(), history.writes_of(place).count());
     let met =
-        |wanted| history.trips_of(place).any(|it| it.requests > 1 && status(it) == Some(wanted));
+        |wanted| history.trips_of(place).any(|it| it.requests > 1 && it.status() == Some(wanted));
     let error = told.error(place.position);
     let is_unnamed = action.id.is_none();
     match call.claim(place.position) {
@@ -73,7 +67,15 @@ fn count_action(history: &History, place: Place, reach: &mut impl FnMut(&'static
             reach("an action is stored after its merged batch got 413", met(413));
             reach("an action is stored beside an oversized one", call.has_flaw(Flaw::Oversized));
         }
+        Claim::Dropped => {
+            let was_merged = history.trips_of(place).any(|trip| trip.requests > 1);
+            reach("a dropped action is found in a merged batch", was_merged && trips == 1);
+        }
         Claim::Unknown => {
+            reach(
+                "a partly written request is refused whole",
+                *told == Told::Incomplete && writes > 0,
+            );
             reach(
                 "a script that ran is answered unknown",
                 action.kind == Kind::Script && writes > 0,
@@ -84,11 +86,11 @@ fn count_action(history: &History, place: Place, reach: &mut impl FnMut(&'static
             );
             reach(
                 "an unknown outcome outlasts a later rejection",
-                history.trips_of(place).last().and_then(status) == Some(429) && trips > 1,
+                history.trips_of(place).last().and_then(Trip::status) == Some(429) && trips > 1,
             );
             reach(
                 "a failed item was written",
-                history.writes_of(place).any(|it| status(&history.trips[it.trip]) == Some(200)),
+                history.writes_of(place).any(|it| history.trips[it.trip].status() == Some(200)),
             );
         }
         Claim::NotApplied => {
@@ -107,8 +109,12 @@ fn count_action(history: &History, place: Place, reach: &mut impl FnMut(&'static
             );
             reach("an oversized action fails alone", error == Some(TOO_LARGE));
             reach(
-                "a partly written request is refused whole",
-                *told == Told::Refused && writes > 0,
+                "a foreign 409 is relayed for an id-less action",
+                is_unnamed && error == Some(NO_MODEL.1),
+            );
+            reach(
+                "a pipeline's error is told apart by sending again",
+                error == Some("fail_processor_exception") && is_unnamed && trips > 2,
             );
         }
     }
@@ -127,7 +133,7 @@ fn count_call(history: &History, number: usize, reach: &mut impl FnMut(&'static 
     let is_relayed = |wanted| matches!(told, Told::Relayed { status, .. } if *status == wanted);
     let was_merged = trips().any(|trip| trip.requests > 1);
     let is_refused = *told == Told::Refused;
-    let is_capped = history.shipper(number).action_cost.is_some();
+    let is_capped = history.shipper(number).rate.is_some();
     reach("a capped request is refused unsent", is_capped && is_refused && trips().count() == 0);
     reach("an answer is given out but not delivered", call.left.is_some());
     reach("poison is found in a merged batch", was_merged && is_relayed(400));

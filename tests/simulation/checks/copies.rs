@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::history::{History, Place, Trace, Write};
 use crate::seeds::Findings;
-use crate::told::{Claim, Told};
+use crate::told::Claim;
 
 pub fn check(history: &History, findings: &mut Findings) {
     for trace in history.traces.values() {
@@ -53,10 +53,7 @@ fn check_single(history: &History, trace: &Trace, findings: &mut Findings) {
 fn check_twins(history: &History, trace: &Trace, findings: &mut Findings) {
     let writes = || trace.writes.iter().map(|write| &history.writes[*write]);
     let may_have_written = |place: &&Place| {
-        let call = &history.calls[place.call];
-        call.claim(place.position) != Claim::NotApplied
-            || (call.told() == Some(&Told::Refused)
-                && history.shipper(place.call).client.profile.drops_item_errors)
+        matches!(history.calls[place.call].claim(place.position), Claim::Stored | Claim::Unknown)
     };
     let assigned = copies(writes().filter(|write| !write.at_node.generated_id));
     findings.require(
@@ -71,8 +68,11 @@ fn check_twins(history: &History, trace: &Trace, findings: &mut Findings) {
 fn check_ids(history: &History, findings: &mut Findings) {
     let mut owners = BTreeMap::new();
     for (place, _) in history.places().filter(|(_, action)| action.id.is_none()) {
-        let item = history.calls[place.call].heard().and_then(|told| told.item(place.position));
-        let Some(item) = item.filter(|item| item.error.is_none()) else { continue };
+        let call = &history.calls[place.call];
+        let item = call.heard().and_then(|told| told.item(place.position));
+        let Some(item) = item.filter(|_| call.claim(place.position) == Claim::Stored) else {
+            continue;
+        };
         let other = owners.insert(&item.id, place);
         findings.require(
             "every acknowledged id-less action has an id of its own",

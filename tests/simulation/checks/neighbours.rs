@@ -3,6 +3,7 @@
 use http::header::AUTHORIZATION;
 
 use crate::actions::{Flaw, Kind};
+use crate::faults::NO_MODEL;
 use crate::history::{History, Place};
 use crate::seeds::Findings;
 use crate::told::{Claim, SUPERSEDED, TOO_LARGE, Told};
@@ -19,13 +20,18 @@ pub fn check(history: &History, findings: &mut Findings) {
             || history.tell(place),
         );
         let Some(told) = call.told() else { continue };
-        if call.claim(place.position) == Claim::Stored || is_own_error(history, place) {
+        if matches!(call.claim(place.position), Claim::Stored | Claim::Dropped)
+            || is_own_error(history, place)
+        {
             continue;
         }
         let is_passing = matches!(told.status(place.position), 429 | 500..)
-            && told.error(place.position) != Some("null_pointer_exception");
+            && told.error(place.position) != Some("null_pointer_exception")
+            || told.error(place.position) == Some(NO_MODEL.1)
+            || matches!(told, Told::Relayed { status: 404, .. });
         findings.require("nobody gets a neighbour's error", is_passing, || history.tell(place));
-        let met_cap = *told == Told::Refused && history.shipper(place.call).action_cost.is_some();
+        let met_cap =
+            told.status(place.position) == 429 && history.shipper(place.call).rate.is_some();
         findings.require(
             "a healthy cluster stores every sound action",
             met_cap || history.calm_from.is_none_or(|calm| call.arrived < calm),
@@ -52,6 +58,11 @@ fn is_own_error(history: &History, place: Place) -> bool {
         }
         (400, "routing_missing_exception") => action.flaw == Some(Flaw::Unrouted),
         (400, _) => call.has_flaw(Flaw::Poison) || call.has_flaw(Flaw::Malformed),
+        (500, "fail_processor_exception") => call.has_flaw(Flaw::PipelineFails),
+        // It shares its id with another that a pipeline ended, and a later write has overtaken it.
+        (503, "bulkweir_unmatched_exception") => {
+            action.id.is_some() && matches!(action.flaw, Some(Flaw::Dropped | Flaw::PipelineFails))
+        }
         (500, "null_pointer_exception") => call.has_flaw(Flaw::Unrouted),
         _ => false,
     }

@@ -69,7 +69,7 @@ fn share_a_line(history: &History, first: Place, second: Place) -> bool {
         (!goes_unseen).then(|| (&head.headers[AUTHORIZATION], history.action(place).target))
     };
     // A request joins the line only once its cap has let it pass.
-    let is_capped = history.shipper(first.call).action_cost.is_some();
+    let is_capped = history.shipper(first.call).rate.is_some();
     !is_capped && line(first).is_some() && line(first) == line(second)
 }
 

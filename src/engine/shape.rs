@@ -1,0 +1,92 @@
+//! Decides whether a request that did not get through whole is answered item by item, or refused.
+//!
+//! The rule is to answer in the shape that the cluster did, since the client then does what it
+//! would have done writing direct. The exception is a shape on which this client loses data: a
+//! loss is worse than a duplicate.
+
+use super::answer::Outcome;
+use super::client::ItemErrors;
+use super::failure::Failure;
+use super::payload::Payload;
+use super::progress::{FailedAs, Progress};
+use crate::bulk::{Action, Effect, Identity, Op};
+
+/// `open` is the failure for actions that were never tried. It is given if the hold has run out.
+pub(super) fn choose(payload: &Payload, progress: &Progress, open: Option<Failure>) -> Outcome {
+    if !is_refused_whole(payload, progress, open.is_some()) {
+        return Outcome::Itemised { open };
+    }
+    let cause = progress.setbacks.values().next().or(open.as_ref());
+    if payload.is_opaque() && progress.may_have_written() && !is_resent(payload) {
+        return Outcome::Unknown(Failure::unknown(cause));
+    }
+    Outcome::Refused(match cause {
+        Some(cause) if !progress.may_have_written() => cause.clone(),
+        cause => Failure::incomplete(cause),
+    })
+}
+
+fn is_refused_whole(payload: &Payload, progress: &Progress, is_out_of_time: bool) -> bool {
+    // A request that is not understood has no items to be answered with.
+    if payload.is_opaque() {
+        return true;
+    }
+    let any = |shape| progress.standings.iter().any(|it| it.failed_as == Some(shape));
+    let failed_as_items = any(FailedAs::Item);
+    // A single-document call has no items. The error for one in doubt, or for one whose hold has
+    // run out, is in the proxy's words and needs a status that its client retries.
+    let is_single = payload.original.is_some();
+    let failed_whole = any(FailedAs::Request)
+        || (is_single && (is_out_of_time || (failed_as_items && progress.may_have_written())));
+    if !(failed_as_items || failed_whole || is_out_of_time) {
+        return false;
+    }
+    let profile = &payload.client.profile;
+    let is_unwritten = !progress.may_have_written();
+    let is_untried = !failed_as_items && !failed_whole;
+    if is_unwritten && (failed_whole || (is_untried && !profile.splits_batches)) {
+        return true;
+    }
+    let may_be_stored = || {
+        let actions = payload.actions.list.iter().enumerate();
+        actions.filter(|(position, _)| progress.standings[*position].may_be_stored())
+    };
+    let ran_script = || may_be_stored().any(|(_, action)| may_be_script(action));
+    let has_same_effect = |(position, action): (usize, &Action)| match action.identity {
+        Identity::Named(_) => action.effect.is_repeatable(),
+        Identity::Unnamed { .. } => {
+            payload.has_id(position) && !progress.standings[position].without_id
+        }
+    };
+    match profile.item_errors.of(&payload.actions) {
+        ItemErrors::Retries | ItemErrors::DropsForCreate => false,
+        ItemErrors::Retries429 => (failed_whole || is_untried) && !ran_script(),
+        ItemErrors::Reports => {
+            (failed_whole && !ran_script())
+                || (is_out_of_time && may_be_stored().all(has_same_effect))
+        }
+        // Items that the cluster failed would be lost direct too, with no script run twice.
+        ItemErrors::Drops => failed_whole || is_untried || !ran_script(),
+    }
+}
+
+/// Whether a request may be sent in parts where whole it would only have to wait. If a later part
+/// fails, some clients have to send all of it again, and documents without ids are then doubled.
+pub(super) fn is_safe_in_parts(payload: &Payload) -> bool {
+    let has_id = |(position, action): (usize, &Action)| {
+        matches!(action.identity, Identity::Named(_)) || payload.has_id(position)
+    };
+    let item_errors = payload.client.profile.item_errors.of(&payload.actions);
+    matches!(item_errors, ItemErrors::Retries | ItemErrors::DropsForCreate)
+        || payload.actions.list.iter().enumerate().all(has_id)
+}
+
+/// Whether the client of a single-document call in doubt would, direct, have sent it again.
+fn is_resent(payload: &Payload) -> bool {
+    payload.client.profile.item_errors != ItemErrors::Retries
+        && !payload.actions.list.iter().any(|action| action.op == Op::Update)
+}
+
+fn may_be_script(action: &Action) -> bool {
+    action.op == Op::Update && action.effect == Effect::Depends
+}

@@ -1,0 +1,74 @@
+//! What the end of a client's stream means, by when it comes.
+
+use bulkweir_loadtest::node::{Fault, Keep, Settings};
+
+use crate::bodies::{MIB, documents, sized};
+use crate::rig::{ONE_SLOT, PAST_HALF_CLOSE, Rig, elasticsearch};
+use crate::support::{Connection, Failure, Request};
+
+async fn send_only(rig: &Rig, request: &Request) -> Connection {
+    let mut connection = Connection::open(rig.proxy.addr).await.unwrap();
+    connection.write(&request.encode(rig.proxy.addr)).await.unwrap();
+    connection
+}
+
+#[tokio::test]
+async fn a_request_that_ends_its_stream_is_carried_out_however_long_it_waits() {
+    let rig = Rig::with(ONE_SLOT).await;
+    let ahead = rig.stall(Fault::HoldReply, &documents("ahead", 1)).await;
+    let mut half_closed = Vec::new();
+    for request in [documents("a", 1), documents("b", 1).chunked(7), sized([4 * MIB])] {
+        let mut connection = send_only(&rig, &request).await;
+        connection.half_close().await;
+        half_closed.push(connection);
+    }
+    // These want no answer, and are the same on purpose.
+    for _ in 0..2 {
+        drop(send_only(&rig, &documents("twin", 1)).await);
+    }
+    rig.proxy.until_metric("bulkweir_oldest_wait_seconds", |seconds| seconds > 0.3).await;
+    rig.node.release();
+
+    ahead.reply().await;
+    for mut connection in half_closed {
+        connection.reply().await.unwrap().assert_items(&[201]);
+    }
+    rig.node.until(|model| model.count("t") == 6).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_stream_that_ends_inside_a_body_or_after_a_wait_stores_nothing() {
+    let rig = Rig::with(ONE_SLOT).await;
+    let ahead = rig.stall(Fault::HoldReply, &documents("ahead", 1)).await;
+    let mut cut = send_only(&rig, &documents("cut", 1).header("Content-Length", "999")).await;
+    cut.half_close().await;
+    assert!(cut.reply().await.map_or(true, |reply| reply.status == 400));
+
+    let mut late = send_only(&rig, &documents("late", 1)).await;
+    rig.proxy.until_metric("bulkweir_waiting_requests", |count| count == 1.0).await;
+    tokio::time::sleep(PAST_HALF_CLOSE).await;
+    late.half_close().await;
+    assert!(matches!(late.reply().await, Err(Failure::NoReply)));
+    rig.node.release();
+    ahead.reply().await;
+    rig.send(&documents("last", 1)).await;
+    assert_eq!(rig.node.count("t"), 2);
+}
+
+#[tokio::test]
+async fn a_client_that_leaves_while_its_reply_is_built_gets_one_copy() {
+    const DOCUMENTS: usize = 80_000;
+    let node = Settings { keep: Keep::Documents, log_requests: false, ..elasticsearch() };
+    let rig = Rig::on(node, "").await;
+    // Indenting and compressing this reply take far longer than seeing that they have begun.
+    let request = documents("a", DOCUMENTS);
+    let slow = request.clone().query("pretty").header("Accept-Encoding", "gzip");
+    let connection = send_only(&rig, &slow).await;
+    let answered = r#"bulkweir_requests_total{outcome="itemised"}"#;
+    rig.proxy.until_metric(answered, |count| count == 1.0).await;
+    drop(connection);
+    rig.proxy.until_metric(r#"bulkweir_connections{port="listen"}"#, |open| open == 0.0).await;
+
+    rig.send(&request).await.assert_items(&vec![201; DOCUMENTS]);
+    assert_eq!(rig.node.count("t"), DOCUMENTS as u64);
+}

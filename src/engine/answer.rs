@@ -5,6 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use http::HeaderMap;
 
+use super::client::ItemErrors;
 use super::failure::Failure;
 use super::payload::Payload;
 use super::progress::{Ending, Progress};
@@ -91,13 +92,22 @@ impl Answer {
             (Outcome::Itemised { .. }, None) => Response::Unknown(Failure::unknown(None)),
             (Outcome::Relayed(reply), _) => Response::Relayed(reply.clone()),
             (Outcome::Refused(failure) | Outcome::Unknown(failure), _)
-                if self.payload.client.profile.drops_refusals && !failure.was_replied =>
+                if self.retries_only_a_close() =>
             {
                 Response::Closed(failure.clone())
             }
             (Outcome::Refused(failure), _) => Response::Refused(failure.clone()),
             (Outcome::Unknown(failure), _) => Response::Unknown(failure.clone()),
         }
+    }
+
+    /// Whether the client would give its request up on the error that it is due, although it
+    /// sends it again after a broken connection. Few clients retry a 500.
+    fn retries_only_a_close(&self) -> bool {
+        let profile = &self.payload.client.profile;
+        let is_unknown_bulk =
+            matches!(self.outcome, Outcome::Unknown(_)) && self.payload.actions.list.is_empty();
+        profile.drops_refusals || (is_unknown_bulk && profile.item_errors != ItemErrors::Retries)
     }
 
     /// If so, a delivered answer leaves nothing to remember, and the engine need not hear of it.

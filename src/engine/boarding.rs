@@ -123,8 +123,10 @@ impl<W> Engine<W> {
             let request = &mut self.requests[id];
             let picks = request.progress.as_ref().map(|progress| progress.next.clone());
             self.tally.retried_actions += picks.as_ref().map_or(0, |picks| picks.len() as u64);
-            let patience = (request.payload.client.profile.hold / 2).min(MAX_MATCHING_TIME);
-            let is_late = now >= request.arrived + patience;
+            let patience = (request.payload.client.profile.hold / 4).min(MAX_MATCHING_TIME);
+            let is_matching = request.progress.as_ref().is_some_and(|it| it.was_unmatched);
+            let is_late =
+                is_matching && now >= *request.matching_since.get_or_insert(now) + patience;
             passengers.push(Passenger { request: id, progress: request.progress.take(), is_late });
             Excerpt { payload: request.payload.clone(), picks }
         });

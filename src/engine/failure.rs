@@ -19,8 +19,6 @@ pub struct Failure {
     /// The same without causes. An error that is copied into every item of a large request would
     /// otherwise take many times the memory that was reserved for them.
     pub(super) brief: Arc<str>,
-    /// It goes back to a reply from upstream, and not to a lack of one.
-    pub was_replied: bool,
 }
 
 impl Failure {
@@ -32,18 +30,12 @@ impl Failure {
             status,
             error: error.into(),
             brief: error_object(&detail.kind, &reason, None).into(),
-            was_replied: true,
         }
     }
 
     pub(super) fn own(status: u16, kind: &str, reason: &str, cause: Option<&Self>) -> Self {
         let error = error_object(kind, reason, cause.map(|cause| &*cause.error));
-        Self {
-            status,
-            error: error.into(),
-            brief: error_object(kind, reason, None).into(),
-            was_replied: cause.is_some_and(|cause| cause.was_replied),
-        }
+        Self { status, error: error.into(), brief: error_object(kind, reason, None).into() }
     }
 
     pub(super) fn unknown(cause: Option<&Self>) -> Self {

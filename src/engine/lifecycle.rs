@@ -50,6 +50,7 @@ impl<W> Engine<W> {
             was_sent: false,
             progress: None,
             may_land_until: None,
+            matching_since: None,
         });
         self.apply_cap(now, id, cap);
         self.open_caps(now);

@@ -125,6 +125,8 @@ struct Request<W> {
     progress: Option<Box<Progress>>,
     /// An attempt may land until then, so later writes to its documents have to wait.
     may_land_until: Option<Instant>,
+    /// When it was first sent again to tell its items apart.
+    matching_since: Option<Instant>,
 }
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]

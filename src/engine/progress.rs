@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use http::HeaderMap;
 
+use super::client::ItemErrors;
 use super::failure::Failure;
 use super::payload::Payload;
 use super::verdict::Pressure;
@@ -81,6 +82,8 @@ pub(super) struct Progress {
     pub max_bytes: Option<usize>,
     /// Set while actions go in small groups, to find out which item is whose.
     pub max_actions: Option<usize>,
+    /// Some attempt has left items unmatched.
+    pub was_unmatched: bool,
     pub next: Arc<[Pick]>,
     pub next_bytes: usize,
     /// Every action before this has ended.
@@ -101,6 +104,7 @@ impl Progress {
             max_company: usize::MAX,
             max_bytes: None,
             max_actions: None,
+            was_unmatched: false,
             next: Arc::default(),
             next_bytes: payload.body.len(),
             first_open: 0,
@@ -126,6 +130,8 @@ impl Progress {
     pub fn fail(&mut self, payload: &Payload, position: usize, ending: Ending, failure: &Failure) {
         let ending = if self.standings[position].maybe_written { Ending::Unknown } else { ending };
         let mut item = Vec::new();
+        let is_passing = self.standings[position].failed_as.is_some();
+        let failure = if is_passing { &retriable(payload, failure) } else { failure };
         self.write_failed(&mut item, payload, position, failure, self.worded_items);
         self.worded_items += 1;
         self.end(position, ending, item.into());
@@ -143,7 +149,13 @@ impl Progress {
                     .setbacks
                     .get(&payload.actions.list[position].target())
                     .unwrap_or(otherwise);
-                self.write_failed(&mut items, payload, position, failure, worded);
+                self.write_failed(
+                    &mut items,
+                    payload,
+                    position,
+                    &retriable(payload, failure),
+                    worded,
+                );
                 worded += 1;
             }
             items.push(b',');
@@ -205,4 +217,10 @@ impl Progress {
         (self.next, self.next_bytes) = (picks.into(), bytes);
         !self.next.is_empty()
     }
+}
+
+/// A passing failure, with a status on which this client sends an item again.
+fn retriable(payload: &Payload, failure: &Failure) -> Failure {
+    let retries_only_429 = payload.client.profile.item_errors == ItemErrors::Retries429;
+    Failure { status: if retries_only_429 { 429 } else { failure.status }, ..failure.clone() }
 }

@@ -47,6 +47,8 @@ fn is_refused_whole(payload: &Payload, progress: &Progress, is_out_of_time: bool
     if is_unwritten && (failed_whole || (is_untried && !profile.splits_batches)) {
         return true;
     }
+    let is_in_doubt =
+        progress.standings.iter().any(|it| it.failed_as.is_some() && it.maybe_written);
     let may_be_stored = || {
         let actions = payload.actions.list.iter().enumerate();
         actions.filter(|(position, _)| progress.standings[*position].may_be_stored())
@@ -60,18 +62,19 @@ fn is_refused_whole(payload: &Payload, progress: &Progress, is_out_of_time: bool
     };
     match profile.item_errors.of(&payload.actions) {
         ItemErrors::Retries | ItemErrors::DropsForCreate => false,
-        ItemErrors::Retries429 => (failed_whole || is_untried) && !ran_script(),
+        // An action that is known not to be written gets an item 429 for such a client.
+        ItemErrors::Retries429 => is_in_doubt && !ran_script(),
         ItemErrors::Reports => {
-            (failed_whole && !ran_script())
-                || (is_out_of_time && may_be_stored().all(has_same_effect))
+            (is_in_doubt && failed_whole && !ran_script())
+                || ((is_out_of_time || failed_whole) && may_be_stored().all(has_same_effect))
         }
         // Items that the cluster failed would be lost direct too, with no script run twice.
         ItemErrors::Drops => failed_whole || is_untried || !ran_script(),
     }
 }
 
-/// Whether a request may be sent in parts where whole it would only have to wait. If a later part
-/// fails, some clients have to send all of it again, and documents without ids are then doubled.
+/// Whether a request can be left partly written at no cost. Some clients are then refused whole and
+/// send all of it again, which doubles the documents that have no ids.
 pub(super) fn is_safe_in_parts(payload: &Payload) -> bool {
     let has_id = |(position, action): (usize, &Action)| {
         matches!(action.identity, Identity::Named(_)) || payload.has_id(position)

@@ -7,12 +7,14 @@ use std::task::{Context, Poll};
 
 use bytes::Bytes;
 use http::header::CONTENT_ENCODING;
-use http::{Request, Response};
+use http::{HeaderValue, Request, Response};
 use http_body_util::combinators::BoxBody;
 use http_body_util::{BodyExt, Either};
 use hyper::body::{Body as _, Frame, Incoming, SizeHint};
 use tower::{BoxError, ServiceExt, service_fn};
 use tower_http::decompression::Decompression;
+
+use crate::bulk::Encoding;
 
 /// What is at hand goes first, and then whatever is still to arrive.
 #[derive(Default)]
@@ -74,10 +76,14 @@ impl Body {
 }
 
 /// Undoes a reply's gzip or deflate as it streams. A gateway may compress without being asked.
-pub async fn inflate(reply: Response<Body>) -> Response<Body> {
-    if !reply.headers().contains_key(CONTENT_ENCODING) {
-        return reply;
-    }
+pub async fn inflate(mut reply: Response<Body>) -> Response<Body> {
+    // The library knows one spelling of each.
+    let encoding = HeaderValue::from_static(match Encoding::of(reply.headers()) {
+        Encoding::Plain | Encoding::Unknown => return reply,
+        Encoding::Gzip => "gzip",
+        Encoding::Deflate => "deflate",
+    });
+    reply.headers_mut().insert(CONTENT_ENCODING, encoding);
     let mut reply = Some(reply);
     let source = service_fn(move |_| ready(Ok::<_, Infallible>(reply.take().unwrap_or_default())));
     let Ok(plain) = Decompression::new(source).oneshot(Request::new(())).await;

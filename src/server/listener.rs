@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use metrics::{Gauge, gauge};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
@@ -14,13 +14,17 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::handshake::Handshakes;
-use super::session::{self, Handler};
+use super::session::{self, Handler, Terms};
 use crate::observe::Summarised;
 
 /// A client that takes nothing of its reply for this long is dropped, which frees its memory.
 #[cfg(target_os = "linux")]
 const UNREAD_TIMEOUT: Duration = Duration::from_secs(60);
 const BACKLOG: u32 = 4096;
+/// After the listener has been full for this long, connections are taken to come from the backlog
+/// for a while. Their clients may have given up already.
+const NOTICEABLE_WAIT: Duration = Duration::from_millis(100);
+const BACKLOG_TIME: Duration = Duration::from_secs(1);
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
 /// What happens to a new connection when all places are taken.
@@ -78,21 +82,29 @@ impl Listener {
         let open = gauge!("bulkweir_connections", "port" => self.name);
         let failures = Summarised::default();
         let places = Arc::new(Semaphore::new(self.max_connections));
-        let (max_head_bytes, mut oldest_first) =
-            (self.max_head_bytes, VecDeque::<AbortHandle>::new());
-        let accept = async || (places.clone().acquire_owned().await, self.socket.accept().await);
-        while let Some((place, accepted)) = stop.run_until_cancelled(accept()).await {
+        let (mut oldest_first, mut backlog_until) = (VecDeque::<AbortHandle>::new(), None);
+        let accept = async || {
+            let since = Instant::now();
+            (places.clone().acquire_owned().await, since.elapsed(), self.socket.accept().await)
+        };
+        while let Some((place, waited, accepted)) = stop.run_until_cancelled(accept()).await {
+            if waited > NOTICEABLE_WAIT {
+                backlog_until = Some(Instant::now() + BACKLOG_TIME);
+            }
+            let terms = Terms {
+                max_head_bytes: self.max_head_bytes,
+                was_backlogged: backlog_until.is_some_and(|until| Instant::now() < until),
+            };
             match accepted {
                 Ok((stream, peer)) => {
                     let (handler, stop, tls) = (connect(peer.ip()), stop.clone(), tls.clone());
                     let counted = Open::new(open.clone());
                     let task = connections.spawn(async move {
                         match tls {
-                            None => session::run(stream, &handler, max_head_bytes, &stop).await,
+                            None => session::run(stream, &handler, terms, &stop).await,
                             // Boxed, so that a plain connection does not carry the room for it.
                             Some(tls) => {
-                                Box::pin(run_secured(&tls, stream, &handler, max_head_bytes, &stop))
-                                    .await
+                                Box::pin(run_secured(&tls, stream, &handler, terms, &stop)).await
                             }
                         }
                         drop((counted, place));
@@ -139,10 +151,10 @@ async fn run_secured(
     tls: &Handshakes,
     stream: TcpStream,
     handler: &impl Handler,
-    max_head_bytes: usize,
+    terms: Terms,
     stop: &CancellationToken,
 ) {
     if let Some(Some(stream)) = stop.run_until_cancelled(tls.accept(stream)).await {
-        session::run(stream, handler, max_head_bytes, stop).await;
+        session::run(stream, handler, terms, stop).await;
     }
 }

@@ -22,8 +22,8 @@ use tokio_util::sync::CancellationToken;
 use super::socket::Socket;
 use crate::message::{Body, HangUp};
 
-/// The servers limit only the size of a head. Their default of 16 KiB holds fewer headers than this.
-const MAX_HEADERS: usize = 4096;
+/// The servers limit only the size of a head. hyper allocates room for this many on each request.
+const MAX_HEADERS: usize = 1024;
 const REST_AFTER: Duration = Duration::from_secs(5);
 /// How many times [`REST_AFTER`] a head may take to arrive.
 const HEAD_ROUNDS: u32 = 6;
@@ -46,14 +46,21 @@ impl<S> Handler for S where
 {
 }
 
+#[derive(Clone, Copy)]
+pub(super) struct Terms {
+    pub max_head_bytes: usize,
+    /// The connection may have waited for the listener to have room.
+    pub was_backlogged: bool,
+}
+
 /// After `stop`, returns once the request under way has been answered.
 pub(super) async fn run(
     stream: impl AsyncRead + AsyncWrite + Unpin,
     handler: &impl Handler,
-    max_head_bytes: usize,
+    Terms { max_head_bytes, was_backlogged }: Terms,
     stop: &CancellationToken,
 ) {
-    let (socket, mut rounds) = (Socket::new(stream), 0);
+    let (socket, mut rounds) = (Socket::new(stream, was_backlogged), 0);
     while rounds < HEAD_ROUNDS {
         if rounds == 0 {
             let woken = stop.run_until_cancelled(timeout(IDLE_TIMEOUT, (&socket).read_u8())).await;

@@ -27,7 +27,7 @@ struct State<S> {
     /// Read from the stream, and not yet by hyper.
     unread: Bytes,
     last_read: Instant,
-    /// Bytes have waited for the proxy since the stream was last empty.
+    /// The request under way has waited to be read, so when its client sent it is not known.
     is_behind: bool,
     /// hyper is waiting for bytes, and will see the end itself.
     is_awaited: bool,
@@ -35,12 +35,13 @@ struct State<S> {
 }
 
 impl<S: AsyncRead + Unpin> Socket<S> {
-    pub fn new(stream: S) -> Self {
+    /// `is_behind` if the connection may have waited to be accepted.
+    pub fn new(stream: S, is_behind: bool) -> Self {
         Self(Mutex::new(State {
             stream,
             unread: Bytes::new(),
             last_read: Instant::now(),
-            is_behind: false,
+            is_behind,
             is_awaited: false,
             is_half_closed: false,
         }))
@@ -84,7 +85,6 @@ impl<S: AsyncRead + Unpin> State<S> {
         let before = buffer.filled().len();
         let result = Pin::new(&mut (&mut self.stream).take(MAX_READ_BYTES as u64))
             .poll_read(context, buffer);
-        self.is_behind &= result.is_ready();
         ready!(result)?;
         if buffer.filled().len() > before {
             self.last_read = Instant::now();
@@ -125,7 +125,7 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for &Socket<S> {
         context: &mut Context,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.0.lock().stream).poll_write(context, bytes)
+        self.poll_write_vectored(context, &[io::IoSlice::new(bytes)])
     }
 
     fn poll_flush(self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
@@ -141,7 +141,10 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for &Socket<S> {
         context: &mut Context,
         slices: &[io::IoSlice],
     ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.0.lock().stream).poll_write_vectored(context, slices)
+        let state = &mut *self.0.lock();
+        // A reply ends the request.
+        state.is_behind = false;
+        Pin::new(&mut state.stream).poll_write_vectored(context, slices)
     }
 
     fn is_write_vectored(&self) -> bool {

@@ -58,11 +58,13 @@ pub(super) struct Terms {
     pub always_shows_certificate: bool,
     /// A permit for each connection that may be open.
     pub connections: Arc<Semaphore>,
+    /// For each node, so that the idle connections to one leave permits for the others.
+    pub max_idle: usize,
 }
 
 impl Access {
     pub fn new(keys: &Keys, terms: Terms) -> Self {
-        let client = |tls: &ClientConfig| client(tls.clone(), terms.connections.clone());
+        let client = |tls: &ClientConfig| client(tls.clone(), &terms);
         Self {
             anonymous: client(&keys.anonymous),
             certified: keys.certified.as_ref().map(client),
@@ -89,7 +91,8 @@ impl Access {
     }
 }
 
-fn client(tls: ClientConfig, connections: Arc<Semaphore>) -> Client {
+fn client(tls: ClientConfig, terms: &Terms) -> Client {
+    let connections = terms.connections.clone();
     let mut tcp = HttpConnector::new();
     tcp.enforce_http(false);
     tcp.set_nodelay(true);
@@ -106,6 +109,7 @@ fn client(tls: ClientConfig, connections: Arc<Semaphore>) -> Client {
     });
     (hyper_util::client::legacy::Client::builder(TokioExecutor::new()))
         .pool_timer(TokioTimer::new())
+        .pool_max_idle_per_host(terms.max_idle)
         .pool_idle_timeout(IDLE_TIMEOUT)
         .http1_max_buf_size(BUFFER_BYTES)
         .http1_max_headers(MAX_HEADERS)

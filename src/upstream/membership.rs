@@ -68,18 +68,22 @@ impl Membership {
         }
     }
 
-    /// Takes in the answers of one check, which began at `asked`.
+    /// Takes in the answers of a check of all nodes, which began at `asked`.
     pub fn record(&mut self, asked: Instant, credentials: Digest, answers: Vec<Told>) {
-        let is_told = answers.iter().any(|answer| matches!(answer, Told::Cluster(_)));
-        if is_told {
+        if answers.iter().any(|answer| matches!(answer, Told::Cluster(_))) {
             self.checked = Some(asked);
         } else if answers.contains(&Told::Hidden) {
             self.refused.0.insert(credentials);
             self.refused.1.get_or_insert(asked);
         }
-        for (told, answer) in self.told.iter_mut().zip(answers) {
-            if matches!(answer, Told::Cluster(_)) || *told == Told::Nothing {
-                *told = answer;
+        self.learn(answers.into_iter().enumerate());
+    }
+
+    /// Takes in what some nodes have answered, each with its position.
+    pub fn learn(&mut self, answers: impl IntoIterator<Item = (usize, Told)>) {
+        for (node, answer) in answers {
+            if matches!(answer, Told::Cluster(_)) || self.told[node] == Told::Nothing {
+                self.told[node] = answer;
             }
         }
         let clusters = || {
@@ -93,10 +97,9 @@ impl Membership {
         }
     }
 
-    /// A node has been away, and may have come back in another cluster.
+    /// The next call has to wait for a check.
     pub fn outdate(&mut self) {
         self.checked = None;
-        self.refused = Default::default();
     }
 
     /// Where no node shows its cluster, all that answer are taken to be in one.

@@ -98,6 +98,7 @@ impl Upstream {
             lends: settings.lends_credentials,
             always_shows_certificate: settings.always_shows_certificate,
             connections: Semaphore::new(max_connections).into(),
+            max_idle: (max_connections / settings.nodes.len() / 2).max(1),
         };
         let nodes = Nodes::new(&settings.nodes, Access::new(keys, terms));
         nodes.all.iter().for_each(|node| health::publish(node));

@@ -11,12 +11,15 @@ use hyper::body::Incoming;
 use parking_lot::Mutex;
 
 use super::access::Access;
+use super::health::Login;
 use super::membership::Membership;
 use super::{Call, CallError, body, describe};
 use crate::config::NodeUrl;
 
 pub(super) struct Node {
     pub url: NodeUrl,
+    /// In the list of nodes.
+    pub position: usize,
     calls: AtomicUsize,
     is_ejected: AtomicBool,
     /// Known to be in the cluster that is served, or known to be in another. At first, neither.
@@ -61,6 +64,8 @@ pub(super) struct Nodes {
     pub all: Vec<Arc<Node>>,
     pub access: ArcSwap<Access>,
     pub membership: Mutex<Membership>,
+    /// The credentials to which a node has last shown its cluster.
+    pub known_login: Mutex<Option<Login>>,
     /// Held while the nodes are asked for their cluster. It has the time when that last ended
     /// without any answer.
     pub checking: Arc<tokio::sync::Mutex<Option<Instant>>>,
@@ -70,7 +75,8 @@ pub(super) struct Nodes {
 impl Nodes {
     /// `urls` must not be empty.
     pub fn new(urls: &[NodeUrl], access: Access) -> Self {
-        let node = |url: &NodeUrl| Node {
+        let node = |(position, url): (usize, &NodeUrl)| Node {
+            position,
             url: url.clone(),
             calls: 0.into(),
             is_ejected: false.into(),
@@ -78,9 +84,10 @@ impl Nodes {
             is_foreign: false.into(),
         };
         Self {
-            all: urls.iter().map(node).map(Arc::new).collect(),
+            all: urls.iter().enumerate().map(node).map(Arc::new).collect(),
             access: ArcSwap::from_pointee(access),
             membership: Mutex::new(Membership::new(urls.len())),
+            known_login: Mutex::default(),
             checking: Arc::default(),
             turn: 0.into(),
         }

@@ -103,9 +103,15 @@ async fn a_gateways_404_costs_a_request_neither_its_ids_nor_its_unwritten_action
 
 #[tokio::test]
 async fn replies_that_a_gateway_compresses_unasked_are_read() {
+    for encoding in ["gzip", "X-GZIP"] {
+        compressed_unasked(encoding).await;
+    }
+}
+
+async fn compressed_unasked(encoding: &'static str) {
     let node = Node::start(elasticsearch()).unwrap();
     let gateway = Gateway::start(&node.url());
-    gateway.compress_replies();
+    gateway.compress_replies(encoding);
     let rig = Rig { proxy: Proxy::start(&gateway.url()).await, node };
     assert!(rig.gives_ids(&documents("a", 2)).await);
     rig.send(&bulk(index("b", json!({"text": "b".repeat(20_000)})))).await.assert_items(&[201]);

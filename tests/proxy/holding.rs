@@ -157,7 +157,7 @@ async fn a_cut_request_that_loses_a_part_is_refused_whole_for_a_client_that_drop
 }
 
 #[tokio::test]
-async fn rsyslog_gets_a_closed_connection_where_the_cluster_gave_no_reply() {
+async fn rsyslog_gets_a_closed_connection_in_place_of_a_refusal() {
     let mut rig = Rig::with(ALL_HASTY).await;
     rig.node.stop().await;
     let outcome = documents("a", 1).agent("rsyslog").try_send(rig.proxy.addr).await;

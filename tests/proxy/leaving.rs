@@ -1,9 +1,11 @@
 //! What the end of a client's stream means, by when it comes.
 
+use std::time::Duration;
+
 use bulkweir_loadtest::node::{Fault, Keep, Settings};
 
-use crate::bodies::{MIB, documents, sized};
-use crate::rig::{ONE_SLOT, PAST_HALF_CLOSE, Rig, elasticsearch};
+use crate::bodies::{KIB, MIB, documents, sized};
+use crate::rig::{HOLDS, ONE_SLOT, PAST_HALF_CLOSE, Rig, elasticsearch};
 use crate::support::{Connection, Failure, Request};
 
 async fn send_only(rig: &Rig, request: &Request) -> Connection {
@@ -71,4 +73,35 @@ async fn a_client_that_leaves_while_its_reply_is_built_gets_one_copy() {
 
     rig.send(&request).await.assert_items(&vec![201; DOCUMENTS]);
     assert_eq!(rig.node.count("t"), DOCUMENTS as u64);
+}
+
+#[tokio::test]
+async fn a_client_that_gave_up_before_it_was_accepted_gets_one_copy() {
+    let rig = Rig::with("max_connections = 1").await;
+    let (request, mut first) = (documents("a", 1), Connection::open(rig.proxy.addr).await.unwrap());
+    first.send(&documents("first", 1)).await.unwrap();
+    drop(send_only(&rig, &request).await);
+    tokio::time::sleep(PAST_HALF_CLOSE).await;
+    drop(first);
+
+    rig.send(&request).await.assert_items(&[201]);
+    assert_eq!(rig.node.count("t"), 2);
+}
+
+#[tokio::test]
+async fn a_client_that_gave_up_while_it_waited_for_memory_gets_one_copy() {
+    let rig = Rig::with(&format!("memory = '16MiB'\n{HOLDS}")).await;
+    let ahead = rig.stall(Fault::HoldReply, &sized([13 * MIB + 900 * KIB])).await;
+    // Small enough for the sockets to hold what the proxy has not read.
+    let request = sized([400 * KIB]);
+    let waiting = send_only(&rig, &request).await;
+    rig.proxy.until_metric("bulkweir_memory_waiters", |count| count == 1.0).await;
+    tokio::time::sleep(Duration::from_millis(1100)).await;
+    drop(waiting);
+    rig.node.release();
+    ahead.reply().await;
+    rig.proxy.until_metric(r#"bulkweir_connections{port="listen"}"#, |open| open == 0.0).await;
+
+    rig.send(&request).await.assert_items(&[201]);
+    assert_eq!(rig.node.count("t"), 2);
 }

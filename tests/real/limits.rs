@@ -26,7 +26,7 @@ async fn long_heads_and_bodies_pass_and_two_clusters_are_never_split() {
     let long = "a".repeat(40_000);
     let mut requests = vec![bulk(""); 20];
     requests.push(bulk("").header("Authorization", &format!("Bearer {long}")));
-    requests.push(bulk(&format!("?routing={long}")));
+    requests.push(bulk(&format!("?_source_excludes={long}")));
     // Blank lines, since the node's heap is small.
     requests.push(bulk("").body([DOCUMENT, &" ".repeat(101 << 20), "\n"].concat()));
     for request in &requests {

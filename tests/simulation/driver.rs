@@ -31,6 +31,25 @@ pub struct Trip {
 }
 
 impl Trip {
+    /// Whether what came back tells for each action that it was written, or that it was not.
+    pub fn is_certain(&self) -> bool {
+        match &self.back {
+            Some((_, Return::Replied(reply))) if reply.status == 200 => {
+                let items = reply.json()["items"].as_array().map_or(0, Vec::len);
+                items == self.actions && reply.item_statuses().iter().all(|status| *status < 500)
+            }
+            Some((_, Return::Replied(reply))) => {
+                reply.status < 500 && memchr::memmem::find(&reply.body, b"shard_detail").is_none()
+            }
+            back => matches!(back, Some((_, Return::NeverSent))),
+        }
+    }
+
+    /// For its credentials or by a gateway, which waiting does not mend.
+    pub fn is_turned_down(&self) -> bool {
+        matches!(self.status(), Some(401 | 404))
+    }
+
     pub fn status(&self) -> Option<u16> {
         match &self.back {
             Some((_, Return::Replied(reply))) => Some(reply.status),

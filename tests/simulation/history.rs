@@ -54,7 +54,7 @@ impl Call {
     /// Whether its items may stand in the cluster's order, as they would direct: it was not read,
     /// or there was no time left to tell them apart.
     pub fn may_be_permuted(&self, hold: Duration) -> bool {
-        let is_late = |at| at >= self.arrived + (hold / 2).min(Duration::from_secs(5));
+        let is_late = |at| at >= self.arrived + (hold / 4).min(Duration::from_secs(5));
         let is_mixed = self.has_flaw(Flaw::Dropped) || self.has_flaw(Flaw::PipelineFails);
         is_mixed && (self.is_opaque || self.answered().is_some_and(is_late))
     }
@@ -180,6 +180,14 @@ impl History {
     pub fn trips_of(&self, place: Place) -> impl Iterator<Item = &Trip> {
         let trips = self.trace(place).trips.iter().map(|trip| &self.trips[*trip]);
         trips.filter(move |trip| self.calls[place.call].is_open_at(trip.sent))
+    }
+
+    pub fn places_of(&self, call: usize) -> impl Iterator<Item = Place> {
+        (0..self.calls[call].actions.len()).map(move |position| Place { call, position })
+    }
+
+    pub fn trips_of_call(&self, call: usize) -> impl Iterator<Item = &Trip> {
+        self.places_of(call).flat_map(|place| self.trips_of(place))
     }
 
     /// How long after its batch had been given up the write landed, if it did.

@@ -25,7 +25,7 @@ struct State {
     drops_next_reply: bool,
     fails_look_ups: bool,
     poses_as_elasticsearch: bool,
-    compresses: bool,
+    encoding: Option<&'static str>,
     max_body_bytes: Option<usize>,
     targets: Vec<String>,
     bulk_replies: Vec<Reply>,
@@ -66,9 +66,10 @@ impl Gateway {
         self.relay.state.lock().unwrap().fails_look_ups = fails;
     }
 
-    /// From now on, every reply is compressed, whether or not that was asked for.
-    pub fn compress_replies(&self) {
-        self.relay.state.lock().unwrap().compresses = true;
+    /// From now on, every reply is compressed, whether or not that was asked for. `encoding` is a
+    /// spelling of gzip.
+    pub fn compress_replies(&self, encoding: &'static str) {
+        self.relay.state.lock().unwrap().encoding = Some(encoding);
     }
 
     /// From now on, a longer body gets 413. It counts as it is sent, compressed or not.
@@ -118,9 +119,11 @@ impl Relay {
                 return Outcome::Close;
             }
         }
-        if state.compresses && !reply.headers.contains_key(CONTENT_ENCODING) {
+        if let Some(encoding) = state.encoding
+            && !reply.headers.contains_key(CONTENT_ENCODING)
+        {
             reply.body = bulkweir::bulk::gzip([&reply.body]).into();
-            reply.headers.insert(CONTENT_ENCODING, HeaderValue::from_static("gzip"));
+            reply.headers.insert(CONTENT_ENCODING, HeaderValue::from_static(encoding));
             reply.headers.remove(CONTENT_LENGTH);
         }
         Outcome::Reply(reply)

@@ -1,11 +1,14 @@
 //! Records one attempt in a request's progress, and sets the terms of the next.
 
+use std::cell::OnceCell;
+
 use foldhash::HashSet;
 
 use super::Ruling;
 use crate::accounts::Count;
 use crate::engine::answer::Outcome;
 use crate::engine::batch::{Excerpt, Passenger};
+use crate::engine::client::ItemErrors;
 use crate::engine::failure::Failure;
 use crate::engine::payload::Payload;
 use crate::engine::progress::{Ending, FailedAs, Pick, Progress};
@@ -28,6 +31,7 @@ pub(super) struct Attempt<'a> {
     /// How many of its actions got no item that is known to be theirs.
     unmatched: usize,
     has_setback: bool,
+    waits_out_write_blocks: OnceCell<bool>,
     /// The verdicts that call for another attempt, each once.
     reasons: Vec<Verdict>,
 }
@@ -47,6 +51,7 @@ impl<'a> Attempt<'a> {
                     is_late,
                     unmatched: 0,
                     has_setback: false,
+                    waits_out_write_blocks: OnceCell::new(),
                     reasons: Vec::new(),
                 }
             };
@@ -55,6 +60,14 @@ impl<'a> Attempt<'a> {
 
     pub fn payload(&self) -> &'a Payload {
         &self.excerpt.payload
+    }
+
+    pub fn waits_out_write_blocks(&self) -> bool {
+        let payload = self.payload();
+        *self.waits_out_write_blocks.get_or_init(|| {
+            payload.client.profile.item_errors.of(&payload.actions) == ItemErrors::Drops
+                && shape::is_safe_in_parts(payload)
+        })
     }
 
     /// Whether a smaller or later attempt could end otherwise.
@@ -141,6 +154,7 @@ impl<'a> Attempt<'a> {
         self.progress.pressure = self.reasons.iter().filter_map(pressure).max();
         self.progress.failures =
             if self.progress.pressure.is_some() { self.progress.failures + 1 } else { 0 };
+        self.progress.was_unmatched |= self.unmatched > 0;
         // Groups grow again for as long as their items can be told apart.
         self.progress.max_actions =
             self.progress.max_actions.filter(|_| !self.is_late).map(|max| max.saturating_mul(2));

@@ -8,7 +8,6 @@ use super::matching::match_items;
 use super::{Finding, Lesson, Report};
 use crate::bulk::{ErrorDetail, Identity, Item, Items, Reply, write_created};
 use crate::engine::batch::Batch;
-use crate::engine::client::ItemErrors;
 use crate::engine::failure::Failure;
 use crate::engine::limiter::Signal;
 use crate::engine::progress::{Ending, FailedAs};
@@ -76,16 +75,15 @@ pub(super) fn judge(batch: Batch, reply: &Reply, items: &Items) -> Report {
 
 fn verdict_for(it: &Sent, item: &Item, attempt: &Attempt) -> Verdict {
     let maybe_written = attempt.progress.standings[it.pick.position].maybe_written;
-    let drops_errors =
-        || it.payload.client.profile.item_errors.of(&it.payload.actions) == ItemErrors::Drops;
     match judge_item(item) {
         // Nobody else can have used an id that the proxy made. Even a first attempt can meet its
         // own copy, since the cluster repeats writes in a failover.
         Verdict::Refused if is_existing_document(item) && has_assigned_id(it, item) => {
             Verdict::Stored
         }
-        // A block that an operator has set is a 403, which other clients retry or report.
-        Verdict::Refused if drops_errors() && is_blocked(item) => {
+        // A block that an operator has set is a 403, which other clients retry or report. It may
+        // last for ever, so it is waited out only where the re-sends make no copies.
+        Verdict::Refused if is_blocked(item) && attempt.waits_out_write_blocks() => {
             Verdict::NotWritten(Pressure::IndexBlocked)
         }
         Verdict::IdRefused if !it.pick.with_id || maybe_written => Verdict::Refused,

@@ -73,8 +73,7 @@ fn failure_of(reply: &Reply) -> Failure {
         Some(error) => Failure::relayed(status, error.get()),
         None => {
             let reason = format!("the cluster, or a gateway before it, answered {}", reply.status);
-            let own = Failure::own(status, "bulkweir_upstream_exception", &reason, None);
-            Failure { was_replied: true, ..own }
+            Failure::own(status, "bulkweir_upstream_exception", &reason, None)
         }
     }
 }
@@ -172,15 +171,16 @@ fn is_own_error(attempt: &Attempt, trip: &Trip, company: usize) -> bool {
         Verdict::Unknown(Doubt::ServerError) => company == 1 && is_bad_request(),
         _ => false,
     };
-    concerns_it && attempt.progress.is_untouched()
+    concerns_it && !attempt.progress.may_have_written()
 }
 
 /// An id can change where the cluster finds a fault in a body, so the last word on that goes to the
 /// client's own bytes. Any other error says nothing against the ids, and they stay.
 fn relay_own_error(attempt: &mut Attempt, trip: &Trip, was_as_received: bool) -> Option<Outcome> {
     let reply = trip.reply.clone()?;
-    let may_go_as_received =
-        attempt.payload().borrowed.is_empty() && attempt.progress.max_bytes.is_none();
+    let may_go_as_received = attempt.payload().borrowed.is_empty()
+        && attempt.progress.max_bytes.is_none()
+        && attempt.progress.is_untouched();
     if trip.is_about_body() && may_go_as_received && !was_as_received {
         let progress = &mut attempt.progress;
         progress.standings.iter_mut().for_each(|standing| standing.without_id = true);
@@ -190,7 +190,7 @@ fn relay_own_error(attempt: &mut Attempt, trip: &Trip, was_as_received: bool) ->
     Some(Outcome::Relayed(reply))
 }
 
-/// A request of which a part is done cannot be refused whole any more. So the rest goes in halves,
+/// A request of which a part may be stored cannot be refused whole any more. So the rest goes in halves,
 /// until the action that is to blame is alone.
 fn find_culprit(attempt: &mut Attempt, trip: &Trip, sent: &[Sent]) {
     match sent {

@@ -147,7 +147,9 @@ async fn inspect(reply: &mut Response<Body>, own_filter: Option<&Filter>) -> (He
         let (json, is_all) = inflate_start(encoding, &start, bytes);
         let (head, is_whole) = (Head::read(&json), is_all && reply.body().is_whole());
         if let Some(end) = head.shards_end {
-            if let Some(filter) = own_filter.filter(|_| end < json.len()) {
+            if let Some(filter) =
+                own_filter.filter(|_| encoding == Encoding::Plain && end < json.len())
+            {
                 let (start, replaced) = head::refilter(&json, end, filter);
                 reply.body_mut().replace_start(replaced, start);
                 reply.headers_mut().remove(CONTENT_LENGTH);

@@ -14,9 +14,9 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::task::LocalSet;
 
-use self::table::{Items, OWN_ID, Shipper};
+use self::table::{CLOSED, Items, OWN_ID, Shipper};
 use crate::rig::{HOLDS, ONE_SLOT, Rig, rejected_items, rejection};
-use crate::support::{PATIENCE, Reply, Request};
+use crate::support::{Failure, PATIENCE, Reply, Request};
 
 /// Only the hold is changed, so the rest comes from the built-in profiles.
 const SHORT_HOLDS: &str = r#"
@@ -166,15 +166,23 @@ impl Shipper {
         for (documents, statuses) in
             [(vec![taken, rejected.clone()], &[201, 429][..]), (vec![rejected.clone()], &[429])]
         {
-            let reply = self.inflate(rig.send(&self.bulk(documents)).await);
             match items {
-                Items::Dropped => assert_eq!(reply.status, refusal, "{reply:?}"),
-                Items::Retried => needs::of_everyone(&reply, self.op(), statuses),
+                Items::Dropped => self.is_refused(&rig, self.bulk(documents), refusal).await,
+                Items::Retried => {
+                    let reply = self.inflate(rig.send(&self.bulk(documents)).await);
+                    needs::of_everyone(&reply, self.op(), statuses);
+                }
             }
         }
         rig.node.set_fault_hook(|_| Some(rejection()));
-        let reply = rig.send(&self.bulk([rejected])).await;
-        assert_eq!(reply.status, refusal, "{reply:?}");
+        self.is_refused(&rig, self.bulk([rejected]), refusal).await;
+    }
+
+    async fn is_refused(&self, rig: &Rig, request: Request, refusal: u16) {
+        match request.try_send(rig.proxy.addr).await {
+            Ok(reply) => assert_eq!(reply.status, refusal, "{reply:?}"),
+            Err(failure) => assert!(refusal == CLOSED && matches!(failure, Failure::NoReply)),
+        }
     }
 
     fn bulk(&self, documents: impl IntoIterator<Item = Value>) -> Request {

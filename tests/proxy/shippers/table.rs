@@ -9,6 +9,8 @@ use crate::support::Request;
 
 /// In an action line, stands for an id that the shipper chooses.
 pub const OWN_ID: &str = "OWN_ID";
+/// In place of the status of a refusal: the connection is closed.
+pub const CLOSED: u16 = 0;
 
 const JSON: &str = "application/json";
 const NDJSON: &str = "application/x-ndjson";
@@ -227,7 +229,7 @@ fn other_agents() -> Vec<Shipper> {
                 .header("Content-Type", "application/json; charset=utf-8")
                 .header("Expect", "100-continue"),
             action: r#"{"index":{"_index": "events","_type":"events"}}"#,
-            profile: (600, 429, Items::Dropped),
+            profile: (600, CLOSED, Items::Dropped),
             ..usual()
         },
         Shipper {

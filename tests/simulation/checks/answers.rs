@@ -4,6 +4,7 @@ use bulkweir::engine::ItemErrors;
 
 use crate::actions::{Action, Flaw, Kind, tags_in};
 use crate::cluster;
+use crate::driver::Trip;
 use crate::history::{History, Place, Write};
 use crate::seeds::Findings;
 use crate::told::{Claim, SUPERSEDED, Told};
@@ -66,9 +67,24 @@ fn check_form(history: &History, number: usize, findings: &mut Findings) {
 /// A re-send can make second copies, so only a client that would lose data on items is asked for one.
 fn check_resend_is_needed(history: &History, call: usize, findings: &mut Findings) {
     let item_errors = history.shipper(call).client.profile.item_errors;
-    let places = (0..history.calls[call].actions.len()).map(|position| Place { call, position });
-    let mut scripts = places.filter(|place| history.action(*place).kind == Kind::Script);
+    let mut scripts = history.places_of(call).filter(|it| history.action(*it).kind == Kind::Script);
     let ran_script = scripts.any(|place| history.writes_of(place).next().is_some());
+    let is_harmless = |place| {
+        let action = history.action(place);
+        // Twins cannot be told apart at the node.
+        history.trace(place).events > 1
+            || history.writes_of(place).all(|write| match action.id {
+                Some(_) => action.is_idempotent(),
+                None => !write.at_node.generated_id,
+            })
+    };
+    findings.require(
+        "a request with no outcome in doubt is refused whole only if a re-send is harmless",
+        item_errors == ItemErrors::Drops
+            || !history.trips_of_call(call).all(Trip::is_certain)
+            || history.places_of(call).all(is_harmless),
+        || history.tell(Place { call, position: 0 }),
+    );
     findings.require(
         "a request that was partly written is refused whole only to avoid a loss",
         item_errors != ItemErrors::Retries && (item_errors == ItemErrors::Drops || !ran_script),

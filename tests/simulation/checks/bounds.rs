@@ -84,16 +84,18 @@ fn check_patience(history: &History, findings: &mut Findings) {
         let may_be_overtaken = call.actions.iter().any(|action| action.id.is_some())
             && history.shipper(place.call).client.profile.item_errors == ItemErrors::Drops;
         let is_given_up = match told {
-            // Neither a 401 or 404 for a part of it nor the end of the URL's own timeout is waited out.
+            // The end of the URL's own timeout is not waited out, nor is an overtaken action retried.
             Told::Refused => {
-                !(trips_of_call(history, place.call)
-                    .any(|it| matches!(it.status(), Some(401 | 404)))
-                    || ((has_timeout || may_be_overtaken)
-                        && trips_of_call(history, place.call).any(|it| it.status() == Some(200))))
+                !((has_timeout || may_be_overtaken)
+                    && history.trips_of_call(place.call).any(|it| it.status() == Some(200)))
             }
             // It also follows at once on an outcome that the proxy may not repeat.
             Told::Incomplete => is_retriable && has_met_only_rejections(history, place.call),
-            _ => is_retriable && told.status(place.position) == 429,
+            _ => {
+                is_retriable
+                    && told.status(place.position) == 429
+                    && !history.trips_of(place).any(Trip::is_turned_down)
+            }
         };
         findings.require(
             "the proxy does not give up before the hold has run out",
@@ -103,25 +105,9 @@ fn check_patience(history: &History, findings: &mut Findings) {
     }
 }
 
-fn trips_of_call(history: &History, call: usize) -> impl Iterator<Item = &Trip> {
-    let places =
-        (0..history.calls[call].actions.len()).map(move |position| Place { call, position });
-    places.flat_map(|place| history.trips_of(place))
-}
-
 fn has_met_only_rejections(history: &History, call: usize) -> bool {
-    let is_certain = |trip: &Trip| match &trip.back {
-        Some((_, Return::Replied(reply))) if reply.status == 200 => {
-            let items = reply.json()["items"].as_array().map_or(0, Vec::len);
-            items == trip.actions && reply.item_statuses().iter().all(|status| *status < 500)
-        }
-        Some((_, Return::Replied(reply))) => {
-            reply.status == 429 && memchr::memmem::find(&reply.body, b"shard_detail").is_none()
-        }
-        back => matches!(back, Some((_, Return::NeverSent))),
-    };
     history.calls[call].actions.iter().all(|action| action.id.is_none())
-        && trips_of_call(history, call).all(is_certain)
+        && history.trips_of_call(call).all(|trip| trip.is_certain() && !trip.is_turned_down())
 }
 
 /// When the cluster turns a batch away, whatever is past its hold and not on the wire is answered.
@@ -139,7 +125,7 @@ fn check_holds_end(history: &History, findings: &mut Findings) {
             if !call.is_open_at(at) || at < hold_ends(history, number) {
                 continue;
             }
-            let is_awaited = trips_of_call(history, number).any(|trip| {
+            let is_awaited = history.trips_of_call(number).any(|trip| {
                 trip.sent <= at + NOTICE_TIME
                     && trip.back.as_ref().is_none_or(|(back, _)| at < *back)
             });

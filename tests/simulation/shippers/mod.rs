@@ -45,7 +45,9 @@ fn a_shipper_fares_no_worse_through_the_proxy_than_direct() {
                         tag: number * 100 + nth + if is_second { SECOND_INDEX_BIT } else { 0 },
                         index: indices[usize::from(is_second != (count == 1))],
                         text_bytes: episode.text_bytes(),
-                        flaw: pick(rng, &flaws).filter(|_| has_pipeline),
+                        // An untouched bulk gets its items in the cluster's order.
+                        flaw: pick(rng, &flaws)
+                            .filter(|_| has_pipeline && model.sends != Sends::UnusualBulk),
                     }
                 };
                 Shipper::new(now, model, (0..count).map(document).collect())

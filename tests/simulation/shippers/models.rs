@@ -29,6 +29,8 @@ pub enum Sends {
     OneBulk,
     /// One after the other. If one fails whole, all are sent again.
     BulkPerIndex,
+    /// With a parameter that the proxy does not know, so that it goes as it came.
+    UnusualBulk,
     /// A batch is one call of `POST /{index}/_doc`.
     SingleDocument,
 }
@@ -129,7 +131,7 @@ const OPENSEARCH_PY: Model = Model {
     ..ELASTICSEARCH_PY
 };
 
-pub const MODELS: [Model; 19] = [
+pub const MODELS: [Model; 20] = [
     LOGSTASH,
     // It cuts a batch at 20 MiB, and treats the parts as Fluentd does its indices.
     Model { name: "Logstash with a large batch", sends: Sends::BulkPerIndex, ..LOGSTASH },
@@ -190,6 +192,7 @@ pub const MODELS: [Model; 19] = [
     },
     ELASTICSEARCH_PY,
     OPENSEARCH_PY,
+    Model { name: "opensearch-py, untouched", sends: Sends::UnusualBulk, ..OPENSEARCH_PY },
     Model { name: "opensearch-py, creating", op: "create", has_own_ids: true, ..OPENSEARCH_PY },
     Model { name: "a crawler on opensearch-py", sends: Sends::SingleDocument, ..OPENSEARCH_PY },
     Model {

@@ -139,6 +139,8 @@ impl Proxied {
     /// Does what the server does before it calls the engine.
     fn payload(&self, shipper: usize, request: &Request) -> Payload {
         let (uri, headers) = (request.target.parse().unwrap(), &request.headers);
+        let profile = self.settings.rules.profile(request.header("user-agent").unwrap());
+        let client = Arc::new(Client::new(&shipper.to_string(), profile));
         let (harmless, mut body) = (Harmless::default(), request.body.to_vec());
         let (route, original) =
             match (Single::read(&request.method, &uri), Call::read(&request.method, &uri)) {
@@ -155,12 +157,15 @@ impl Proxied {
                     )
                 }
                 (None, Call::Bulk(endpoint, _)) => (Route::new(endpoint, headers, &harmless), None),
-                _ => unreachable!("every model's URL is understood"),
+                _ => {
+                    let (mut head, ()) = http::Request::post(uri).body(()).unwrap().into_parts();
+                    head.headers = headers.clone();
+                    let route = Route::verbatim(&head, Default::default());
+                    return Payload::new(client, route.into(), body.into(), Default::default());
+                }
             };
         let route = route.unwrap();
         let actions = read_actions(&body, route.endpoint.default_index.as_deref()).unwrap();
-        let profile = self.settings.rules.profile(request.header("user-agent").unwrap());
-        let client = Arc::new(Client::new(&shipper.to_string(), profile));
         let mut payload = Payload::new(client, route.into(), body.into(), actions);
         payload.original = original;
         if payload.actions.has_unnamed {

@@ -103,7 +103,11 @@ impl Shipper {
                 format!("/{}/_doc", documents[0].index),
                 documents[0].source(),
             ),
-            _ => Request::bulk(documents.iter().map(action).collect::<String>()),
+            sends => {
+                let target =
+                    if sends == Sends::UnusualBulk { "/_bulk?format=json" } else { "/_bulk" };
+                Request::new(Method::POST, target, documents.iter().map(action).collect::<String>())
+            }
         };
         request.with_header("user-agent", self.model.user_agent)
     }

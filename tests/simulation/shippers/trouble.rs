@@ -12,7 +12,7 @@ use crate::driver::Mishap;
 use crate::faults::{
     BREAKER, Error, NO_MASTER, NO_MODEL, NO_PRIMARY, NODE_CLOSED, QUEUE_FULL, reply,
 };
-use crate::seeds::pick;
+use crate::seeds::{one_in, pick};
 
 /// A breaker rejects bodies over this size, which is under that at which the proxy cuts a request.
 const BREAKER_BYTES: usize = 450 * 1024;
@@ -58,9 +58,13 @@ const TROUBLES: [Trouble; 19] = [
     Trouble::BreakerThenReset,
 ];
 
-/// One trouble, from the start of a run.
+const FIRST_TROUBLES: [Trouble; 3] =
+    [Trouble::ResetUnwritten, Trouble::ResetWritten, Trouble::OneShard(QUEUE_FULL)];
+
+/// One trouble, from the start of a run. Another may take its place for the first attempts.
 #[derive(Clone, Copy, Debug)]
 pub struct Episode {
+    pub first: Option<Trouble>,
     pub trouble: Trouble,
     pub lasts: Duration,
 }
@@ -71,9 +75,14 @@ impl Episode {
         // The longest outlasts every hold.
         let millis: &[u64] = match trouble {
             Trouble::BreakerThenReset => &[1_000, 6_000],
+            Trouble::OneShard(NO_MODEL) => &[3_000],
             _ => &[1, 1, 150, 150, 3_000, 3_000, 20_000, 20_000, 100_000, 650_000],
         };
-        Self { trouble, lasts: Duration::from_millis(pick(rng, millis)) }
+        // Who meets a final refusal that passes is a matter of who retries sooner.
+        let is_final =
+            matches!(trouble, Trouble::OneShard(NO_MODEL) | Trouble::SecondIndex(WRITE_BLOCK));
+        let first = (!is_final && one_in(rng, 4)).then(|| pick(rng, &FIRST_TROUBLES));
+        Self { first, trouble, lasts: Duration::from_millis(pick(rng, millis)) }
     }
 
     /// The one edge: after `attempt_timeout`, a document that has no id is answered as unknown,
@@ -92,26 +101,28 @@ impl Episode {
         if elapsed >= self.lasts {
             return None;
         }
-        Some(Mishap::AtNode(match self.trouble {
-            Trouble::Unreachable => return Some(Mishap::NeverSent),
-            Trouble::ResetUnwritten => Fault::CloseUnwritten,
-            Trouble::ResetWritten => Fault::Close,
-            Trouble::Slow => Fault::DelayReply(self.lasts - elapsed),
-            Trouble::Gateway(status) => Fault::Refuse(Reply::new(status, "<html></html>")),
-            Trouble::GatewayTimeout => {
-                Fault::GatewayTimeout { write_after: Duration::from_secs(1) }
-            }
-            Trouble::Whole(error) => Fault::Refuse(reply(error)),
-            Trouble::OneShard(error) => fail_items(request, error, |tag| tag.is_multiple_of(3)),
-            Trouble::SecondIndex(error) => fail_items(request, error, is_second),
-            Trouble::BreakerThenReset if request.body.len() > BREAKER_BYTES => {
-                Fault::Refuse(reply(BREAKER))
-            }
-            Trouble::BreakerThenReset if tags_in(&request.body).any(is_second) => {
-                Fault::CloseUnwritten
-            }
-            Trouble::BreakerThenReset => Fault::Pass,
-        }))
+        Some(Mishap::AtNode(
+            match self.first.filter(|_| elapsed.is_zero()).unwrap_or(self.trouble) {
+                Trouble::Unreachable => return Some(Mishap::NeverSent),
+                Trouble::ResetUnwritten => Fault::CloseUnwritten,
+                Trouble::ResetWritten => Fault::Close,
+                Trouble::Slow => Fault::DelayReply(self.lasts - elapsed),
+                Trouble::Gateway(status) => Fault::Refuse(Reply::new(status, "<html></html>")),
+                Trouble::GatewayTimeout => {
+                    Fault::GatewayTimeout { write_after: Duration::from_secs(1) }
+                }
+                Trouble::Whole(error) => Fault::Refuse(reply(error)),
+                Trouble::OneShard(error) => fail_items(request, error, |tag| tag.is_multiple_of(3)),
+                Trouble::SecondIndex(error) => fail_items(request, error, is_second),
+                Trouble::BreakerThenReset if request.body.len() > BREAKER_BYTES => {
+                    Fault::Refuse(reply(BREAKER))
+                }
+                Trouble::BreakerThenReset if tags_in(&request.body).any(is_second) => {
+                    Fault::CloseUnwritten
+                }
+                Trouble::BreakerThenReset => Fault::Pass,
+            },
+        ))
     }
 }
 

@@ -11,7 +11,7 @@ use crate::config::{Login, NodeUrl, Secret, Settings};
 use crate::keys::Keys;
 use crate::targets::Takes;
 use crate::upstream::monitor::{QUEUES, TASKS, WRITES};
-use crate::upstream::{Call, CallError, Facts, LibraryCache, Lookup, Sender, Upstream};
+use crate::upstream::{Call, CallError, Lookup, Sender, SharedTemplates, TargetMetadata, Upstream};
 
 const PATIENCE: Duration = Duration::from_secs(10);
 
@@ -79,7 +79,7 @@ pub async fn check(
     if let Some(upstream) = usable {
         check.try_privileges(&upstream).await?;
         for index in indices {
-            check.survey(&upstream, index).await?;
+            check.resolve(&upstream, index).await?;
         }
     }
     Ok(check.is_usable)
@@ -196,24 +196,24 @@ impl<W: Write> Check<'_, W> {
         writeln!(self.out, "The right to write was not tried.")
     }
 
-    async fn survey(&mut self, upstream: &Upstream, name: &str) -> io::Result<()> {
+    async fn resolve(&mut self, upstream: &Upstream, name: &str) -> io::Result<()> {
         let is_date_math = name.starts_with('<') && name.ends_with('>');
         if !is_date_math && name.contains([' ', '"', '*', '\\', '<', '|', ',', '>', '/', '?', '#'])
         {
             return self
                 .problem(&format!("{name:?} is not the name of one index, alias or data stream."));
         }
-        let (library, rules) = (LibraryCache::default(), &self.settings.rules);
+        let (templates, rules) = (SharedTemplates::default(), &self.settings.rules);
         let lookup = Lookup {
             upstream,
             credentials: None,
-            library: &library,
-            library_changed: Instant::now(),
+            templates: &templates,
+            templates_changed: Instant::now(),
         };
-        let Ok(facts) = lookup.survey(name, None, rules.ids(name), |_| true).await else {
+        let Ok(metadata) = lookup.resolve(name, None, rules.ids(name), |_| true).await else {
             return self.problem(&format!("The cluster did not answer the look-up of {name:?}."));
         };
-        let protection = match &facts.protection {
+        let id_policy = match &metadata.id_policy {
             Ok(it) if it.takes == Takes::IdsOnCreate => {
                 "is append-only, so only `create` actions are protected from duplicates".into()
             }
@@ -224,20 +224,20 @@ impl<W: Write> Check<'_, W> {
                 format!("is not protected from duplicates: {cause}. Remedy: {}", cause.remedy())
             }
         };
-        writeln!(self.out, "\n{name:?} {protection}.")?;
+        writeln!(self.out, "\n{name:?} {id_policy}.")?;
         let is_steered =
-            facts.indices.iter().any(|it| rules.is_steered(it)) || rules.is_steered(name);
-        writeln!(self.out, "{}", describe_steering(&facts, is_steered))
+            metadata.indices.iter().any(|it| rules.is_steered(it)) || rules.is_steered(name);
+        writeln!(self.out, "{}", describe_steering(&metadata, is_steered))
     }
 }
 
-fn describe_steering(facts: &Facts, is_steered: bool) -> String {
-    let Ok(protection) = &facts.protection else {
+fn describe_steering(metadata: &TargetMetadata, is_steered: bool) -> String {
+    let Ok(id_policy) = &metadata.id_policy else {
         return "It cannot be steered, since that needs ids from the proxy.".into();
     };
-    match (protection.shards.as_ref().map(|map| map.shards()), &facts.unsteered) {
+    match (id_policy.shards.as_ref().map(|map| map.shards()), &metadata.unsteered) {
         (_, Some(cause)) => format!("It cannot be steered: {cause}."),
-        (None, _) if facts.indices.is_empty() => {
+        (None, _) if metadata.indices.is_empty() => {
             "It does not exist yet, so its template was read. It can be steered once it exists."
                 .into()
         }

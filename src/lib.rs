@@ -76,8 +76,13 @@ pub async fn serve(
     let ingest = Ingest::start(&settings, rules.clone(), upstream.clone());
     let tasks = Tasks::start(&settings, rules.clone(), upstream.clone());
     let proxy = Proxy::new(&settings, rules, ingest.clone(), upstream.clone(), &tasks);
-    let watch =
-        Watch::start(&settings, ingest.clone(), upstream.clone(), tasks, proxy.splits.clone());
+    let watch = Watch::start(
+        &settings,
+        ingest.clone(),
+        upstream.clone(),
+        tasks,
+        proxy.header_churn.clone(),
+    );
     let pages = Admin { watch, exposition, draining: stop.clone() };
     let nodes: Vec<_> = settings.nodes.iter().map(ToString::to_string).collect();
     info!(%listen, %admin, upstream = %nodes.join(","), "ready");

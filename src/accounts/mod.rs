@@ -1,10 +1,10 @@
 //! Who asks what of which index. Pure: counters, and the bounded table that holds them.
 #![deny(clippy::disallowed_methods)]
 
-mod book;
 mod counts;
 mod fold;
-mod tab;
+mod stats;
+mod stats_table;
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -13,9 +13,9 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use strum::EnumCount;
 
-pub use self::book::{Book, Statement};
 pub use self::counts::{Count, Counts};
-pub use self::tab::Tab;
+pub use self::stats::RequestStats;
+pub use self::stats_table::{AccountStatus, StatsTable};
 
 /// Stands for the names that did not fit a table. No index and no error type can have it.
 const OTHER: &str = "(other names)";

@@ -31,7 +31,7 @@ const SHARED_PARAMETERS: [&str; 16] = [
 ];
 
 #[derive(Debug)]
-pub enum Call {
+pub enum CallKind {
     /// Not a bulk request.
     Other,
     /// A bulk request with a parameter that the proxy does not understand.
@@ -53,7 +53,7 @@ pub struct Endpoint {
     pub timeout: Option<Duration>,
 }
 
-impl Call {
+impl CallKind {
     pub fn read(method: &Method, uri: &Uri) -> Self {
         let path = uri.path().strip_suffix('/').unwrap_or(uri.path());
         let Some(prefix) = path.strip_suffix("/_bulk") else { return Self::Other };
@@ -70,7 +70,7 @@ impl Call {
 
 impl Endpoint {
     /// For a call that goes as it came, even if the rest of its URL is not understood.
-    pub(super) fn verbatim(path_and_query: &str) -> Self {
+    pub(super) fn passthrough(path_and_query: &str) -> Self {
         let query = path_and_query.split_once('?').map_or("", |(_, query)| query);
         let pairs = || form_urlencoded::parse(query.as_bytes());
         Self {
@@ -141,13 +141,13 @@ fn read_flag(value: &str) -> Option<bool> {
 mod tests {
     use super::*;
 
-    fn read(uri: &str) -> Call {
-        Call::read(&Method::POST, &uri.parse().unwrap())
+    fn read(uri: &str) -> CallKind {
+        CallKind::read(&Method::POST, &uri.parse().unwrap())
     }
 
     #[test]
     fn local_parameters_are_removed_and_the_rest_sorted() {
-        let Call::Bulk(endpoint, shape) =
+        let CallKind::Bulk(endpoint, shape) =
             read("/%3Ca+b%2Fd%3E/_bulk/?timeout=1s&pretty&filter_path=took&pipeline=p%201")
         else {
             panic!("not read as a bulk");
@@ -161,10 +161,10 @@ mod tests {
     #[test]
     fn doubtful_calls_are_left_to_the_cluster() {
         for query in ["x=1", "pretty=x", "format=yaml", "routing=a&routing=b", "filter_path=%"] {
-            assert!(matches!(read(&format!("/_bulk?{query}")), Call::Unusual), "{query}");
+            assert!(matches!(read(&format!("/_bulk?{query}")), CallKind::Unusual), "{query}");
         }
         for path in ["/x/_doc/_bulk", "/_bulk/stream", "//_bulk", "/x_bulk"] {
-            assert!(matches!(read(path), Call::Other), "{path}");
+            assert!(matches!(read(path), CallKind::Other), "{path}");
         }
     }
 }

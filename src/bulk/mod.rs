@@ -21,7 +21,7 @@ mod time_value;
 mod write;
 
 pub use action::{Action, Actions, Effect, Gap, Identity, Op, Target};
-pub use call::{Call, Endpoint};
+pub use call::{CallKind, Endpoint};
 pub use deflate::{WORTH_GZIP_BYTES, accepts_gzip, gzip, gzip_tightly};
 pub use digest::Digest;
 pub use filter::Filter;
@@ -30,7 +30,7 @@ pub use inflate::{Encoding, InflateError, Inflated, Inflater, inflate_start};
 pub use metadata::Document;
 pub use read::{Unreadable, count_lines, first_target, read_actions};
 pub use render::{Shape, Summary, error_body, error_object, write_created, write_failed};
-pub use reply::{ErrorDetail, Flawless, Item, Items, Reply, split_flawless};
+pub use reply::{ErrorDetail, FastPath, Item, Items, Reply, split_fast_path};
 pub use reply_buffer::{ReplyBuffer, ReplyTooLarge};
 pub use route::Route;
 pub use scan::members;

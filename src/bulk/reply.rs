@@ -207,7 +207,7 @@ impl<'a> Items<'a> {
 }
 
 /// A reply without errors, cut into the runs of items that each request gets.
-pub struct Flawless<'a> {
+pub struct FastPath<'a> {
     pub summary: Summary,
     pub runs: Vec<Range<usize>>,
     pub last: Item<'a>,
@@ -216,10 +216,10 @@ pub struct Flawless<'a> {
 /// Cuts a compact reply without errors into runs of `counts` items, parsing only the last.
 ///
 /// `None` means only that this shortcut does not apply: [`Items::read`] has the last word.
-pub fn split_flawless(
+pub fn split_fast_path(
     body: &[u8],
     counts: impl ExactSizeIterator<Item = usize>,
-) -> Option<Flawless<'_>> {
+) -> Option<FastPath<'_>> {
     const LIST_START: &[u8] = b"\"items\":[";
     const LONGEST_HEAD: usize = 128;
     static SEAM: LazyLock<Finder> = LazyLock::new(|| Finder::new(b"}},{\""));
@@ -258,7 +258,7 @@ pub fn split_flawless(
         return None;
     }
     // A reply that stops inside an id can still end in the right brackets.
-    Item::read(str::from_utf8(&list[last..]).ok()?).map(|last| Flawless { summary, runs, last })
+    Item::read(str::from_utf8(&list[last..]).ok()?).map(|last| FastPath { summary, runs, last })
 }
 
 fn starts_item(bytes: &[u8]) -> bool {

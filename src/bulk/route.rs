@@ -21,7 +21,7 @@ pub struct Route {
     /// Covers the headers that may be credentials, and nothing else.
     pub credentials: Digest,
     /// The request goes as it came, and the cluster's reply is relayed.
-    pub is_verbatim: bool,
+    pub is_passthrough: bool,
 }
 
 impl Route {
@@ -41,7 +41,14 @@ impl Route {
             headers.insert(ACCEPT, value);
         }
         let key = Digest::of(header_bytes(&headers).chain([endpoint.path_and_query.as_bytes()]));
-        Some(Self { method: Method::POST, endpoint, headers, key, credentials, is_verbatim: false })
+        Some(Self {
+            method: Method::POST,
+            endpoint,
+            headers,
+            key,
+            credentials,
+            is_passthrough: false,
+        })
     }
 
     /// For the bulk that a single-document call joins. A delete comes without a content type, and
@@ -68,15 +75,15 @@ impl Route {
         }
         Self {
             method,
-            endpoint: Endpoint::verbatim(path_and_query),
+            endpoint: Endpoint::passthrough(path_and_query),
             headers,
-            is_verbatim: true,
+            is_passthrough: true,
             ..*self
         }
     }
 
     /// The route of a request that is forwarded as it came. It shares nothing, so it has no key.
-    pub fn verbatim(head: &Parts, credentials: Digest) -> Self {
+    pub fn passthrough(head: &Parts, credentials: Digest) -> Self {
         let mut headers = head.headers.clone();
         remove_hop_by_hop(&mut headers);
         if !is_signed(&headers) {
@@ -86,9 +93,9 @@ impl Route {
             }
         }
         let endpoint =
-            Endpoint::verbatim(head.uri.path_and_query().map_or("/", |both| both.as_str()));
+            Endpoint::passthrough(head.uri.path_and_query().map_or("/", |both| both.as_str()));
         let (method, key) = (head.method.clone(), Digest::default());
-        Self { method, endpoint, headers, key, credentials, is_verbatim: true }
+        Self { method, endpoint, headers, key, credentials, is_passthrough: true }
     }
 
     /// The headers that make a look-up the client's own call.

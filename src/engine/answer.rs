@@ -8,7 +8,7 @@ use http::HeaderMap;
 use super::client::ItemErrors;
 use super::failure::Failure;
 use super::payload::Payload;
-use super::progress::{Ending, Progress};
+use super::progress::{ActionOutcome, Progress};
 use crate::bulk::{Item, Reply, Summary};
 
 pub(super) enum Outcome {
@@ -38,11 +38,11 @@ impl Outcome {
         if payload.original.is_none() || !payload.borrowed.is_empty() {
             return false;
         }
-        let standing = progress.map(|it| &it.standings[0]).filter(|it| !it.is_overtaken);
-        match (self, standing.and_then(|standing| standing.ending.as_ref())) {
+        let state = progress.map(|it| &it.states[0]).filter(|it| !it.is_overtaken);
+        match (self, state.and_then(|state| state.outcome.as_ref())) {
             // A second try of a wrong password would bring a lock-out nearer.
             (Self::Relayed(reply), _) => !reply.refuses_credentials(),
-            (Self::Itemised { .. }, Some((Ending::Refused, item))) => {
+            (Self::Itemised { .. }, Some((ActionOutcome::Refused, item))) => {
                 // After a 503 the call would wait out its `timeout` a second time.
                 Item::read_first(item).is_some_and(|item| !matches!(item.status, 409 | 503))
             }
@@ -117,33 +117,36 @@ impl Answer {
 
     /// Whether the action may be in the cluster without its client having been told so.
     pub(super) fn is_unacknowledged(&self, position: usize, was_delivered: bool) -> bool {
-        let standing = self.progress.as_ref().map(|progress| &progress.standings[position]);
+        let state = self.progress.as_ref().map(|progress| &progress.states[position]);
         let is_acknowledged = was_delivered
             && match self.outcome {
                 Outcome::AllStored { .. } => true,
-                Outcome::Itemised { .. } => standing.is_some_and(|standing| standing.is_stored()),
+                Outcome::Itemised { .. } => state.is_some_and(|state| state.is_stored()),
                 _ => false,
             };
         let may_be_stored = self.is_all_stored()
-            || standing.is_some_and(|standing| standing.may_be_stored())
+            || state.is_some_and(|state| state.may_be_stored())
             || self.payload.borrowed_id(position).is_some();
         may_be_stored && !is_acknowledged
     }
 
     /// How the request's actions ended, as runs.
-    pub(super) fn endings(&self, mut count: impl FnMut(Ending, usize)) {
+    pub(super) fn action_outcomes(&self, mut count: impl FnMut(ActionOutcome, usize)) {
         let actions = self.payload.actions.list.len();
         match (&self.outcome, &self.progress) {
-            (Outcome::AllStored { .. }, _) => count(Ending::Stored, actions),
-            (Outcome::Relayed(_), _) if !self.payload.is_opaque() => {
-                count(Ending::Refused, actions)
+            (Outcome::AllStored { .. }, _) => count(ActionOutcome::Stored, actions),
+            (Outcome::Relayed(_), _) if !self.payload.is_passthrough() => {
+                count(ActionOutcome::Refused, actions)
             }
-            (_, None) => count(Ending::NotWritten, actions),
+            (_, None) => count(ActionOutcome::NotWritten, actions),
             (_, Some(progress)) => {
-                for standing in &progress.standings {
-                    let open =
-                        if standing.maybe_written { Ending::Unknown } else { Ending::NotWritten };
-                    count(standing.ending.as_ref().map_or(open, |(ending, _)| *ending), 1);
+                for state in &progress.states {
+                    let open = if state.maybe_written {
+                        ActionOutcome::Unknown
+                    } else {
+                        ActionOutcome::NotWritten
+                    };
+                    count(state.outcome.as_ref().map_or(open, |(outcome, _)| *outcome), 1);
                 }
             }
         }

@@ -40,10 +40,10 @@ pub enum Grant {
     Evicted,
 }
 
-type Place = (u64, HolderId);
+type Position = (u64, HolderId);
 
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
-enum Account {
+enum Owner {
     Client(Digest),
     Lane(u64),
 }
@@ -68,12 +68,12 @@ struct Holder<W> {
     bytes: usize,
     is_pooled: bool,
     is_complete: bool,
-    waiting: Option<(Ask, Place, W)>,
+    waiting: Option<(Ask, Position, W)>,
 }
 
 impl<W> Holder<W> {
-    fn accounts(&self) -> impl Iterator<Item = Account> + use<W> {
-        self.lane.map(Account::Lane).into_iter().chain([Account::Client(self.client)])
+    fn owners(&self) -> impl Iterator<Item = Owner> + use<W> {
+        self.lane.map(Owner::Lane).into_iter().chain([Owner::Client(self.client)])
     }
 }
 
@@ -84,13 +84,13 @@ pub struct Budget<W> {
     used: usize,
     pooled: usize,
     holders: SlotMap<HolderId, Holder<W>>,
-    accounts: HashMap<Account, Balance>,
+    owners: HashMap<Owner, Balance>,
     lead: Option<HolderId>,
     /// Whoever holds least goes first. Places count from `granted`, so waiting earns priority.
-    line: BTreeSet<Place>,
+    queue: BTreeSet<Position>,
     granted: u64,
     /// Out of the line until their account is down to half of the budget.
-    parked: BTreeMap<Account, BTreeSet<Place>>,
+    parked: BTreeMap<Owner, BTreeSet<Position>>,
     /// An evicted holder that has not let go yet.
     evicted: Option<HolderId>,
 }
@@ -102,9 +102,9 @@ impl<W> Budget<W> {
             used: 0,
             pooled: 0,
             holders: SlotMap::with_key(),
-            accounts: HashMap::default(),
+            owners: HashMap::default(),
             lead: None,
-            line: BTreeSet::new(),
+            queue: BTreeSet::new(),
             granted: 0,
             parked: BTreeMap::new(),
             evicted: None,
@@ -122,7 +122,7 @@ impl<W> Budget<W> {
 
     pub fn waiters(&self) -> usize {
         let parked: usize = self.parked.values().map(BTreeSet::len).sum();
-        parked + self.line.len() + usize::from(self.lead_ask().is_some())
+        parked + self.queue.len() + usize::from(self.lead_ask().is_some())
     }
 
     pub fn open(&mut self, client: Digest) -> HolderId {
@@ -159,8 +159,9 @@ impl<W> Budget<W> {
         let holder = &self.holders[id];
         let more = ask.bytes.saturating_sub(holder.bytes);
         let is_light = self.is_light(id, ask);
-        let is_first = self.lead == Some(id) || (self.line.is_empty() && self.lead_ask().is_none());
-        if more > 0 && self.overdrawn_account(id, ask).is_some() {
+        let is_first =
+            self.lead == Some(id) || (self.queue.is_empty() && self.lead_ask().is_none());
+        if more > 0 && self.overdrawn_owner(id, ask).is_some() {
             return false;
         }
         let fits = more == 0
@@ -173,11 +174,11 @@ impl<W> Budget<W> {
     }
 
     pub fn wait(&mut self, id: HolderId, ask: Ask, waiter: W) {
-        let holds = self.held_by(Account::Client(self.holders[id].client)) + ask.bytes;
-        let place = (self.granted + holds as u64, id);
-        self.holders[id].waiting = Some((ask, place, waiter));
+        let holds = self.held_by(Owner::Client(self.holders[id].client)) + ask.bytes;
+        let position = (self.granted + holds as u64, id);
+        self.holders[id].waiting = Some((ask, position, waiter));
         if self.lead != Some(id) {
-            self.line.insert(place);
+            self.queue.insert(position);
         }
     }
 
@@ -190,7 +191,7 @@ impl<W> Budget<W> {
 
     pub fn poll_grant(&mut self) -> Option<(W, Grant)> {
         self.sort_out_parked();
-        let first = self.line.first().map(|(_, id)| *id);
+        let first = self.queue.first().map(|(_, id)| *id);
         if let (None, Some(first)) = (self.lead, first) {
             self.promote(first);
         }
@@ -207,7 +208,7 @@ impl<W> Budget<W> {
             return None;
         }
         let victim =
-            self.line.iter().rev().map(|(_, id)| *id).find(|id| self.holders[*id].bytes > 0)?;
+            self.queue.iter().rev().map(|(_, id)| *id).find(|id| self.holders[*id].bytes > 0)?;
         self.evicted = Some(victim);
         Some((self.stop_waiting(victim)?, Grant::Evicted))
     }
@@ -218,37 +219,37 @@ impl<W> Budget<W> {
 
     fn is_light(&self, id: HolderId, ask: Ask) -> bool {
         let holder = &self.holders[id];
-        self.held_by(Account::Client(holder.client)) - holder.bytes + ask.bytes
+        self.held_by(Owner::Client(holder.client)) - holder.bytes + ask.bytes
             <= self.total / LIGHT_DIVISOR
     }
 
-    fn overdrawn_account(&self, id: HolderId, ask: Ask) -> Option<Account> {
-        let account = self.holders[id].accounts().next().filter(|_| self.lead != Some(id))?;
-        let balance = self.accounts.get(&account).filter(|it| it.is_over_half(self.total))?;
+    fn overdrawn_owner(&self, id: HolderId, ask: Ask) -> Option<Owner> {
+        let owner = self.holders[id].owners().next().filter(|_| self.lead != Some(id))?;
+        let balance = self.owners.get(&owner).filter(|it| it.is_over_half(self.total))?;
         // A small write still passes a backfill of the same index.
-        (balance.held > self.total / 4 * 3 || !self.is_light(id, ask)).then_some(account)
+        (balance.held > self.total / 4 * 3 || !self.is_light(id, ask)).then_some(owner)
     }
 
     /// Lets one holder of each account that has room back into the line, and parks whoever is
     /// first in line without room.
     fn sort_out_parked(&mut self) {
-        self.parked.retain(|account, places| {
-            if self.accounts.get(account).is_none_or(|balance| !balance.is_over_half(self.total)) {
-                self.line.extend(places.pop_first());
+        self.parked.retain(|owner, positions| {
+            if self.owners.get(owner).is_none_or(|balance| !balance.is_over_half(self.total)) {
+                self.queue.extend(positions.pop_first());
             }
-            !places.is_empty()
+            !positions.is_empty()
         });
-        while let Some(&place @ (_, id)) = self.line.first()
+        while let Some(&position @ (_, id)) = self.queue.first()
             && let Some((ask, ..)) = self.holders[id].waiting
-            && let Some(account) = self.overdrawn_account(id, ask)
+            && let Some(owner) = self.overdrawn_owner(id, ask)
         {
-            self.line.remove(&place);
-            self.parked.entry(account).or_default().insert(place);
+            self.queue.remove(&position);
+            self.parked.entry(owner).or_default().insert(position);
         }
     }
 
-    fn held_by(&self, account: Account) -> usize {
-        self.accounts.get(&account).map_or(0, |balance| balance.held)
+    fn held_by(&self, owner: Owner) -> usize {
+        self.owners.get(&owner).map_or(0, |balance| balance.held)
     }
 
     fn fits(&self, id: HolderId, ask: Ask, reserve: usize) -> bool {
@@ -260,8 +261,8 @@ impl<W> Budget<W> {
 
     fn promote(&mut self, id: HolderId) {
         let holder = &mut self.holders[id];
-        if let Some((_, place, _)) = &holder.waiting {
-            self.line.remove(place);
+        if let Some((_, position, _)) = &holder.waiting {
+            self.queue.remove(position);
         }
         if std::mem::take(&mut holder.is_pooled) {
             self.pooled -= holder.bytes;
@@ -270,9 +271,9 @@ impl<W> Budget<W> {
     }
 
     fn stop_waiting(&mut self, id: HolderId) -> Option<W> {
-        let (_, place, waiter) = self.holders[id].waiting.take()?;
-        self.line.remove(&place);
-        self.parked.values_mut().for_each(|places| _ = places.remove(&place));
+        let (_, position, waiter) = self.holders[id].waiting.take()?;
+        self.queue.remove(&position);
+        self.parked.values_mut().for_each(|positions| _ = positions.remove(&position));
         Some(waiter)
     }
 
@@ -288,13 +289,13 @@ impl<W> Budget<W> {
         self.used = self.used - before + ask.bytes;
         self.granted += ask.bytes.saturating_sub(before) as u64;
         let was_complete = std::mem::replace(&mut holder.is_complete, ask.is_last);
-        for account in holder.accounts() {
-            let Balance { held, complete } = self.accounts.entry(account).or_default();
+        for owner in holder.owners() {
+            let Balance { held, complete } = self.owners.entry(owner).or_default();
             *held = *held - before + ask.bytes;
             *complete -= if was_complete { before } else { 0 };
             *complete += if ask.is_last { ask.bytes } else { 0 };
             if *held == 0 {
-                self.accounts.remove(&account);
+                self.owners.remove(&owner);
             }
         }
     }

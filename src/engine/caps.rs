@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use super::RequestId;
-use super::queue::Turn;
+use super::queue::FinishTime;
 use crate::bulk::Digest;
 
 /// Time that a cap may make up for, so that late timers and short pauses do not lower the rate.
@@ -37,55 +37,55 @@ pub struct Cap {
     pub documents: u32,
 }
 
-struct Gate {
+struct Bucket {
     rate: u32,
     opens: Instant,
     /// Each with its documents.
-    waiting: BTreeSet<(Turn, RequestId, u32)>,
+    waiting: BTreeSet<(FinishTime, RequestId, u32)>,
 }
 
 #[derive(Default)]
-pub(super) struct Caps(BTreeMap<Digest, Gate>);
+pub(super) struct Caps(BTreeMap<Digest, Bucket>);
 
 impl Caps {
-    pub fn push(&mut self, now: Instant, cap: Cap, turn: Turn, id: RequestId) {
-        let open = || Gate { rate: cap.rate, opens: now, waiting: BTreeSet::new() };
-        let gate = self.0.entry(cap.rule).or_insert_with(open);
+    pub fn push(&mut self, now: Instant, cap: Cap, finish: FinishTime, id: RequestId) {
+        let open = || Bucket { rate: cap.rate, opens: now, waiting: BTreeSet::new() };
+        let bucket = self.0.entry(cap.rule).or_insert_with(open);
         // Documents that have gone already are paid off at the rate that holds now.
-        if gate.rate != cap.rate && gate.opens > now {
-            gate.opens = now + (gate.opens - now) * gate.rate / cap.rate;
+        if bucket.rate != cap.rate && bucket.opens > now {
+            bucket.opens = now + (bucket.opens - now) * bucket.rate / cap.rate;
         }
-        gate.rate = cap.rate;
-        gate.waiting.insert((turn, id, cap.documents));
+        bucket.rate = cap.rate;
+        bucket.waiting.insert((finish, id, cap.documents));
     }
 
-    pub fn remove(&mut self, cap: Cap, turn: Turn, id: RequestId) {
-        if let Some(gate) = self.0.get_mut(&cap.rule) {
-            gate.waiting.remove(&(turn, id, cap.documents));
+    pub fn remove(&mut self, cap: Cap, finish: FinishTime, id: RequestId) {
+        if let Some(bucket) = self.0.get_mut(&cap.rule) {
+            bucket.waiting.remove(&(finish, id, cap.documents));
         }
     }
 
     /// The requests that wait, each rule's in their order.
     pub fn waiting(&self) -> Vec<RequestId> {
-        self.0.values().flat_map(|gate| &gate.waiting).map(|(_, id, _)| *id).collect()
+        self.0.values().flat_map(|bucket| &bucket.waiting).map(|(_, id, _)| *id).collect()
     }
 
     /// A request goes whole, and the gate then stays shut for as long as its documents take.
     pub fn pop_due(&mut self, now: Instant) -> Option<RequestId> {
-        self.0.values_mut().filter(|gate| gate.opens <= now).find_map(|gate| {
-            let (_, id, documents) = gate.waiting.pop_first()?;
-            let cost = Duration::from_secs(documents.into()) / gate.rate;
-            gate.opens = gate.opens.max(now.checked_sub(SLACK).unwrap_or(now)) + cost;
+        self.0.values_mut().filter(|bucket| bucket.opens <= now).find_map(|bucket| {
+            let (_, id, documents) = bucket.waiting.pop_first()?;
+            let cost = Duration::from_secs(documents.into()) / bucket.rate;
+            bucket.opens = bucket.opens.max(now.checked_sub(SLACK).unwrap_or(now)) + cost;
             Some(id)
         })
     }
 
     pub fn next_opening(&self) -> Option<Instant> {
-        self.0.values().filter(|gate| !gate.waiting.is_empty()).map(|gate| gate.opens).min()
+        self.0.values().filter(|bucket| !bucket.waiting.is_empty()).map(|bucket| bucket.opens).min()
     }
 
     /// Forgets the rules that have been idle, among them those that a reload has removed.
     pub fn sweep(&mut self, now: Instant) {
-        self.0.retain(|_, gate| !gate.waiting.is_empty() || now < gate.opens + IDLE_LIFETIME);
+        self.0.retain(|_, bucket| !bucket.waiting.is_empty() || now < bucket.opens + IDLE_LIFETIME);
     }
 }

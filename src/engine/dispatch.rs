@@ -5,19 +5,19 @@ use std::time::{Duration, Instant};
 use foldhash::HashMap;
 
 use super::batch::Batch;
-use super::judge::Report;
+use super::classify::Report;
 use super::limiter::Signal;
 use super::payload::hash;
 use super::queue::{Lane, LaneKey};
-use super::{Engine, Flight};
+use super::{Engine, InFlightBatch};
 use crate::bulk::Digest;
 
 /// A batch is overdue when it has been out this long, and this many times longer than usual.
-const OVERDUE_AFTER: Duration = Duration::from_millis(250);
-const OVERDUE_FACTOR: u32 = 4;
+const STRAGGLER_AFTER: Duration = Duration::from_millis(250);
+const STRAGGLER_FACTOR: u32 = 4;
 /// What a lane may have out beyond the limit once its batches are overdue: enough to get past one
 /// lost batch, too little to pile onto a stalled index.
-const OVERDUE_PER_LANE: usize = 2;
+const STRAGGLERS_PER_LANE: usize = 2;
 /// How long a target counts as stalled after a lone request was last overdue on it.
 const STALL_MEMORY: Duration = Duration::from_secs(5);
 /// How long a lane with nothing in flight waits for a slot while the cluster rejects nothing.
@@ -25,83 +25,86 @@ const PATIENCE: Duration = Duration::from_millis(250);
 /// Slots are opened for such lanes only after this long without a rejection.
 const CALM: Duration = Duration::from_secs(30);
 /// The express place, being beside the limit, is closed for this long after a rejection.
-const EXPRESS_CALM: Duration = Duration::from_secs(2);
+const PRIORITY_CALM: Duration = Duration::from_secs(2);
 /// For this long after a small write, at most this part of a backfill is in flight, unless its
 /// batches would be smaller than this.
-const EXPRESS_MEMORY: Duration = Duration::from_secs(5);
+const PRIORITY_MEMORY: Duration = Duration::from_secs(5);
 const BACKFILL_DIVISOR: usize = 6;
 const BACKFILL_FLOOR_BYTES: usize = 256 * 1024;
 
 /// On what terms a batch is in flight.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub(super) enum Seat {
+pub(super) enum PermitKind {
     Slot,
     /// The one place beside the limit, on which small requests pass a backfill.
-    Express,
+    Priority,
     /// Has had to give its place back, or is for a target that stalls.
-    Overdue,
+    Straggler,
     /// A wait for a refresh can last for ever, and is no sign of load.
     Refreshing,
 }
 
 #[derive(Default)]
-pub(super) struct Seats {
-    is_express_taken: bool,
-    last_express: Option<Instant>,
+pub(super) struct Permits {
+    is_priority_taken: bool,
+    last_priority: Option<Instant>,
     refreshing: usize,
     /// By client.
-    overdue: HashMap<Digest, usize>,
-    /// Until when, by [`Flight::lone_target`].
+    stragglers: HashMap<Digest, usize>,
+    /// Until when, by [`InFlightBatch::unbatched_target`].
     stalled: HashMap<u64, Instant>,
     last_served_target: Option<u64>,
 }
 
 impl<W> Engine<W> {
     pub fn poll_batch(&mut self, now: Instant) -> Option<Batch> {
-        let (lane, mut seat) = self.choose(now)?;
-        let (boarded, bytes) = self.board(now, lane);
-        let payload = &self.requests[boarded[0]].payload;
+        let (lane, mut kind) = self.choose(now)?;
+        let (members, bytes) = self.build_batch(now, lane);
+        let payload = &self.requests[members[0]].payload;
         let client = payload.client.key;
-        let is_lone = matches!(lane, LaneKey::Alone(_)) && !payload.actions.targets.is_empty();
-        let lone_target = is_lone.then(|| hash((client, payload.actions.targets_hash())));
+        let is_unbatched =
+            matches!(lane, LaneKey::Unbatched(_)) && !payload.actions.targets.is_empty();
+        let unbatched_target = is_unbatched.then(|| hash((client, payload.actions.targets_hash())));
         // Lone requests have a lane each, so each would keep a slot until it was overdue too.
-        if seat == Seat::Slot
-            && lone_target.is_some_and(|it| self.seats.stalled.contains_key(&it))
-            && !self.was_rejected_within(now, EXPRESS_CALM)
+        if kind == PermitKind::Slot
+            && unbatched_target.is_some_and(|it| self.permits.stalled.contains_key(&it))
+            && !self.was_rejected_within(now, PRIORITY_CALM)
         {
-            seat = Seat::Overdue;
-            *self.seats.overdue.entry(client).or_default() += 1;
+            kind = PermitKind::Straggler;
+            *self.permits.stragglers.entry(client).or_default() += 1;
         }
-        let ticket = match seat {
-            Seat::Slot => self.limiter.take_slot(now, bytes),
+        let permit = match kind {
+            PermitKind::Slot => self.limiter.take_slot(now, bytes),
             _ => self.limiter.bypass(now, bytes),
         };
-        if seat == Seat::Express {
-            (self.seats.is_express_taken, self.seats.last_express) = (true, Some(now));
+        if kind == PermitKind::Priority {
+            (self.permits.is_priority_taken, self.permits.last_priority) = (true, Some(now));
         }
-        self.seats.refreshing += usize::from(seat == Seat::Refreshing);
-        self.queue.lane(lane).flights += 1;
-        let id = self.flights.insert(Flight { lane, ticket, seat, client, lone_target });
-        Some(self.depart(now, id, &boarded))
+        self.permits.refreshing += usize::from(kind == PermitKind::Refreshing);
+        self.queue.lane(lane).in_flight += 1;
+        let id =
+            self.in_flight.insert(InFlightBatch { lane, permit, kind, client, unbatched_target });
+        Some(self.dispatch(now, id, &members))
     }
 
-    fn choose(&mut self, now: Instant) -> Option<(LaneKey, Seat)> {
-        self.gathering_until = None;
+    fn choose(&mut self, now: Instant) -> Option<(LaneKey, PermitKind)> {
+        self.linger_until = None;
         while let Some(lane) = self.refreshing.pop_front() {
             if self.queue.lane(lane).first().is_some() {
-                return Some((lane, Seat::Refreshing));
+                return Some((lane, PermitKind::Refreshing));
             }
         }
         if self.queue.is_empty() {
             return None;
         }
-        let is_at_most = self.flights.len() - self.seats.refreshing >= *self.limits.in_flight.end();
+        let is_at_most =
+            self.in_flight.len() - self.permits.refreshing >= *self.limits.in_flight.end();
         if !is_at_most {
-            if let Some(lane) = self.lane_for_express(now) {
-                return Some((lane, Seat::Express));
+            if let Some(lane) = self.lane_for_priority(now) {
+                return Some((lane, PermitKind::Priority));
             }
             if let Some(lane) = self.lane_for_slot(now) {
-                return Some((lane, Seat::Slot));
+                return Some((lane, PermitKind::Slot));
             }
         }
         self.limiter.note_waiting();
@@ -112,7 +115,7 @@ impl<W> Engine<W> {
     /// such writes, most of a backfill waits on our side.
     pub(super) fn batch_bytes(&self, now: Instant) -> usize {
         let limit = self.limiter.batch_bytes(now);
-        if self.seats.last_express.is_none_or(|at| now >= at + EXPRESS_MEMORY) {
+        if self.permits.last_priority.is_none_or(|at| now >= at + PRIORITY_MEMORY) {
             return limit;
         }
         limit.min(
@@ -127,18 +130,18 @@ impl<W> Engine<W> {
 
     fn may_send(&self, lane: &Lane) -> bool {
         // Requests that go alone have a lane each, so only their client can bound them.
-        let is_crowded =
-            (self.flights.len() - self.seats.refreshing) * 4 >= *self.limits.in_flight.end() * 3;
-        let has_overdue =
-            |id| self.seats.overdue.contains_key(&self.requests[id].payload.client.key);
-        lane.flights < self.limiter.slots() + OVERDUE_PER_LANE
-            && !(is_crowded && lane.first().is_some_and(has_overdue))
+        let is_crowded = (self.in_flight.len() - self.permits.refreshing) * 4
+            >= *self.limits.in_flight.end() * 3;
+        let has_stragglers =
+            |id| self.permits.stragglers.contains_key(&self.requests[id].payload.client.key);
+        lane.in_flight < self.limiter.slots() + STRAGGLERS_PER_LANE
+            && !(is_crowded && lane.first().is_some_and(has_stragglers))
     }
 
-    fn lane_for_express(&self, now: Instant) -> Option<LaneKey> {
-        if self.seats.is_express_taken
+    fn lane_for_priority(&self, now: Instant) -> Option<LaneKey> {
+        if self.permits.is_priority_taken
             || !self.queue.has_small_lane_waiting()
-            || self.was_rejected_within(now, EXPRESS_CALM)
+            || self.was_rejected_within(now, PRIORITY_CALM)
         {
             return None;
         }
@@ -155,46 +158,48 @@ impl<W> Engine<W> {
             if !self.may_send(lane) {
                 continue;
             }
-            let Some(until) = lane.gathers_until(now, batch_bytes) else {
+            let Some(until) = lane.lingers_until(now, batch_bytes) else {
                 // Letting smaller requests pass one that has no room would starve it.
                 let bytes = self.requests[lane.first()?].bytes();
                 return self.limiter.has_room_for(now, bytes).then_some(key);
             };
-            self.gathering_until = Some(self.gathering_until.map_or(until, |it| it.min(until)));
+            self.linger_until = Some(self.linger_until.map_or(until, |it| it.min(until)));
         }
         None
     }
 
     /// Frees the place of a batch that is back, and tells the limiter how it went.
-    pub(super) fn land(&mut self, now: Instant, report: &Report) {
-        let Some(flight) = self.flights.remove(report.batch) else { return };
-        let latency = now.duration_since(flight.ticket.sent_at);
-        match flight.seat {
-            Seat::Slot => self.limiter.free_slot(now, &flight.ticket),
-            Seat::Express => self.seats.is_express_taken = false,
-            Seat::Refreshing => self.seats.refreshing -= 1,
-            Seat::Overdue => {
-                self.seats.overdue.entry(flight.client).and_modify(|count| *count -= 1);
-                self.seats.overdue.retain(|_, count| *count > 0);
+    pub(super) fn on_response(&mut self, now: Instant, report: &Report) {
+        let Some(batch) = self.in_flight.remove(report.batch) else { return };
+        let latency = now.duration_since(batch.permit.sent_at);
+        match batch.kind {
+            PermitKind::Slot => self.limiter.free_slot(now, &batch.permit),
+            PermitKind::Priority => self.permits.is_priority_taken = false,
+            PermitKind::Refreshing => self.permits.refreshing -= 1,
+            PermitKind::Straggler => {
+                self.permits.stragglers.entry(batch.client).and_modify(|count| *count -= 1);
+                self.permits.stragglers.retain(|_, count| *count > 0);
             }
         }
-        if report.signal == Signal::Served && matches!(flight.seat, Seat::Slot | Seat::Overdue) {
+        if report.signal == Signal::Served
+            && matches!(batch.kind, PermitKind::Slot | PermitKind::Straggler)
+        {
             // One stalled batch must not make stalls look usual, but a slower cluster has to.
-            self.limiter.note_latency(latency.min(self.overdue_after() * 2));
+            self.limiter.note_latency(latency.min(self.straggler_after() * 2));
         }
-        if flight.seat == Seat::Slot
+        if batch.kind == PermitKind::Slot
             && (report.signal == Signal::Served || report.signal.is_rejection())
         {
-            self.limiter.measure(now, &flight.ticket, report.served);
+            self.limiter.measure(now, &batch.permit, report.served);
         }
         if report.signal == Signal::Served {
-            self.seats.last_served_target = flight.lone_target;
-            flight.lone_target.map(|target| self.seats.stalled.remove(&target));
+            self.permits.last_served_target = batch.unbatched_target;
+            batch.unbatched_target.map(|target| self.permits.stalled.remove(&target));
         }
-        self.limiter.react(now, &flight.ticket, report.signal);
-        let lane = self.queue.lane(flight.lane);
-        lane.flights -= 1;
-        let answered = report.rulings.iter().filter(|ruling| ruling.outcome.is_some()).count();
+        self.limiter.react(now, &batch.permit, report.signal);
+        let lane = self.queue.lane(batch.lane);
+        lane.in_flight -= 1;
+        let answered = report.results.iter().filter(|result| result.outcome.is_some()).count();
         lane.expect_back(
             now,
             answered,
@@ -203,41 +208,41 @@ impl<W> Engine<W> {
         );
     }
 
-    fn overdue_after(&self) -> Duration {
-        OVERDUE_AFTER.max(self.limiter.latency() * OVERDUE_FACTOR)
+    fn straggler_after(&self) -> Duration {
+        STRAGGLER_AFTER.max(self.limiter.latency() * STRAGGLER_FACTOR)
     }
 
     /// A batch that is out far longer than its peers is on a stalled index, or lost. Its place goes
     /// back to those that wait.
-    pub(super) fn reclaim_overdue_slots(&mut self, now: Instant) {
+    pub(super) fn reclaim_straggler_slots(&mut self, now: Instant) {
         if !self.queue.waiting_lanes().any(|(_, lane)| self.may_send(lane)) {
             return;
         }
-        let overdue_after = self.overdue_after();
-        for flight in
-            self.flights.values_mut().filter(|it| now >= it.ticket.sent_at + overdue_after)
+        let straggler_after = self.straggler_after();
+        for batch in
+            self.in_flight.values_mut().filter(|it| now >= it.permit.sent_at + straggler_after)
         {
-            match flight.seat {
-                Seat::Slot => self.limiter.free_slot(now, &flight.ticket),
-                Seat::Express => self.seats.is_express_taken = false,
-                Seat::Overdue | Seat::Refreshing => continue,
+            match batch.kind {
+                PermitKind::Slot => self.limiter.free_slot(now, &batch.permit),
+                PermitKind::Priority => self.permits.is_priority_taken = false,
+                PermitKind::Straggler | PermitKind::Refreshing => continue,
             }
-            flight.seat = Seat::Overdue;
-            *self.seats.overdue.entry(flight.client).or_default() += 1;
+            batch.kind = PermitKind::Straggler;
+            *self.permits.stragglers.entry(batch.client).or_default() += 1;
         }
     }
 
     /// It is the target that stalls, and not the cluster, if others are served meanwhile.
     pub(super) fn note_stalled_targets(&mut self, now: Instant) {
-        self.seats.stalled.retain(|_, until| now < *until);
-        let overdue_after = self.overdue_after();
+        self.permits.stalled.retain(|_, until| now < *until);
+        let straggler_after = self.straggler_after();
         let Some((_, last_served)) = self.served[0] else { return };
-        for flight in self.flights.values().filter(|it| it.seat == Seat::Overdue) {
-            if let Some(target) = flight.lone_target
-                && self.seats.last_served_target != Some(target)
-                && last_served >= flight.ticket.sent_at + overdue_after
+        for batch in self.in_flight.values().filter(|it| it.kind == PermitKind::Straggler) {
+            if let Some(target) = batch.unbatched_target
+                && self.permits.last_served_target != Some(target)
+                && last_served >= batch.permit.sent_at + straggler_after
             {
-                self.seats.stalled.insert(target, now + STALL_MEMORY);
+                self.permits.stalled.insert(target, now + STALL_MEMORY);
             }
         }
     }
@@ -250,7 +255,7 @@ impl<W> Engine<W> {
         let has_starved = |first| now >= self.requests[first].entered + PATIENCE;
         let starving = (self.queue.waiting_lanes())
             .filter(|(_, lane)| {
-                lane.flights == 0 && self.may_send(lane) && lane.first().is_some_and(has_starved)
+                lane.in_flight == 0 && self.may_send(lane) && lane.first().is_some_and(has_starved)
             })
             .count();
         if starving > 0 {
@@ -273,7 +278,12 @@ mod tests {
         let head = request.unwrap().into_parts().0;
         let actions = Single::read(&head.method, &head.uri).unwrap().as_action(b"{}");
         let client = Arc::new(Client::new(index, Profile::default()));
-        Payload::new(client, Route::verbatim(&head, Digest::default()).into(), "{}".into(), actions)
+        Payload::new(
+            client,
+            Route::passthrough(&head, Digest::default()).into(),
+            "{}".into(),
+            actions,
+        )
     }
 
     #[test]
@@ -301,7 +311,7 @@ mod tests {
                     headers: Default::default(),
                     body: "{}".into(),
                 };
-                engine.handle_report(now, batch.judge(Delivery::Replied(reply)));
+                engine.handle_report(now, batch.classify(Delivery::Replied(reply)));
                 served += 1;
                 engine.handle_request(now, now, update("green", served), ());
             }

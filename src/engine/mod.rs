@@ -6,24 +6,24 @@
 
 mod answer;
 mod batch;
-mod boarding;
 mod budget;
+mod building;
 mod caps;
+mod classify;
 mod client;
+mod counters;
 mod dispatch;
 mod failure;
-mod judge;
 mod lifecycle;
 mod limiter;
+mod offenders;
 mod order;
 mod payload;
-mod poison;
 mod progress;
 mod queue;
 mod resends;
 mod results;
 mod shape;
-mod tally;
 mod timers;
 mod verdict;
 
@@ -39,20 +39,20 @@ pub use self::batch::{Batch, BatchBody};
 pub use self::budget::{Ask, Budget, Grant, HolderId};
 use self::caps::Caps;
 pub use self::caps::{Cap, Share};
+pub use self::classify::{Delivery, Finding, Report, TargetFeedback};
 pub use self::client::{Client, ItemErrors, Profile};
-use self::dispatch::{Seat, Seats};
+pub use self::counters::Counters;
+use self::dispatch::{PermitKind, Permits};
 pub use self::failure::{Failure, UNKNOWN_OUTCOME};
-pub use self::judge::{Delivery, Finding, Lesson, Report};
-use self::limiter::{Limiter, Ticket};
-pub use self::limiter::{Move, Signal};
+pub use self::limiter::{AdjustReason, Signal};
+use self::limiter::{Limiter, Permit};
+use self::offenders::Offenders;
 use self::order::Order;
 pub use self::payload::{Original, Payload};
-use self::poison::Offenders;
 use self::progress::Progress;
-use self::queue::{LaneKey, Queue, Turn};
+use self::queue::{FinishTime, LaneKey, Queue};
 use self::resends::Resends;
-pub use self::tally::Tally;
-pub use self::verdict::Doubt;
+pub use self::verdict::UnknownCause;
 use crate::bulk::Digest;
 use crate::targets::{Minter, Steering};
 
@@ -84,11 +84,11 @@ pub struct Engine<W> {
     epoch: Epoch,
     rng: fastrand::Rng,
     requests: SlotMap<RequestId, Request<W>>,
-    flights: SlotMap<BatchId, Flight>,
+    in_flight: SlotMap<BatchId, InFlightBatch>,
     queue: Queue,
     /// Lanes of one request that waits for a refresh.
     refreshing: VecDeque<LaneKey>,
-    seats: Seats,
+    permits: Permits,
     caps: Caps,
     order: Order,
     limiter: Limiter,
@@ -97,7 +97,7 @@ pub struct Engine<W> {
     minter: Minter,
     steering: Steering,
     paused: BTreeSet<(Instant, RequestId)>,
-    gathering_until: Option<Instant>,
+    linger_until: Option<Instant>,
     next_sweep: Option<Instant>,
     /// The last two credentials that had a batch served, and when.
     served: [Option<(Digest, Instant)>; 2],
@@ -107,7 +107,7 @@ pub struct Engine<W> {
     /// Set while draining: no hold lasts longer.
     last_call: Option<Instant>,
     answers: VecDeque<(W, Answer)>,
-    tally: Tally,
+    counters: Counters,
 }
 
 struct Request<W> {
@@ -115,11 +115,11 @@ struct Request<W> {
     waiter: Option<W>,
     payload: Arc<Payload>,
     lane: LaneKey,
-    turn: Turn,
+    finish: FinishTime,
     arrived: Instant,
     /// When it had been read, and had passed any cap.
     entered: Instant,
-    place: Place,
+    state: RequestState,
     was_sent: bool,
     /// With the batch while it is in flight.
     progress: Option<Box<Progress>>,
@@ -130,7 +130,7 @@ struct Request<W> {
 }
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-enum Place {
+enum RequestState {
     /// Held by one of the operator's caps.
     Capped(Cap),
     /// Behind an earlier request on one of its documents.
@@ -142,23 +142,23 @@ enum Place {
     },
 }
 
-struct Flight {
+struct InFlightBatch {
     lane: LaneKey,
-    ticket: Ticket,
-    seat: Seat,
+    permit: Permit,
+    kind: PermitKind,
     /// Of its first request.
     client: Digest,
     /// Its client and targets, if it is a request that shares no lane.
-    lone_target: Option<u64>,
+    unbatched_target: Option<u64>,
 }
 
 /// The engine's state at one moment.
 #[derive(Clone, Debug)]
 pub struct Snapshot {
-    pub tally: Tally,
+    pub counters: Counters,
     pub limit: usize,
     pub batch_bytes: usize,
-    pub last_move: Move,
+    pub last_adjustment: AdjustReason,
     pub last_rejection: Option<Instant>,
     pub batches_in_flight: usize,
     /// Includes those that are kept, after their answer, only for the order of their documents.
@@ -174,7 +174,7 @@ pub struct Snapshot {
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum Wait {
     Cap,
-    Turn,
+    Queue,
     Cluster,
 }
 
@@ -191,10 +191,10 @@ impl<W> Engine<W> {
         let mut rng = fastrand::Rng::with_seed(seed);
         Self {
             requests: SlotMap::with_key(),
-            flights: SlotMap::with_key(),
+            in_flight: SlotMap::with_key(),
             queue: Queue::default(),
             refreshing: VecDeque::new(),
-            seats: Seats::default(),
+            permits: Permits::default(),
             caps: Caps::default(),
             order: Order::default(),
             limiter: Limiter::new(epoch.instant, &limits),
@@ -203,14 +203,14 @@ impl<W> Engine<W> {
             minter: Minter::new(rng.u64(..)),
             steering: Steering::default(),
             paused: BTreeSet::new(),
-            gathering_until: None,
+            linger_until: None,
             next_sweep: None,
             served: [None; 2],
             last_rejection: None,
             last_trouble: None,
             last_call: None,
             answers: VecDeque::new(),
-            tally: Tally::default(),
+            counters: Counters::default(),
             limits,
             epoch,
             rng,
@@ -234,10 +234,10 @@ impl<W> Engine<W> {
     /// With the age of each.
     pub fn unanswered(&self, now: Instant) -> impl Iterator<Item = (&Payload, Duration, Wait)> {
         self.requests.values().filter(|request| request.waiter.is_some()).map(move |request| {
-            let wait = match request.place {
-                Place::Capped(_) => Wait::Cap,
-                Place::InFlight => Wait::Cluster,
-                _ => Wait::Turn,
+            let wait = match request.state {
+                RequestState::Capped(_) => Wait::Cap,
+                RequestState::InFlight => Wait::Cluster,
+                _ => Wait::Queue,
             };
             (&*request.payload, now.duration_since(request.arrived), wait)
         })
@@ -246,12 +246,12 @@ impl<W> Engine<W> {
     pub fn snapshot(&self, now: Instant) -> Snapshot {
         let waiting = || self.unanswered(now).filter(|(.., wait)| *wait != Wait::Cluster);
         Snapshot {
-            tally: self.tally.clone(),
+            counters: self.counters.clone(),
             limit: self.limiter.slots(),
             batch_bytes: self.limiter.batch_bytes(now),
-            last_move: self.limiter.last_move,
+            last_adjustment: self.limiter.last_adjustment,
             last_rejection: self.last_rejection,
-            batches_in_flight: self.flights.len(),
+            batches_in_flight: self.in_flight.len(),
             open_requests: self.requests.len(),
             waiting_requests: waiting().count(),
             oldest_wait: waiting().map(|(_, age, _)| age).max().unwrap_or_default(),

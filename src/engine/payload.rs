@@ -9,9 +9,9 @@ use http::{HeaderName, HeaderValue, Method};
 
 use super::caps::Share;
 use super::client::Client;
-use crate::accounts::Tab;
+use crate::accounts::RequestStats;
 use crate::bulk::{Action, Actions, Digest, Id, Identity, Route, Target};
-use crate::targets::{AddedRouting, Aim, IdBlock, Protection};
+use crate::targets::{AddedRouting, IdBlock, IdPolicy, ShardSelection};
 
 pub struct Payload {
     pub client: Arc<Client>,
@@ -21,9 +21,9 @@ pub struct Payload {
     /// An opaque bulk has none, and an opaque single-document call has one, which spans its body.
     pub actions: Actions,
     /// One for each target. Empty if no action is to get an id.
-    pub protections: Vec<Protection>,
+    pub id_policies: Vec<IdPolicy>,
     pub share: Share,
-    pub tab: Tab,
+    pub stats: RequestStats,
     /// Sent along when no other request shares the batch.
     pub tracing_headers: Vec<(HeaderName, HeaderValue)>,
     /// It came compressed, and `body` is its plain form.
@@ -48,7 +48,7 @@ pub struct Original {
 pub(super) struct Minted {
     pub block: IdBlock,
     /// One for each target. Empty if none is steered.
-    pub aims: Vec<Option<Arc<Aim>>>,
+    pub selections: Vec<Option<Arc<ShardSelection>>>,
     /// Staggers small requests over the shards of an aim.
     pub offset: usize,
 }
@@ -60,9 +60,9 @@ impl Payload {
             route,
             body,
             actions,
-            protections: Vec::new(),
+            id_policies: Vec::new(),
             share: Share::default(),
-            tab: Tab::default(),
+            stats: RequestStats::default(),
             tracing_headers: Vec::new(),
             was_inflated: false,
             original: None,
@@ -73,13 +73,13 @@ impl Payload {
     }
 
     /// Such a request is forwarded as it came, and gets the cluster's reply as it comes.
-    pub fn is_opaque(&self) -> bool {
-        self.route.is_verbatim
+    pub fn is_passthrough(&self) -> bool {
+        self.route.is_passthrough
     }
 
     /// Whether it is a single-document call that goes as it came.
-    pub fn is_lone_single(&self) -> bool {
-        self.is_opaque() && !self.actions.list.is_empty()
+    pub fn is_passthrough_single(&self) -> bool {
+        self.is_passthrough() && !self.actions.list.is_empty()
     }
 
     /// The single-document call as its client made it.
@@ -92,16 +92,16 @@ impl Payload {
         Some(Self {
             share,
             tracing_headers,
-            tab: self.tab.clone(),
+            stats: self.stats.clone(),
             was_inflated: self.was_inflated,
             ..Self::new(self.client.clone(), route.into(), body, actions)
         })
     }
 
     /// Such a request is never merged, and its actions get no ids.
-    pub fn must_go_alone(&self) -> bool {
+    pub fn is_unbatched(&self) -> bool {
         let endpoint = &self.route.endpoint;
-        self.is_opaque()
+        self.is_passthrough()
             || endpoint.waits_for_refresh
             || endpoint.returns_source
             || self.actions.returns_source
@@ -134,7 +134,7 @@ impl Payload {
     fn is_minted(&self, action: &Action) -> bool {
         matches!(action.identity, Identity::Unnamed { .. })
             && self.minted.get().is_some()
-            && self.protections.get(action.target()).is_some_and(|it| it.allows_id(action.op))
+            && self.id_policies.get(action.target()).is_some_and(|it| it.allows_id(action.op))
     }
 
     /// The id that the proxy has given to the action at `position`.
@@ -143,8 +143,8 @@ impl Payload {
         self.borrowed_id(position).or_else(|| {
             let minted = self.minted.get().filter(|_| self.is_minted(action))?;
             let mut id = minted.block.id(position);
-            if let Some(Some(aim)) = minted.aims.get(action.target()) {
-                aim.bend(&mut id, minted.offset + position);
+            if let Some(Some(select)) = minted.selections.get(action.target()) {
+                select.bend(&mut id, minted.offset + position);
             }
             Some(id)
         })

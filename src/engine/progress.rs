@@ -8,7 +8,7 @@ use http::HeaderMap;
 use super::client::ItemErrors;
 use super::failure::Failure;
 use super::payload::Payload;
-use super::verdict::Pressure;
+use super::verdict::RetryCause;
 use crate::bulk::{Document, Summary, write_failed};
 
 /// Items that the proxy words for one request give their causes up to this many.
@@ -16,7 +16,7 @@ const DETAILED_ITEMS: usize = 16;
 
 /// How an action ends.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub enum Ending {
+pub enum ActionOutcome {
     Stored,
     Refused,
     NotWritten,
@@ -33,9 +33,9 @@ pub(super) enum FailedAs {
 }
 
 #[derive(Clone, Default)]
-pub(super) struct Standing {
+pub(super) struct ActionState {
     /// With the item for the client.
-    pub ending: Option<(Ending, Box<[u8]>)>,
+    pub outcome: Option<(ActionOutcome, Box<[u8]>)>,
     /// Some attempt's outcome is unknown. From then on the action ends only as stored or unknown.
     pub maybe_written: bool,
     /// Set if its latest attempt failed for a passing reason, so that sending it again could help.
@@ -47,9 +47,9 @@ pub(super) struct Standing {
     pub is_overtaken: bool,
 }
 
-impl Standing {
+impl ActionState {
     pub fn is_stored(&self) -> bool {
-        matches!(self.ending, Some((Ending::Stored, _)))
+        matches!(self.outcome, Some((ActionOutcome::Stored, _)))
     }
 
     pub fn may_be_stored(&self) -> bool {
@@ -59,32 +59,32 @@ impl Standing {
 
 /// One action of an attempt.
 #[derive(Clone, Copy)]
-pub(super) struct Pick {
+pub(super) struct ActionRef {
     pub position: usize,
     pub with_id: bool,
 }
 
 pub(super) struct Progress {
-    pub standings: Vec<Standing>,
+    pub states: Vec<ActionState>,
     pub summary: Summary,
     pub headers: Arc<HeaderMap>,
     /// The latest setback for each target, for the answer if the hold runs out.
     pub setbacks: BTreeMap<usize, Failure>,
     /// What the latest attempt ran into.
-    pub pressure: Option<Pressure>,
+    pub retry_cause: Option<RetryCause>,
     /// Attempts in a row that met pressure or doubt. Sets the back-off.
     pub failures: u32,
     /// Attempts that ended in an error that may come every time.
     pub server_errors: u32,
     /// The most requests that may be in its next batch, itself included.
-    pub max_company: usize,
+    pub max_batch_requests: usize,
     /// Set once the cluster has refused the request for its size.
     pub max_bytes: Option<usize>,
     /// Set while actions go in small groups, to find out which item is whose.
     pub max_actions: Option<usize>,
     /// Some attempt has left items unmatched.
     pub was_unmatched: bool,
-    pub next: Arc<[Pick]>,
+    pub next: Arc<[ActionRef]>,
     pub next_bytes: usize,
     /// Every action before this has ended.
     first_open: usize,
@@ -94,14 +94,14 @@ pub(super) struct Progress {
 impl Progress {
     pub fn new(payload: &Payload) -> Box<Self> {
         Box::new(Self {
-            standings: vec![Standing::default(); payload.actions.list.len()],
+            states: vec![ActionState::default(); payload.actions.list.len()],
             summary: Summary::default(),
             headers: Arc::default(),
             setbacks: BTreeMap::new(),
-            pressure: None,
+            retry_cause: None,
             failures: 0,
             server_errors: 0,
-            max_company: usize::MAX,
+            max_batch_requests: usize::MAX,
             max_bytes: None,
             max_actions: None,
             was_unmatched: false,
@@ -114,35 +114,42 @@ impl Progress {
 
     /// No action has been answered for, and none may have been written.
     pub fn is_untouched(&self) -> bool {
-        self.standings.iter().all(|standing| standing.ending.is_none() && !standing.maybe_written)
+        self.states.iter().all(|state| state.outcome.is_none() && !state.maybe_written)
     }
 
     pub fn may_have_written(&self) -> bool {
-        self.standings.iter().any(Standing::may_be_stored)
+        self.states.iter().any(ActionState::may_be_stored)
     }
 
-    pub fn end(&mut self, position: usize, ending: Ending, item: Box<[u8]>) {
-        self.summary.errors |= ending != Ending::Stored;
-        self.standings[position].ending = Some((ending, item));
+    pub fn end(&mut self, position: usize, outcome: ActionOutcome, item: Box<[u8]>) {
+        self.summary.errors |= outcome != ActionOutcome::Stored;
+        self.states[position].outcome = Some((outcome, item));
     }
 
     /// Ends an action with an item in the proxy's words.
-    pub fn fail(&mut self, payload: &Payload, position: usize, ending: Ending, failure: &Failure) {
-        let ending = if self.standings[position].maybe_written { Ending::Unknown } else { ending };
+    pub fn fail(
+        &mut self,
+        payload: &Payload,
+        position: usize,
+        outcome: ActionOutcome,
+        failure: &Failure,
+    ) {
+        let outcome =
+            if self.states[position].maybe_written { ActionOutcome::Unknown } else { outcome };
         let mut item = Vec::new();
-        let is_passing = self.standings[position].failed_as.is_some();
+        let is_passing = self.states[position].failed_as.is_some();
         let failure = if is_passing { &retriable(payload, failure) } else { failure };
         self.write_failed(&mut item, payload, position, failure, self.worded_items);
         self.worded_items += 1;
-        self.end(position, ending, item.into());
+        self.end(position, outcome, item.into());
     }
 
     /// All items, joined by commas. An action that is still open fails with its last setback.
     pub fn items(&self, payload: &Payload, otherwise: &Failure) -> Vec<u8> {
         let mut items = Vec::new();
         let mut worded = self.worded_items;
-        for (position, standing) in self.standings.iter().enumerate() {
-            if let Some((_, item)) = &standing.ending {
+        for (position, state) in self.states.iter().enumerate() {
+            if let Some((_, item)) = &state.outcome {
                 items.extend_from_slice(item);
             } else {
                 let failure = self
@@ -172,15 +179,14 @@ impl Progress {
         failure: &Failure,
         nth: usize,
     ) {
-        let (standing, action) = (&self.standings[position], &payload.actions.list[position]);
+        let (state, action) = (&self.states[position], &payload.actions.list[position]);
         let is_detailed = nth < DETAILED_ITEMS;
-        let failure = if standing.maybe_written {
+        let failure = if state.maybe_written {
             &Failure::unknown(is_detailed.then_some(failure))
         } else {
             failure
         };
-        let assigned =
-            payload.id(position).filter(|_| standing.maybe_written && !standing.without_id);
+        let assigned = payload.id(position).filter(|_| state.maybe_written && !state.without_id);
         let id = match &assigned {
             Some(id) => Some(String::from_utf8_lossy(id)),
             None => Document::of(&payload.body[action.span()]).map(|document| document.id),
@@ -198,23 +204,24 @@ impl Progress {
     /// Chooses the actions of the next attempt, and tells whether there are any. They are always
     /// the first that are open, so the parts of a cut request keep their order.
     pub fn plan_next(&mut self, payload: &Payload) -> bool {
-        let mut picks = Vec::new();
+        let mut action_refs = Vec::new();
         let mut bytes = 0;
-        for (position, standing) in self.standings.iter().enumerate().skip(self.first_open) {
-            if standing.ending.is_some() {
+        for (position, state) in self.states.iter().enumerate().skip(self.first_open) {
+            if state.outcome.is_some() {
                 continue;
             }
             let size = payload.actions.list[position].span().len();
             let is_full = self.max_bytes.is_some_and(|max| bytes + size > max)
-                || self.max_actions.is_some_and(|max| picks.len() >= max);
-            if is_full && !picks.is_empty() {
+                || self.max_actions.is_some_and(|max| action_refs.len() >= max);
+            if is_full && !action_refs.is_empty() {
                 break;
             }
             bytes += size;
-            picks.push(Pick { position, with_id: !standing.without_id });
+            action_refs.push(ActionRef { position, with_id: !state.without_id });
         }
-        self.first_open = picks.first().map_or(self.first_open, |pick| pick.position);
-        (self.next, self.next_bytes) = (picks.into(), bytes);
+        self.first_open =
+            action_refs.first().map_or(self.first_open, |action_ref| action_ref.position);
+        (self.next, self.next_bytes) = (action_refs.into(), bytes);
         !self.next.is_empty()
     }
 }

@@ -27,7 +27,7 @@ pub(super) enum LaneKey {
         /// Kept apart from a backfill, whose batches take long.
         is_small: bool,
     },
-    Alone(Turn),
+    Unbatched(FinishTime),
 }
 
 impl LaneKey {
@@ -38,7 +38,7 @@ impl LaneKey {
 
 /// A place in line: when the request would be done if every client were served at the same rate.
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
-pub(super) struct Turn {
+pub(super) struct FinishTime {
     virtual_finish: u128,
     serial: u64,
 }
@@ -46,7 +46,7 @@ pub(super) struct Turn {
 /// Clients that have just been answered usually write again at once. The first of them would take
 /// the free slot alone and leave the rest to wait out its round trip, so the lane lets them gather.
 #[derive(Clone, Copy)]
-struct Gathering {
+struct Linger {
     expected: usize,
     /// A batch of this many requests is its fair part of the lane.
     enough: usize,
@@ -55,12 +55,12 @@ struct Gathering {
 
 #[derive(Default)]
 pub(super) struct Lane {
-    ready: BTreeMap<Turn, RequestId>,
+    ready: BTreeMap<FinishTime, RequestId>,
     ready_bytes: usize,
     /// Its requests that are not answered yet, ready or not.
     members: usize,
-    gathering: Option<Gathering>,
-    pub flights: usize,
+    linger: Option<Linger>,
+    pub in_flight: usize,
 }
 
 impl Lane {
@@ -69,22 +69,20 @@ impl Lane {
     }
 
     /// Until when the lane would rather wait than send.
-    pub fn gathers_until(&self, now: Instant, batch_bytes: usize) -> Option<Instant> {
-        let gathering = self.gathering.filter(|it| now < it.until && it.expected > 0)?;
-        (self.ready.len() < gathering.enough && self.ready_bytes < batch_bytes)
-            .then_some(gathering.until)
+    pub fn lingers_until(&self, now: Instant, batch_bytes: usize) -> Option<Instant> {
+        let linger = self.linger.filter(|it| now < it.until && it.expected > 0)?;
+        (self.ready.len() < linger.enough && self.ready_bytes < batch_bytes).then_some(linger.until)
     }
 
     /// Call it before the `answered` requests leave the lane.
     pub fn expect_back(&mut self, now: Instant, answered: usize, slots: usize, patience: Duration) {
-        let earlier = self.gathering.filter(|it| now < it.until).map_or(0, |it| it.expected);
+        let earlier = self.linger.filter(|it| now < it.until).map_or(0, |it| it.expected);
         let enough = self.members.div_ceil(slots);
-        self.gathering =
-            Some(Gathering { expected: earlier + answered, enough, until: now + patience });
+        self.linger = Some(Linger { expected: earlier + answered, enough, until: now + patience });
     }
 }
 
-struct Account {
+struct ClientClock {
     virtual_finish: u128,
     requests: usize,
 }
@@ -99,8 +97,8 @@ fn cost(payload: &Payload) -> u128 {
 pub(super) struct Queue {
     lanes: HashMap<LaneKey, Lane>,
     /// The first ready request of each lane.
-    heads: BTreeSet<(Turn, LaneKey)>,
-    accounts: HashMap<Digest, Account>,
+    heads: BTreeSet<(FinishTime, LaneKey)>,
+    clocks: HashMap<Digest, ClientClock>,
     requests: usize,
     bytes: usize,
     small_lanes_waiting: usize,
@@ -109,15 +107,15 @@ pub(super) struct Queue {
 }
 
 impl Queue {
-    pub fn take_turn(&mut self, payload: &Payload) -> Turn {
-        let idle = Account { virtual_finish: 0, requests: 0 };
-        let account = self.accounts.entry(payload.client.key).or_insert(idle);
-        account.requests += 1;
-        account.virtual_finish = account.virtual_finish.max(self.virtual_time) + cost(payload);
+    pub fn next_finish_time(&mut self, payload: &Payload) -> FinishTime {
+        let idle = ClientClock { virtual_finish: 0, requests: 0 };
+        let clock = self.clocks.entry(payload.client.key).or_insert(idle);
+        clock.requests += 1;
+        clock.virtual_finish = clock.virtual_finish.max(self.virtual_time) + cost(payload);
         self.requests += 1;
         self.bytes += payload.body.len();
         self.next_serial += 1;
-        Turn { virtual_finish: account.virtual_finish, serial: self.next_serial }
+        FinishTime { virtual_finish: clock.virtual_finish, serial: self.next_serial }
     }
 
     pub fn shared_lane(&self, payload: &Payload) -> LaneKey {
@@ -132,25 +130,25 @@ impl Queue {
     pub fn enrol(&mut self, key: LaneKey) {
         let lane = self.lane(key);
         lane.members += 1;
-        if let Some(gathering) = &mut lane.gathering {
-            gathering.expected = gathering.expected.saturating_sub(1);
+        if let Some(linger) = &mut lane.linger {
+            linger.expected = linger.expected.saturating_sub(1);
         }
     }
 
-    /// Undoes [`Self::take_turn`] and [`Self::enrol`].
+    /// Undoes [`Self::next_finish_time`] and [`Self::enrol`].
     pub fn discharge(&mut self, key: LaneKey, payload: &Payload) {
         self.lane(key).members -= 1;
         self.requests -= 1;
         self.bytes -= payload.body.len();
-        if let Some(account) = self.accounts.get_mut(&payload.client.key) {
-            account.requests -= 1;
+        if let Some(clock) = self.clocks.get_mut(&payload.client.key) {
+            clock.requests -= 1;
         }
     }
 
     /// A client that times out and sends again would otherwise fall further behind each time.
     pub fn refund(&mut self, payload: &Payload) {
-        if let Some(account) = self.accounts.get_mut(&payload.client.key) {
-            account.virtual_finish = account.virtual_finish.saturating_sub(cost(payload));
+        if let Some(clock) = self.clocks.get_mut(&payload.client.key) {
+            clock.virtual_finish = clock.virtual_finish.saturating_sub(cost(payload));
         }
     }
 
@@ -158,36 +156,36 @@ impl Queue {
         self.lanes.entry(key).or_default()
     }
 
-    pub fn push(&mut self, key: LaneKey, turn: Turn, request: RequestId, bytes: usize) {
+    pub fn push(&mut self, key: LaneKey, finish: FinishTime, request: RequestId, bytes: usize) {
         let lane = self.lanes.entry(key).or_default();
         let head = lane.ready.keys().next().copied();
-        lane.ready.insert(turn, request);
+        lane.ready.insert(finish, request);
         lane.ready_bytes += bytes;
         self.small_lanes_waiting += usize::from(key.is_small() && head.is_none());
-        if head.is_none_or(|head| turn < head) {
+        if head.is_none_or(|head| finish < head) {
             head.map(|head| self.heads.remove(&(head, key)));
-            self.heads.insert((turn, key));
+            self.heads.insert((finish, key));
         }
     }
 
-    pub fn remove(&mut self, key: LaneKey, turn: Turn, bytes: usize) {
+    pub fn remove(&mut self, key: LaneKey, finish: FinishTime, bytes: usize) {
         let lane = self.lanes.entry(key).or_default();
-        if lane.ready.remove(&turn).is_none() {
+        if lane.ready.remove(&finish).is_none() {
             return;
         }
         lane.ready_bytes -= bytes;
         self.small_lanes_waiting -= usize::from(key.is_small() && lane.ready.is_empty());
-        if self.heads.remove(&(turn, key))
+        if self.heads.remove(&(finish, key))
             && let Some(head) = lane.ready.keys().next()
         {
             self.heads.insert((*head, key));
         }
     }
 
-    /// `turn` is the latest of a batch. Time does not pass anyone who is still waiting.
-    pub fn note_served(&mut self, turn: Turn) {
-        let turn = self.heads.first().map_or(turn, |(first, _)| turn.min(*first));
-        self.virtual_time = self.virtual_time.max(turn.virtual_finish);
+    /// `finish` is the latest of a batch. Time does not pass anyone who is still waiting.
+    pub fn note_served(&mut self, finish: FinishTime) {
+        let finish = self.heads.first().map_or(finish, |(first, _)| finish.min(*first));
+        self.virtual_time = self.virtual_time.max(finish.virtual_finish);
     }
 
     /// The size of all requests that are not answered yet.
@@ -210,8 +208,8 @@ impl Queue {
 
     /// Idle entries are dropped in sweeps, so that a busy lane is not rebuilt for each request.
     pub fn sweep(&mut self) {
-        self.lanes.retain(|_, lane| lane.members > 0 || lane.flights > 0);
-        self.accounts.retain(|_, account| account.requests > 0);
+        self.lanes.retain(|_, lane| lane.members > 0 || lane.in_flight > 0);
+        self.clocks.retain(|_, clock| clock.requests > 0);
     }
 
     pub fn lanes(&self) -> usize {

@@ -23,12 +23,12 @@ struct Entry {
 
 /// One client's entries. Serial numbers grow with time.
 #[derive(Default)]
-struct Book {
+struct ClientEntries {
     by_age: BTreeMap<u64, Entry>,
     by_fingerprint: BTreeMap<(Digest, u64), Id>,
 }
 
-impl Book {
+impl ClientEntries {
     fn drop_oldest(&mut self) {
         if let Some((serial, entry)) = self.by_age.pop_first() {
             self.by_fingerprint.remove(&(entry.fingerprint, serial));
@@ -45,26 +45,26 @@ impl Book {
 }
 
 pub(super) struct Resends {
-    books: BTreeMap<Digest, Book>,
+    clients: BTreeMap<Digest, ClientEntries>,
     capacity: usize,
     next_serial: u64,
 }
 
 impl Resends {
     pub fn new(capacity: usize) -> Self {
-        Self { books: BTreeMap::new(), capacity, next_serial: 0 }
+        Self { clients: BTreeMap::new(), capacity, next_serial: 0 }
     }
 
     pub fn len(&self) -> usize {
-        self.books.values().map(|book| book.by_age.len()).sum()
+        self.clients.values().map(|entries| entries.by_age.len()).sum()
     }
 
     pub fn is_empty(&self) -> bool {
-        self.books.is_empty()
+        self.clients.is_empty()
     }
 
     pub fn expects(&self, payload: &Payload) -> bool {
-        payload.actions.has_unnamed && self.books.contains_key(&payload.client.key)
+        payload.actions.has_unnamed && self.clients.contains_key(&payload.client.key)
     }
 
     /// Keeps the ids of the actions at `positions`. Returns how many entries had to make room.
@@ -81,13 +81,14 @@ impl Resends {
         }
         let names: Vec<Arc<str>> =
             payload.actions.targets.iter().map(|it| (*it.name).into()).collect();
-        let book = self.books.entry(payload.client.key).or_default();
+        let entries = self.clients.entry(payload.client.key).or_default();
         for (position, id) in ids {
             let fingerprint = payload.fingerprints()[position];
             let target = names[payload.actions.list[position].target()].clone();
-            book.by_age
+            entries
+                .by_age
                 .insert(self.next_serial, Entry { fingerprint, target, expires: now + LIFETIME });
-            book.by_fingerprint.insert((fingerprint, self.next_serial), id);
+            entries.by_fingerprint.insert((fingerprint, self.next_serial), id);
             self.next_serial += 1;
         }
         self.evict()
@@ -98,13 +99,14 @@ impl Resends {
         let excess = self.len().saturating_sub(self.capacity);
         let mut left = excess;
         while left > 0
-            && let Some(book) = self.books.values_mut().max_by_key(|book| book.by_age.len())
+            && let Some(entries) =
+                self.clients.values_mut().max_by_key(|entries| entries.by_age.len())
         {
-            let share = left.min(book.by_age.len().div_ceil(2));
-            (0..share).for_each(|_| book.drop_oldest());
+            let share = left.min(entries.by_age.len().div_ceil(2));
+            (0..share).for_each(|_| entries.drop_oldest());
             left -= share;
         }
-        self.drop_empty_books();
+        self.drop_empty_clients();
         excess
     }
 
@@ -113,36 +115,39 @@ impl Resends {
         if !self.expects(payload) {
             return Vec::new();
         }
-        let book = self.books.entry(payload.client.key).or_default();
+        let entries = self.clients.entry(payload.client.key).or_default();
         let ids = (payload.actions.list.iter().zip(payload.fingerprints()).enumerate())
             .filter(|(_, (action, _))| matches!(action.identity, Identity::Unnamed { .. }))
-            .filter_map(|(position, (_, fingerprint))| Some((position, book.take(*fingerprint)?)))
+            .filter_map(|(position, (_, fingerprint))| {
+                Some((position, entries.take(*fingerprint)?))
+            })
             .collect();
-        if book.by_age.is_empty() {
-            self.books.remove(&payload.client.key);
+        if entries.by_age.is_empty() {
+            self.clients.remove(&payload.client.key);
         }
         ids
     }
 
     pub fn expire(&mut self, now: Instant) {
-        for book in self.books.values_mut() {
-            while book.by_age.first_key_value().is_some_and(|(_, entry)| entry.expires <= now) {
-                book.drop_oldest();
+        for entries in self.clients.values_mut() {
+            while entries.by_age.first_key_value().is_some_and(|(_, entry)| entry.expires <= now) {
+                entries.drop_oldest();
             }
         }
-        self.drop_empty_books();
+        self.drop_empty_clients();
     }
 
     pub fn forget(&mut self, is_gone: impl Fn(&str) -> bool) {
-        for book in self.books.values_mut() {
-            for (serial, entry) in book.by_age.extract_if(.., |_, entry| is_gone(&entry.target)) {
-                book.by_fingerprint.remove(&(entry.fingerprint, serial));
+        for entries in self.clients.values_mut() {
+            for (serial, entry) in entries.by_age.extract_if(.., |_, entry| is_gone(&entry.target))
+            {
+                entries.by_fingerprint.remove(&(entry.fingerprint, serial));
             }
         }
-        self.drop_empty_books();
+        self.drop_empty_clients();
     }
 
-    fn drop_empty_books(&mut self) {
-        self.books.retain(|_, book| !book.by_age.is_empty());
+    fn drop_empty_clients(&mut self) {
+        self.clients.retain(|_, entries| !entries.by_age.is_empty());
     }
 }

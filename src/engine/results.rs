@@ -13,23 +13,23 @@ const RESULT: &[u8] = b"\"result\":\"";
 
 impl Response {
     /// Counts exactly one end for each action of `payload`.
-    pub fn enter_results(&self, payload: &Payload) {
+    pub fn record_results(&self, payload: &Payload) {
         let fail_all = |error_type: &str| {
             for (target, actions) in payload.actions.runs() {
                 fail(payload, target, error_type, actions);
             }
         };
         match self {
-            Self::Items { summary, items, .. } if !summary.errors && !payload.must_go_alone() => {
-                enter_flawless(payload, items);
+            Self::Items { summary, items, .. } if !summary.errors && !payload.is_unbatched() => {
+                record_all_stored(payload, items);
             }
-            Self::Items { items, .. } => enter_each(payload, items),
+            Self::Items { items, .. } => record_each(payload, items),
             Self::Relayed(_) if payload.actions.list.is_empty() => {}
             Self::Relayed(reply) => match reply.error() {
                 Some(error) => fail_all(&error_type(error.get())),
                 None if reply.is_document_written() => {
                     let count = count_of(reply.result().unwrap_or_default(), reply.status.as_u16());
-                    payload.tab.add(0, count, payload.actions.list.len());
+                    payload.stats.add(0, count, payload.actions.list.len());
                 }
                 None => fail_all(&format!("http_{}", reply.status.as_u16())),
             },
@@ -41,13 +41,13 @@ impl Response {
 }
 
 /// A quote inside a string is escaped, so each find is an item's own `result`.
-fn enter_flawless(payload: &Payload, items: &[u8]) {
+fn record_all_stored(payload: &Payload, items: &[u8]) {
     static FINDER: LazyLock<Finder> = LazyLock::new(|| Finder::new(RESULT));
     static STATUS_200: LazyLock<Finder> = LazyLock::new(|| Finder::new(b"\"status\":200"));
     // Without the client's ids, every result but `created` has that status.
     if !payload.actions.has_named && STATUS_200.find(items).is_none() {
         return (payload.actions.runs())
-            .for_each(|(target, actions)| payload.tab.add(target, Count::Created, actions));
+            .for_each(|(target, actions)| payload.stats.add(target, Count::Created, actions));
     }
     let mut results = FINDER.find_iter(items).map(|at| &items[at + RESULT.len()..]);
     for (target, actions) in payload.actions.runs() {
@@ -55,19 +55,19 @@ fn enter_flawless(payload: &Payload, items: &[u8]) {
         for _ in 0..actions {
             match count_of(results.next().unwrap_or_default(), 201) {
                 Count::Created => created += 1,
-                other => payload.tab.add(target, other, 1),
+                other => payload.stats.add(target, other, 1),
             }
         }
-        payload.tab.add(target, Count::Created, created);
+        payload.stats.add(target, Count::Created, created);
     }
 }
 
-fn enter_each(payload: &Payload, items: &[u8]) {
+fn record_each(payload: &Payload, items: &[u8]) {
     let mut items = Item::read_run(items);
     for action in &payload.actions.list {
         match items.next() {
             Some(Item { error: None, result, status, .. }) => {
-                payload.tab.add(
+                payload.stats.add(
                     action.target(),
                     count_of(result.unwrap_or_default().as_bytes(), status),
                     1,
@@ -82,7 +82,7 @@ fn enter_each(payload: &Payload, items: &[u8]) {
 }
 
 fn fail(payload: &Payload, target: usize, error_type: &str, actions: usize) {
-    let Some(account) = payload.tab.account(target) else { return };
+    let Some(account) = payload.stats.account(target) else { return };
     account.add_failures(error_type, actions);
     if error_type == "cluster_block_exception" {
         account.add(Count::Blocked, actions);

@@ -17,7 +17,7 @@ pub(super) fn choose(payload: &Payload, progress: &Progress, open: Option<Failur
         return Outcome::Itemised { open };
     }
     let cause = progress.setbacks.values().next().or(open.as_ref());
-    if payload.is_opaque() && progress.may_have_written() && !is_resent(payload) {
+    if payload.is_passthrough() && progress.may_have_written() && !is_resent(payload) {
         return Outcome::Unknown(Failure::unknown(cause));
     }
     Outcome::Refused(match cause {
@@ -28,10 +28,10 @@ pub(super) fn choose(payload: &Payload, progress: &Progress, open: Option<Failur
 
 fn is_refused_whole(payload: &Payload, progress: &Progress, is_out_of_time: bool) -> bool {
     // A request that is not understood has no items to be answered with.
-    if payload.is_opaque() {
+    if payload.is_passthrough() {
         return true;
     }
-    let any = |shape| progress.standings.iter().any(|it| it.failed_as == Some(shape));
+    let any = |shape| progress.states.iter().any(|it| it.failed_as == Some(shape));
     let failed_as_items = any(FailedAs::Item);
     // A single-document call has no items. The error for one in doubt, or for one whose hold has
     // run out, is in the proxy's words and needs a status that its client retries.
@@ -47,17 +47,16 @@ fn is_refused_whole(payload: &Payload, progress: &Progress, is_out_of_time: bool
     if is_unwritten && (failed_whole || (is_untried && !profile.splits_batches)) {
         return true;
     }
-    let is_in_doubt =
-        progress.standings.iter().any(|it| it.failed_as.is_some() && it.maybe_written);
+    let is_in_doubt = progress.states.iter().any(|it| it.failed_as.is_some() && it.maybe_written);
     let may_be_stored = || {
         let actions = payload.actions.list.iter().enumerate();
-        actions.filter(|(position, _)| progress.standings[*position].may_be_stored())
+        actions.filter(|(position, _)| progress.states[*position].may_be_stored())
     };
     let ran_script = || may_be_stored().any(|(_, action)| may_be_script(action));
     let has_same_effect = |(position, action): (usize, &Action)| match action.identity {
         Identity::Named(_) => action.effect.is_repeatable(),
         Identity::Unnamed { .. } => {
-            payload.has_id(position) && !progress.standings[position].without_id
+            payload.has_id(position) && !progress.states[position].without_id
         }
     };
     match profile.item_errors.of(&payload.actions) {

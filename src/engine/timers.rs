@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::failure::Failure;
 use super::progress::Progress;
-use super::{Engine, Place, RequestId, shape};
+use super::{Engine, RequestId, RequestState, shape};
 
 /// Holds and slow batches are checked in sweeps, so that a request needs no timer of its own.
 const SWEEP_INTERVAL: Duration = Duration::from_millis(50);
@@ -15,7 +15,7 @@ const TROUBLE_MEMORY: Duration = Duration::from_secs(2);
 impl<W> Engine<W> {
     pub fn poll_timeout(&self) -> Option<Instant> {
         let pause = self.paused.first().map(|(until, _)| *until);
-        [pause, self.caps.next_opening(), self.gathering_until, self.next_sweep]
+        [pause, self.caps.next_opening(), self.linger_until, self.next_sweep]
             .into_iter()
             .flatten()
             .min()
@@ -26,8 +26,8 @@ impl<W> Engine<W> {
             && until <= now
         {
             if self.requests[id].waiter.is_some() {
-                self.step_out(id);
-                self.line_up(id);
+                self.dequeue(id);
+                self.enqueue(id);
             } else {
                 self.retire(now, id);
             }
@@ -61,17 +61,17 @@ impl<W> Engine<W> {
     pub(super) fn is_out_of_time(&self, now: Instant, id: RequestId) -> bool {
         let request = &self.requests[id];
         let is_pressed = || {
-            matches!(request.place, Place::Capped(_))
+            matches!(request.state, RequestState::Capped(_))
                 || self.is_troubled(now)
-                || request.progress.as_ref().is_some_and(|it| it.pressure.is_some())
+                || request.progress.as_ref().is_some_and(|it| it.retry_cause.is_some())
         };
         self.last_call.is_some_and(|last_call| now >= last_call)
             || (now >= request.arrived + request.payload.client.profile.hold && is_pressed())
     }
 
     pub(super) fn give_up(&mut self, now: Instant, id: RequestId) {
-        let obstacle = match self.requests[id].place {
-            Place::Capped(_) => "a `rate` in bulkweir's settings left",
+        let obstacle = match self.requests[id].state {
+            RequestState::Capped(_) => "a `rate` in bulkweir's settings left",
             _ => "the cluster had",
         };
         let request = &mut self.requests[id];
@@ -90,13 +90,15 @@ impl<W> Engine<W> {
 
     fn sweep(&mut self, now: Instant) {
         let expired: Vec<_> = (self.requests.iter())
-            .filter(|(_, request)| request.waiter.is_some() && request.place != Place::InFlight)
+            .filter(|(_, request)| {
+                request.waiter.is_some() && request.state != RequestState::InFlight
+            })
             .filter_map(|(id, _)| self.is_out_of_time(now, id).then_some(id))
             .collect();
         for id in expired {
             self.give_up(now, id);
         }
-        self.reclaim_overdue_slots(now);
+        self.reclaim_straggler_slots(now);
         self.note_stalled_targets(now);
         self.make_room_for_starving_lanes(now);
         self.queue.sweep();

@@ -13,7 +13,7 @@ pub(super) const PARSED_WHOLE_BYTES: usize = 512 * 1024;
 
 /// Why nothing was written, where waiting can help.
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
-pub enum Pressure {
+pub enum RetryCause {
     /// Concerns one index, such as a full disk. It says nothing about load.
     IndexBlocked,
     Unavailable,
@@ -26,7 +26,7 @@ pub enum Pressure {
 
 /// Why it is not known whether something was written.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub enum Doubt {
+pub enum UnknownCause {
     /// The connection broke, or the reply was cut off or miscounted.
     ReplyLost,
     /// A timeout or a gateway's error: the attempt may land at any moment.
@@ -48,8 +48,8 @@ pub enum Doubt {
 pub(super) enum Verdict {
     Stored,
     Refused,
-    NotWritten(Pressure),
-    Unknown(Doubt),
+    NotWritten(RetryCause),
+    Unknown(UnknownCause),
     /// Not written, and another request in the batch may be to blame.
     Suspect,
     /// Not written, and the same bytes never will be.
@@ -60,31 +60,31 @@ pub(super) enum Verdict {
     Unmatched,
 }
 
-pub(super) fn judge_item(item: &Item) -> Verdict {
+pub(super) fn classify_item(item: &Item) -> Verdict {
     let Some(error) = item.error else {
         return match (item.status, item.result) {
             (200..300, _) | (404, Some("not_found")) => Verdict::Stored,
-            _ => Verdict::Unknown(Doubt::Unexplained),
+            _ => Verdict::Unknown(UnknownCause::Unexplained),
         };
     };
     let error = ErrorDetail::read(error).unwrap_or_default();
     match item.status {
-        429 => judge_rejection(&error),
+        429 => classify_rejection(&error),
         400 if error.is(&["action_request_validation_exception"]) => Verdict::Suspect,
         // OpenSearch's security plug-in fails all of a shard's items for one forbidden op.
         403 if error.is(&["security_exception"]) => Verdict::Suspect,
         400 if refuses_id(&error) => Verdict::IdRefused,
         _ if error.is(&PIPELINE_FAILURES) => Verdict::Refused,
-        404 | 500.. if error.is(&FAILOVERS) => Verdict::Unknown(Doubt::Failover),
+        404 | 500.. if error.is(&FAILOVERS) => Verdict::Unknown(UnknownCause::Failover),
         ..500 => Verdict::Refused,
-        _ if wrote_nothing(&error) => Verdict::NotWritten(Pressure::Unavailable),
-        _ if error.is(&NO_PRIMARY) => Verdict::Unknown(Doubt::NoPrimary),
+        _ if wrote_nothing(&error) => Verdict::NotWritten(RetryCause::Unavailable),
+        _ if error.is(&NO_PRIMARY) => Verdict::Unknown(UnknownCause::NoPrimary),
         _ if error.is(&SHARD_FAULTS) || error.shard.is_some() => {
-            Verdict::Unknown(Doubt::ServerError)
+            Verdict::Unknown(UnknownCause::ServerError)
         }
         // A document gets its id before it is sent to a shard.
         _ if item.id.is_none() => Verdict::Refused,
-        _ => Verdict::Unknown(Doubt::Unexplained),
+        _ => Verdict::Unknown(UnknownCause::Unexplained),
     }
 }
 
@@ -120,7 +120,7 @@ pub(super) fn is_from_shard(item: &Item) -> bool {
 }
 
 /// For any reply but a 200.
-pub(super) fn judge_whole(reply: &Reply, sent_bytes: usize) -> Verdict {
+pub(super) fn classify_whole(reply: &Reply, sent_bytes: usize) -> Verdict {
     let error = reply.error().and_then(ErrorDetail::read);
     let is_from_cluster = error.is_some();
     let error = error.unwrap_or_default();
@@ -129,32 +129,32 @@ pub(super) fn judge_whole(reply: &Reply, sent_bytes: usize) -> Verdict {
         && !error.is(&["action_request_validation_exception"]);
     match reply.status.as_u16() {
         413 => Verdict::TooLarge,
-        429 if !is_from_cluster && !reply.is_legible() => Verdict::Unknown(Doubt::Illegible),
+        429 if !is_from_cluster && !reply.is_legible() => Verdict::Unknown(UnknownCause::Illegible),
         // OpenSearch checks shard indexing pressure between dispatching one shard and the next.
-        429 if error.says("shard_detail") => Verdict::Unknown(Doubt::StillRunning),
+        429 if error.says("shard_detail") => Verdict::Unknown(UnknownCause::StillRunning),
         429 if exceeds_memory_alone(&error) => Verdict::TooLarge,
-        429 if !is_from_cluster => Verdict::NotWritten(Pressure::Throttled),
-        429 => judge_rejection(&error),
-        400 if may_have_run_in_parts => Verdict::Unknown(Doubt::ServerError),
+        429 if !is_from_cluster => Verdict::NotWritten(RetryCause::Throttled),
+        429 => classify_rejection(&error),
+        400 if may_have_run_in_parts => Verdict::Unknown(UnknownCause::ServerError),
         // Every request of a batch has the same credentials and the same URL.
         300..400 | 401 | 405 | 406 | 407 | 415 => Verdict::Refused,
         // A gateway stopped waiting, for the client or for the cluster.
-        408 | 499 => Verdict::Unknown(Doubt::StillRunning),
+        408 | 499 => Verdict::Unknown(UnknownCause::StillRunning),
         400..500 => Verdict::Suspect,
         // An id-less action on an index that requires routing.
         500 if error.says("id must not be null") => Verdict::Suspect,
-        500.. if wrote_nothing(&error) => Verdict::NotWritten(Pressure::Unavailable),
-        500.. if error.is(&NO_PRIMARY) => Verdict::Unknown(Doubt::NoPrimary),
-        500.. if error.is(&FAILOVERS) => Verdict::Unknown(Doubt::Failover),
+        500.. if wrote_nothing(&error) => Verdict::NotWritten(RetryCause::Unavailable),
+        500.. if error.is(&NO_PRIMARY) => Verdict::Unknown(UnknownCause::NoPrimary),
+        500.. if error.is(&FAILOVERS) => Verdict::Unknown(UnknownCause::Failover),
         500.. if !is_from_cluster || reply.status != StatusCode::INTERNAL_SERVER_ERROR => {
-            Verdict::Unknown(Doubt::StillRunning)
+            Verdict::Unknown(UnknownCause::StillRunning)
         }
-        _ => Verdict::Unknown(Doubt::ServerError),
+        _ => Verdict::Unknown(UnknownCause::ServerError),
     }
 }
 
 /// For any reply to a single-document call that went alone.
-pub(super) fn judge_single(reply: &Reply, has_timeout: bool) -> Verdict {
+pub(super) fn classify_single(reply: &Reply, has_timeout: bool) -> Verdict {
     if reply.is_document_written() {
         return Verdict::Stored;
     }
@@ -163,9 +163,9 @@ pub(super) fn judge_single(reply: &Reply, has_timeout: bool) -> Verdict {
         || error.and_then(ErrorDetail::read).is_some_and(|error| error.is(&PIPELINE_FAILURES));
     match reply.status.as_u16() {
         500.. if is_from_pipeline => Verdict::Refused,
-        _ => match judge_whole(reply, 0) {
+        _ => match classify_whole(reply, 0) {
             Verdict::Suspect => Verdict::Refused,
-            Verdict::NotWritten(Pressure::Unavailable) if has_timeout && error.is_some() => {
+            Verdict::NotWritten(RetryCause::Unavailable) if has_timeout && error.is_some() => {
                 Verdict::Refused
             }
             verdict => verdict,
@@ -173,18 +173,18 @@ pub(super) fn judge_single(reply: &Reply, has_timeout: bool) -> Verdict {
     }
 }
 
-fn judge_rejection(error: &ErrorDetail) -> Verdict {
+fn classify_rejection(error: &ErrorDetail) -> Verdict {
     if error.says("Request contains an operation of size") {
         return Verdict::TooLarge;
     }
     Verdict::NotWritten(if error.is(&["cluster_block_exception"]) {
-        Pressure::IndexBlocked
+        RetryCause::IndexBlocked
     } else if wrote_nothing(error) {
-        Pressure::Unavailable
+        RetryCause::Unavailable
     } else if error.is(&["circuit_breaking_exception"]) || error.says("_operation_bytes=") {
-        Pressure::Memory
+        RetryCause::Memory
     } else {
-        Pressure::QueueFull
+        RetryCause::QueueFull
     })
 }
 
@@ -244,8 +244,8 @@ const FAILOVERS: [&str; 8] = [
 
 #[cfg(test)]
 mod tests {
-    use Doubt::*;
-    use Pressure::*;
+    use RetryCause::*;
+    use UnknownCause::*;
     use Verdict::*;
 
     use super::*;
@@ -256,7 +256,7 @@ mod tests {
         max_coordinating_and_primary_bytes=2000]";
 
     #[test]
-    fn items_are_judged_by_type_and_reason() {
+    fn items_are_classified_by_type_and_reason() {
         for (status, kind, reason, verdict) in [
             (429, "es_rejected_execution_exception", "queue capacity = 4", NotWritten(QueueFull)),
             (429, "rejected_execution_exception", "primary_operation_bytes=9", NotWritten(Memory)),
@@ -289,7 +289,7 @@ mod tests {
         ] {
             let error = error_object(kind, reason, None);
             let raw = format!(r#"{{"index":{{"_id":"a","status":{status},"error":{error}}}}}"#);
-            assert_eq!(judge_item(&Item::read(&raw).unwrap()), verdict, "{raw}");
+            assert_eq!(classify_item(&Item::read(&raw).unwrap()), verdict, "{raw}");
         }
     }
 
@@ -302,7 +302,7 @@ mod tests {
             (r#""status":503,"error":null"#, Unknown(Unexplained)),
         ] {
             let raw = format!(r#"{{"delete":{{{fields}}}}}"#);
-            assert_eq!(judge_item(&Item::read(&raw).unwrap()), verdict, "{raw}");
+            assert_eq!(classify_item(&Item::read(&raw).unwrap()), verdict, "{raw}");
         }
     }
 
@@ -316,7 +316,7 @@ mod tests {
     }
 
     #[test]
-    fn whole_replies_are_judged_by_type_and_reason() {
+    fn whole_replies_are_classified_by_type_and_reason() {
         let rejected = "rejected_execution_exception";
         for (reply, verdict) in [
             (reply(413, String::new()), TooLarge),
@@ -335,15 +335,15 @@ mod tests {
             (failure(500, "exception", ""), Unknown(ServerError)),
             (failure(503, "cluster_block_exception", "no master"), NotWritten(Unavailable)),
         ] {
-            assert_eq!(judge_whole(&reply, 100), verdict, "{reply:?}");
+            assert_eq!(classify_whole(&reply, 100), verdict, "{reply:?}");
         }
     }
 
     #[test]
     fn a_parse_error_in_a_large_body_proves_nothing_on_elasticsearch() {
         let mut reply = failure(400, "parse_exception", "");
-        assert_eq!(judge_whole(&reply, 2 << 20), Suspect);
+        assert_eq!(classify_whole(&reply, 2 << 20), Suspect);
         reply.headers.insert("x-elastic-product", "Elasticsearch".parse().unwrap());
-        assert_eq!(judge_whole(&reply, 2 << 20), Unknown(ServerError));
+        assert_eq!(classify_whole(&reply, 2 << 20), Unknown(ServerError));
     }
 }

@@ -14,7 +14,7 @@ use tower::BoxError;
 
 pub use self::by_query::{ByQuery, Tasks};
 pub use self::search::{Leases, Searches};
-use crate::accounts::{Account, Book};
+use crate::accounts::{Account, StatsTable};
 use crate::bulk::{Digest, Encoding, inflate_start};
 use crate::config::Rules;
 use crate::engine::Client;
@@ -28,12 +28,12 @@ pub struct Origin {
     pub client: Arc<Client>,
     pub credentials: Digest,
     pub rules: Arc<Rules>,
-    pub book: Arc<Mutex<Book>>,
+    pub stats_table: Arc<Mutex<StatsTable>>,
 }
 
 impl Origin {
     fn account(&self, index: &str) -> Arc<Account> {
-        self.book.lock().account(Instant::now(), &self.client.name, index)
+        self.stats_table.lock().account(Instant::now(), &self.client.name, index)
     }
 }
 

@@ -12,7 +12,7 @@ const TIGHT_GZIP_WORK: usize = 64;
 
 impl Ingest {
     pub(super) async fn deliver(&self, batch: &Batch) -> Delivery {
-        let body = (self.compresses && !batch.route().is_verbatim).then(|| batch.body());
+        let body = (self.compresses && !batch.route().is_passthrough).then(|| batch.body());
         let delivery = match body.filter(|body| body.remaining_bytes() >= WORTH_GZIP_BYTES) {
             Some(body) => self.deliver_compressed(batch, body, GZIP_WORK, gzip).await,
             None => self.upstream.deliver(batch, None, expected_reply_bytes(batch)).await,

@@ -25,7 +25,7 @@ pub struct Memory {
     pub max_request: usize,
 }
 
-pub struct Permit {
+pub struct MemoryPermit {
     budget: Shared,
     account: Digest,
     /// Counts only if it is set before the first ask.
@@ -41,8 +41,8 @@ impl Memory {
         Self { total, max_request: budget.max_request(), budget: Arc::new(Mutex::new(budget)) }
     }
 
-    pub fn permit(&self, account: Digest) -> Permit {
-        Permit { budget: self.budget.clone(), account, lane: None, holder: None }
+    pub fn permit(&self, account: Digest) -> MemoryPermit {
+        MemoryPermit { budget: self.budget.clone(), account, lane: None, holder: None }
     }
 
     /// Counts `excess` bytes for as long as any slice of `bytes` lives.
@@ -68,7 +68,7 @@ impl Memory {
     }
 }
 
-impl Permit {
+impl MemoryPermit {
     /// `None` if the ask is granted at once. A caller that stops waiting must drop the permit.
     pub fn ask(&mut self, ask: Ask) -> Option<oneshot::Receiver<Grant>> {
         let mut budget = self.budget.lock();
@@ -99,7 +99,7 @@ impl Permit {
     pub fn attach(self, bytes: impl AsRef<[u8]> + Send + 'static) -> Bytes {
         struct Counted<T> {
             bytes: T,
-            _permit: Permit,
+            _permit: MemoryPermit,
         }
         impl<T: AsRef<[u8]>> AsRef<[u8]> for Counted<T> {
             fn as_ref(&self) -> &[u8] {
@@ -110,7 +110,7 @@ impl Permit {
     }
 }
 
-impl Drop for Permit {
+impl Drop for MemoryPermit {
     fn drop(&mut self) {
         if let Some(holder) = self.holder {
             let mut budget = self.budget.lock();

@@ -1,6 +1,6 @@
 //! The tokio driver: feeds the engine, and carries out what it decides.
 
-mod catalog;
+mod cache;
 mod deliver;
 mod memory;
 
@@ -13,14 +13,14 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 use tokio_util::sync::CancellationToken;
 
-use self::catalog::Catalog;
+use self::cache::MetadataCache;
 pub use self::deliver::GZIP_WORK;
-pub use self::memory::{Memory, Permit};
-use crate::accounts::{Book, Tab};
+pub use self::memory::{Memory, MemoryPermit};
+use crate::accounts::{RequestStats, StatsTable};
 use crate::config::{Rules, Settings};
 use crate::engine::{
-    Answer, Batch, Delivery, Doubt, Engine, Epoch, Original, Payload, RequestId, Response,
-    Snapshot, Wait,
+    Answer, Batch, Delivery, Engine, Epoch, Original, Payload, RequestId, Response, Snapshot,
+    UnknownCause, Wait,
 };
 use crate::observe::BatchLog;
 use crate::targets::{AddedRouting, Change, RecentWrites};
@@ -43,9 +43,9 @@ pub struct Ingest {
     upstream: Arc<Upstream>,
     compresses: bool,
     log: BatchLog,
-    pub catalog: Arc<Catalog>,
+    pub cache: Arc<MetadataCache>,
     pub memory: Memory,
-    pub book: Arc<Mutex<Book>>,
+    pub stats_table: Arc<Mutex<StatsTable>>,
     pub recent_writes: Arc<Mutex<RecentWrites>>,
 }
 
@@ -72,12 +72,12 @@ impl Ingest {
             }),
             timer_moved: Notify::new(),
             abandon: CancellationToken::new(),
-            catalog: Catalog::new(rules.clone(), upstream.clone()),
+            cache: MetadataCache::new(rules.clone(), upstream.clone()),
             rules,
             upstream,
             compresses: settings.upstream_gzip,
             log: BatchLog::new(),
-            book: Arc::default(),
+            stats_table: Arc::default(),
             recent_writes: Arc::default(),
             memory: Memory::new(settings.request_memory),
         });
@@ -92,10 +92,10 @@ impl Ingest {
         arrived: Instant,
         mut payload: Box<Payload>,
     ) -> Option<(Receipt<'_>, Response)> {
-        payload.tab = self.open_tab(arrived, &payload);
+        payload.stats = self.request_stats(arrived, &payload);
         // Half of the hold is left for the write itself, and a drain is not outlasted.
         let patience = (payload.client.profile.hold / 2).min(MAX_LOOKUP_WAIT);
-        self.catalog.protect(&mut payload, patience).await;
+        self.cache.protect(&mut payload, patience).await;
         let is_routed = |it: &Original| matches!(it.added_routing, AddedRouting::ByPipeline);
         if payload.original.as_ref().is_some_and(is_routed) {
             *payload = payload.to_original()?;
@@ -110,30 +110,32 @@ impl Ingest {
         payload.share = self.rules.load().share(&payload.client.name, &payload.actions);
         let (sender, receiver) = oneshot::channel();
         let id = self.drive(|engine, now| engine.handle_request(now, arrived, *payload, sender));
-        let mut stay = Stay { ingest: self, id: Some(id), receiver };
-        let answer = Arc::new((&mut stay.receiver).await.ok()?);
-        stay.id = None;
+        let mut guard = CancelGuard { ingest: self, id: Some(id), receiver };
+        let answer = Arc::new((&mut guard.receiver).await.ok()?);
+        guard.id = None;
         let receipt = Receipt { ingest: self, answer: answer.clone(), is_delivered: false };
         let work = answer.payload.actions.list.len() * ALLOWANCE_PER_ACTION;
         let conclude = move || {
             let response = answer.response();
-            response.enter_results(&answer.payload);
-            answer.payload.tab.settle(arrived.elapsed());
+            response.record_results(&answer.payload);
+            answer.payload.stats.settle(arrived.elapsed());
             response
         };
         Some((receipt, run_heavy(work, conclude).await))
     }
 
-    fn open_tab(&self, now: Instant, payload: &Payload) -> Tab {
+    fn request_stats(&self, now: Instant, payload: &Payload) -> RequestStats {
         let mut names: Vec<_> =
             payload.actions.targets.iter().map(|target| &*target.name).collect();
         names.extend(names.is_empty().then_some(UNREAD_TARGET));
-        let mut book = self.book.lock();
-        let mut targets: Vec<_> =
-            names.iter().map(|name| (book.account(now, &payload.client.name, name), 0)).collect();
-        drop(book);
+        let mut stats_table = self.stats_table.lock();
+        let mut targets: Vec<_> = names
+            .iter()
+            .map(|name| (stats_table.account(now, &payload.client.name, name), 0))
+            .collect();
+        drop(stats_table);
         payload.actions.runs().for_each(|(target, actions)| targets[target].1 += actions);
-        Tab::open(targets, payload.body.len())
+        RequestStats::open(targets, payload.body.len())
     }
 
     pub fn for_each_open(&self, mut visit: impl FnMut(&Payload, Duration, Wait)) {
@@ -151,7 +153,7 @@ impl Ingest {
     /// Puts new rules in force, also for the requests that wait under a cap.
     pub fn set_rules(self: &Arc<Self>, rules: &Arc<Rules>) {
         self.rules.store(rules.clone());
-        self.catalog.outdate_all();
+        self.cache.outdate_all();
         let cap_of = |payload: &Payload| rules.share(&payload.client.name, &payload.actions).cap;
         self.drive(|engine, now| engine.handle_new_rules(now, cap_of));
     }
@@ -166,10 +168,10 @@ impl Ingest {
         }
         drop(writes);
         if change.redefines {
-            self.catalog.note_change(change);
+            self.cache.note_change(change);
         }
         if change.deletes_documents {
-            let known = self.catalog.concerned_by(change);
+            let known = self.cache.concerned_by(change);
             let is_gone = |target: &str| change.concerns(target) || known.contains(target);
             self.state.lock().engine.handle_deletion(is_gone);
         }
@@ -212,11 +214,11 @@ impl Ingest {
 
     async fn attempt(self: Arc<Self>, batch: Batch) {
         let started = Instant::now();
-        batch.enter_offered();
+        batch.record_offered();
         let delivery = self.abandon.run_until_cancelled(self.deliver(&batch)).await;
         let mut delivery = delivery.unwrap_or_else(|| {
             Delivery::MaybeSent(
-                Doubt::StillRunning,
+                UnknownCause::StillRunning,
                 "bulkweir shut down before the reply came".into(),
             )
         });
@@ -228,12 +230,12 @@ impl Ingest {
             }
         }
         let took = started.elapsed();
-        batch.payloads().for_each(|payload| payload.tab.note_attempt(took));
+        batch.payloads().for_each(|payload| payload.stats.note_attempt(took));
         self.log.note_delivery(&batch, &delivery, took);
         self.note_writes(&batch, &delivery);
         let work = reply_bytes.max(batch.actions() * ALLOWANCE_PER_ACTION);
-        let mut report = run_heavy(work, move || batch.judge(delivery)).await;
-        report.lessons.drain(..).for_each(|lesson| self.catalog.learn(lesson));
+        let mut report = run_heavy(work, move || batch.classify(delivery)).await;
+        report.target_feedback.drain(..).for_each(|feedback| self.cache.learn(feedback));
         self.log.note_signal(report.signal());
         self.drive(|engine, now| engine.handle_report(now, report));
     }
@@ -280,18 +282,18 @@ impl Ingest {
 }
 
 /// A client's wait for its answer.
-struct Stay<'a> {
+struct CancelGuard<'a> {
     ingest: &'a Arc<Ingest>,
     /// `None` once it has the answer.
     id: Option<RequestId>,
     receiver: oneshot::Receiver<Answer>,
 }
 
-impl Drop for Stay<'_> {
+impl Drop for CancelGuard<'_> {
     fn drop(&mut self) {
         let Some(id) = self.id else { return };
         self.ingest.drive(|engine, now| {
-            if !engine.handle_departure(now, id)
+            if !engine.handle_cancel(now, id)
                 && let Ok(answer) = self.receiver.try_recv()
             {
                 engine.handle_delivery(now, &answer, false);

@@ -23,9 +23,9 @@ pub type Responding = Pin<Box<dyn Future<Output = Result<Response<Body>, Infalli
 pub struct HangUp;
 
 /// The headers that the cluster returns to whoever sent them.
-pub struct Echo([Option<HeaderValue>; 2]);
+pub struct EchoedHeaders([Option<HeaderValue>; 2]);
 
-impl Echo {
+impl EchoedHeaders {
     pub fn of(headers: &HeaderMap) -> Self {
         // Comparing a few names is cheaper than hashing one.
         Self(ECHOED.map(|name| Some(headers.iter().find(|it| *it.0 == name)?.1.clone())))

@@ -5,15 +5,15 @@ use std::time::Duration;
 use metrics::{Histogram, histogram};
 use tracing::{debug, warn};
 
-use super::Summarised;
+use super::RateLimitedLog;
 use crate::engine::{Batch, Delivery, Payload, Signal};
 
 pub struct BatchLog {
     seconds: Histogram,
     actions: Histogram,
-    undelivered: Summarised,
-    failed_whole: Summarised,
-    rejected: Summarised,
+    undelivered: RateLimitedLog,
+    failed_whole: RateLimitedLog,
+    rejected: RateLimitedLog,
 }
 
 impl BatchLog {
@@ -21,9 +21,9 @@ impl BatchLog {
         Self {
             seconds: histogram!("bulkweir_batch_duration_seconds"),
             actions: histogram!("bulkweir_batch_actions"),
-            undelivered: Summarised::default(),
-            failed_whole: Summarised::default(),
-            rejected: Summarised::default(),
+            undelivered: RateLimitedLog::default(),
+            failed_whole: RateLimitedLog::default(),
+            rejected: RateLimitedLog::default(),
         }
     }
 
@@ -41,7 +41,7 @@ impl BatchLog {
                 let status = reply.status.as_u16();
                 debug!(requests, actions, status, ?took, "batch");
                 // A single-document call that went alone can end in any status.
-                let is_single = batch.payloads().any(Payload::is_lone_single);
+                let is_single = batch.payloads().any(Payload::is_passthrough_single);
                 if !matches!(status, 200 | 429)
                     && (!is_single || status >= 500)
                     && let Some(batches) = self.failed_whole.note()

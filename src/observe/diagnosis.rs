@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 use strum::{IntoStaticStr, VariantArray};
 
-use crate::accounts::{Count, Counts, Statement};
+use crate::accounts::{AccountStatus, Count, Counts};
 use crate::upstream::NodeLoad;
 
 /// A write that takes longer is slow.
@@ -28,7 +28,7 @@ pub enum State {
 
 #[derive(Default)]
 pub struct Signs<'a> {
-    pub accounts: &'a [Statement],
+    pub accounts: &'a [AccountStatus],
     pub nodes: &'a [NodeLoad],
     pub is_unreachable: bool,
     /// The URLs in `upstream` that lead to another cluster.
@@ -104,7 +104,7 @@ impl Signs<'_> {
                 State::Overloaded,
                 format!("Overloaded: the nodes have just rejected {count} writes or searches"),
             )
-        } else if let Some(Statement { index, .. }) = blocked {
+        } else if let Some(AccountStatus { index, .. }) = blocked {
             (
                 State::Blocked,
                 format!("Blocked: the index \"{index}\" takes no writes, as on a full disk"),

@@ -7,21 +7,21 @@ use metrics::{counter, describe_counter, describe_gauge, describe_histogram, gau
 use metrics_exporter_prometheus::{BuildError, Matcher, PrometheusBuilder, PrometheusHandle};
 
 use super::{MemoryUsage, Status, series};
-use crate::engine::{Move, Snapshot, Tally};
+use crate::engine::{AdjustReason, Counters, Snapshot};
 
 const SECONDS: [f64; 13] =
     [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 2.5, 10.0, 30.0, 120.0];
 const ACTIONS: [f64; 8] = [1.0, 4.0, 16.0, 64.0, 256.0, 1024.0, 4096.0, 16384.0];
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(2);
 
-const MOVES: [(Move, &str); 7] = [
-    (Move::Start, "start"),
-    (Move::GoodputRose, "goodput_rose"),
-    (Move::GoodputFlat, "goodput_flat"),
-    (Move::QueueFull, "queue_full"),
-    (Move::MemoryPressure, "memory_pressure"),
-    (Move::TooLarge, "too_large"),
-    (Move::Starving, "starving"),
+const REASONS: [(AdjustReason, &str); 7] = [
+    (AdjustReason::Start, "start"),
+    (AdjustReason::GoodputRose, "goodput_rose"),
+    (AdjustReason::GoodputFlat, "goodput_flat"),
+    (AdjustReason::QueueFull, "queue_full"),
+    (AdjustReason::MemoryPressure, "memory_pressure"),
+    (AdjustReason::TooLarge, "too_large"),
+    (AdjustReason::Starving, "starving"),
 ];
 
 pub struct Exposition(PrometheusHandle);
@@ -68,43 +68,47 @@ impl Exposition {
         describe_gauge!("bulkweir_unprotected_targets", "Targets whose id-less actions get no ids");
         gauge!("bulkweir_unprotected_targets")
             .set(status.targets.iter().filter(|it| !it.protected).count() as f64);
-        publish_counters(&snapshot.tally);
-        publish_outcomes(&snapshot.tally);
+        publish_counters(&snapshot.counters);
+        publish_outcomes(&snapshot.counters);
         publish_gauges(snapshot, &status.memory);
         self.0.render() + &series::render(status)
     }
 }
 
-fn publish_counters(tally: &Tally) {
+fn publish_counters(counters: &Counters) {
     for (name, help, value) in [
-        ("bulkweir_received_requests_total", "Bulk requests taken in", tally.requests.received),
-        ("bulkweir_received_actions_total", "Actions taken in", tally.actions.received),
-        ("bulkweir_batches_total", "Batches sent, retries included", tally.batches),
+        ("bulkweir_received_requests_total", "Bulk requests taken in", counters.requests.received),
+        ("bulkweir_received_actions_total", "Actions taken in", counters.actions.received),
+        ("bulkweir_batches_total", "Batches sent, retries included", counters.batches),
         (
             "bulkweir_rejected_batches_total",
             "Batches that met a 429 for load",
-            tally.rejected_batches,
+            counters.rejected_batches,
         ),
         (
             "bulkweir_merged_requests_total",
             "Requests sent in a batch with others",
-            tally.merged_requests,
+            counters.merged_requests,
         ),
-        ("bulkweir_sent_actions_total", "Actions sent, retries included", tally.sent_actions),
-        ("bulkweir_retried_actions_total", "Actions sent again", tally.retried_actions),
+        ("bulkweir_sent_actions_total", "Actions sent, retries included", counters.sent_actions),
+        ("bulkweir_retried_actions_total", "Actions sent again", counters.retried_actions),
         (
             "bulkweir_borrowed_ids_total",
             "Re-sent actions that got their earlier id",
-            tally.borrowed_ids,
+            counters.borrowed_ids,
         ),
-        ("bulkweir_evicted_ids_total", "Ids forgotten early for lack of memory", tally.evicted_ids),
+        (
+            "bulkweir_evicted_ids_total",
+            "Ids forgotten early for lack of memory",
+            counters.evicted_ids,
+        ),
     ] {
         describe_counter!(name, help);
         counter!(name).absolute(value);
     }
 }
 
-fn publish_outcomes(Tally { requests, actions, .. }: &Tally) {
+fn publish_outcomes(Counters { requests, actions, .. }: &Counters) {
     describe_counter!("bulkweir_requests_total", "Bulk requests that have ended, by outcome");
     for (outcome, value) in [
         ("itemised", requests.itemised),
@@ -149,8 +153,8 @@ fn publish_gauges(snapshot: &Snapshot, memory: &MemoryUsage) {
     describe_gauge!("bulkweir_oldest_wait_seconds", "Age of the oldest waiting request");
     gauge!("bulkweir_oldest_wait_seconds").set(snapshot.oldest_wait);
     describe_gauge!("bulkweir_limit_last_move", "1 for the reason of the limiter's last move");
-    for (step, reason) in MOVES {
+    for (step, reason) in REASONS {
         gauge!("bulkweir_limit_last_move", "reason" => reason)
-            .set(u8::from(step == snapshot.last_move));
+            .set(u8::from(step == snapshot.last_adjustment));
     }
 }

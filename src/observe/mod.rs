@@ -3,21 +3,21 @@
 mod batch_log;
 mod diagnosis;
 mod exposition;
+mod header_churn;
 mod history;
+mod rate_limited_log;
 mod series;
-mod splits;
 mod status;
-mod summarised;
 
 pub use batch_log::BatchLog;
 pub use diagnosis::{Signs, State};
 pub use exposition::Exposition;
+pub use header_churn::HeaderChurn;
 pub use history::History;
-pub use splits::Splits;
+pub use rate_limited_log::RateLimitedLog;
 pub use status::{
     ClusterStatus, MemoryUsage, Polling, Status, TargetStatus, TaskStatus, TasksStatus,
 };
-pub use summarised::Summarised;
 
 /// The path, the type and the text of each of the dashboard's files.
 pub const DASHBOARD: [(&str, &str, &str); 3] = [

@@ -6,7 +6,7 @@ use metrics_exporter_prometheus::PrometheusBuilder;
 use strum::VariantArray;
 
 use super::{State, Status};
-use crate::accounts::{Count, Statement};
+use crate::accounts::{AccountStatus, Count};
 
 type Family = (Count, &'static str, &'static str);
 
@@ -95,7 +95,7 @@ fn label(name: &'static str, text: &str) -> Label {
 }
 
 fn publish_account(
-    Statement { client, index, totals, errors, oldest_wait_seconds, .. }: &Statement,
+    AccountStatus { client, index, totals, errors, oldest_wait_seconds, .. }: &AccountStatus,
 ) {
     let labels = |more: &[(&'static str, &str)]| -> Vec<Label> {
         let all = [("client", &**client), ("index", index)].into_iter().chain(more.iter().copied());

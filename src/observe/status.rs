@@ -6,8 +6,8 @@ use serde::Serialize;
 
 use super::History;
 use super::diagnosis::Diagnosis;
-use crate::accounts::Statement;
-use crate::targets::{Exposure, Protection, Takes};
+use crate::accounts::AccountStatus;
+use crate::targets::{IdPolicy, Takes, UnprotectedReason};
 use crate::upstream::NodeLoad;
 
 #[derive(Serialize)]
@@ -21,7 +21,7 @@ pub struct Status {
     /// How often each has changed between one client's requests.
     pub splitting_headers: BTreeMap<String, u64>,
     pub targets: Vec<TargetStatus>,
-    pub accounts: Vec<Statement>,
+    pub accounts: Vec<AccountStatus>,
     pub tasks: TasksStatus,
     pub cluster: ClusterStatus,
     pub history: History,
@@ -91,12 +91,12 @@ impl TargetStatus {
     pub fn new(
         name: &str,
         pipeline: Option<&str>,
-        protection: Result<&Protection, &Exposure>,
-        unsteered: Option<&Exposure>,
+        id_policy: Result<&IdPolicy, &UnprotectedReason>,
+        unsteered: Option<&UnprotectedReason>,
     ) -> Self {
-        let (cause, remedy) = match protection {
-            Err(exposure) => (Some(exposure.to_string()), Some(exposure.remedy())),
-            Ok(Protection { takes: Takes::IdsOnCreate, .. }) => (
+        let (cause, remedy) = match id_policy {
+            Err(reason) => (Some(reason.to_string()), Some(reason.remedy())),
+            Ok(IdPolicy { takes: Takes::IdsOnCreate, .. }) => (
                 Some("it is append-only, so only `create` actions are protected".into()),
                 Some("have the shipper send `create`"),
             ),
@@ -105,8 +105,8 @@ impl TargetStatus {
         Self {
             name: name.into(),
             pipeline: pipeline.map(Into::into),
-            protected: protection.is_ok(),
-            steered: protection.is_ok_and(|protection| protection.shards.is_some()),
+            protected: id_policy.is_ok(),
+            steered: id_policy.is_ok_and(|id_policy| id_policy.shards.is_some()),
             cause,
             remedy,
         }

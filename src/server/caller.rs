@@ -10,10 +10,10 @@ use http::request::Parts;
 use http::{HeaderMap, HeaderName};
 
 use super::Proxy;
-use crate::bulk::{Call, Digest, Route, Shape, Single, is_signed};
+use crate::bulk::{CallKind, Digest, Route, Shape, Single, is_signed};
 use crate::config::Rules;
 use crate::engine::Client;
-use crate::observe::Splits;
+use crate::observe::HeaderChurn;
 
 const CLIENT_HEADER: HeaderName = HeaderName::from_static("x-bulkweir-client");
 const MAX_NAME_CHARS: usize = 200;
@@ -63,7 +63,7 @@ impl Callers {
             return last;
         }
         self.last_head = parts().flat_map(|part| [part, b"\n"]).flatten().copied().collect();
-        let caller = self.identify(head, single, &rules, &proxy.splits);
+        let caller = self.identify(head, single, &rules, &proxy.header_churn);
         self.last.insert(caller.into()).clone()
     }
 
@@ -72,7 +72,7 @@ impl Callers {
         head: &Parts,
         single: Option<&Single>,
         rules: &Arc<Rules>,
-        splits: &Splits,
+        header_churn: &HeaderChurn,
     ) -> Caller {
         let (headers, harmless) = (&head.headers, &rules.harmless);
         let mut is_writing = true;
@@ -81,10 +81,10 @@ impl Callers {
                 (Route::for_single(endpoint, headers, harmless), shape)
             }
             Some(None) => Default::default(),
-            None => match Call::read(&head.method, &head.uri) {
-                Call::Bulk(endpoint, shape) => (Route::new(endpoint, headers, harmless), shape),
-                Call::Unusual => Default::default(),
-                Call::Other => {
+            None => match CallKind::read(&head.method, &head.uri) {
+                CallKind::Bulk(endpoint, shape) => (Route::new(endpoint, headers, harmless), shape),
+                CallKind::Unusual => Default::default(),
+                CallKind::Other => {
                     is_writing = false;
                     Default::default()
                 }
@@ -97,7 +97,7 @@ impl Callers {
             .or_else(|| user_or_key_id(&head.headers))
             .unwrap_or_else(|| format!("{} {agent}", self.peer));
         let client = Client::new(name.trim_end(), rules.profile(&agent));
-        let route = route.map(Arc::new).inspect(|route| splits.note(client.key, route));
+        let route = route.map(Arc::new).inspect(|route| header_churn.note(client.key, route));
         let credentials =
             route.as_ref().map_or_else(|| harmless.credentials(headers), |it| it.credentials);
         Caller {

@@ -11,7 +11,7 @@ use metrics::{Counter, counter};
 use crate::bulk::{is_signed, remove_hop_by_hop};
 use crate::engine::UNKNOWN_OUTCOME;
 use crate::message::{Body, Responding, own_failure};
-use crate::observe::Summarised;
+use crate::observe::RateLimitedLog;
 use crate::upstream::{Call, CallError, Upstream};
 
 #[derive(Clone)]
@@ -20,13 +20,13 @@ pub(super) struct Forward(Arc<Shared>);
 struct Shared {
     upstream: Arc<Upstream>,
     calls: Counter,
-    failures: Summarised,
+    failures: RateLimitedLog,
 }
 
 impl Forward {
     pub fn new(upstream: Arc<Upstream>) -> Self {
         let calls = counter!("bulkweir_forwarded_total");
-        Self(Arc::new(Shared { upstream, calls, failures: Summarised::default() }))
+        Self(Arc::new(Shared { upstream, calls, failures: RateLimitedLog::default() }))
     }
 }
 

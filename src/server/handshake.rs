@@ -11,7 +11,7 @@ use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
 
-use crate::observe::Summarised;
+use crate::observe::RateLimitedLog;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(30);
 const HANDSHAKE_RECORD: u8 = 0x16;
@@ -22,12 +22,12 @@ const USE_HTTPS: &[u8] =
 pub struct Handshakes {
     /// Connections that are open keep the certificate that they began with.
     pub config: ArcSwap<ServerConfig>,
-    failures: Summarised,
+    failures: RateLimitedLog,
 }
 
 impl Handshakes {
     pub fn new(config: Arc<ServerConfig>) -> Arc<Self> {
-        Arc::new(Self { config: config.into(), failures: Summarised::default() })
+        Arc::new(Self { config: config.into(), failures: RateLimitedLog::default() })
     }
 
     pub(super) async fn accept(&self, stream: TcpStream) -> Option<TlsStream<TcpStream>> {

@@ -16,7 +16,7 @@ use crate::bulk::{
     Encoding, InflateError, Inflated, Inflater, Target, first_target, inflate_start,
 };
 use crate::engine::{Ask, Grant};
-use crate::ingest::{Memory, Permit, run_heavy};
+use crate::ingest::{Memory, MemoryPermit, run_heavy};
 
 /// A body up to this size is in the connection's read buffer anyway.
 const UNRESERVED_BYTES: usize = 16 * 1024;
@@ -58,7 +58,7 @@ pub(super) enum Inflation {
 pub(super) struct Intake<'a> {
     caller: &'a Caller,
     encoding: Encoding,
-    permit: Permit,
+    permit: MemoryPermit,
     has_reserved: bool,
     /// The size of the compressed body, which is kept until the plain one has been understood.
     compressed_bytes: usize,

@@ -15,7 +15,7 @@ use tokio_util::task::TaskTracker;
 
 use super::handshake::Handshakes;
 use super::session::{self, Handler, Terms};
-use crate::observe::Summarised;
+use crate::observe::RateLimitedLog;
 
 /// A client that takes nothing of its reply for this long is dropped, which frees its memory.
 #[cfg(target_os = "linux")]
@@ -80,7 +80,7 @@ impl Listener {
     ) {
         let connections = TaskTracker::new();
         let open = gauge!("bulkweir_connections", "port" => self.name);
-        let failures = Summarised::default();
+        let failures = RateLimitedLog::default();
         let places = Arc::new(Semaphore::new(self.max_connections));
         let (mut oldest_first, mut backlog_until) = (VecDeque::<AbortHandle>::new(), None);
         let accept = async || {

@@ -3,8 +3,8 @@
 mod admin;
 mod caller;
 mod changes;
+mod credential_guard;
 mod forward;
-mod gate;
 mod handshake;
 mod intake;
 mod listener;
@@ -29,8 +29,8 @@ use tower::{Service as _, ServiceBuilder};
 pub use self::admin::Admin;
 use self::caller::Callers;
 use self::changes::NoticeChanges;
+use self::credential_guard::CredentialGuard;
 use self::forward::Forward;
-use self::gate::Gate;
 pub use self::handshake::Handshakes;
 pub use self::listener::{Listener, WhenFull};
 use self::sniffing::KeepSniffers;
@@ -39,7 +39,7 @@ use crate::config::{Rules, Settings};
 use crate::guards::{ByQuery, Leases, Origin, Searches, Tasks};
 use crate::ingest::Ingest;
 use crate::message::{Body, Responding};
-use crate::observe::Splits;
+use crate::observe::HeaderChurn;
 use crate::upstream::Upstream;
 
 /// What every connection shares.
@@ -47,9 +47,9 @@ pub struct Proxy {
     ingest: Arc<Ingest>,
     upstream: Arc<Upstream>,
     forward: Searches<NoticeChanges<ByQuery<KeepSniffers<Forward>>>>,
-    gate: Option<Gate>,
+    credential_guard: Option<CredentialGuard>,
     rules: Arc<ArcSwap<Rules>>,
-    pub splits: Arc<Splits>,
+    pub header_churn: Arc<HeaderChurn>,
     request_seconds: Histogram,
 }
 
@@ -80,9 +80,9 @@ impl Proxy {
                 .service(Forward::new(upstream.clone())),
             ingest,
             upstream,
-            gate: Gate::new(settings),
+            credential_guard: CredentialGuard::new(settings),
             rules,
-            splits: Arc::default(),
+            header_churn: Arc::default(),
             request_seconds: histogram!("bulkweir_request_duration_seconds"),
         })
     }
@@ -109,7 +109,9 @@ impl Service<Request<Incoming>> for Connection {
 
     fn call(&self, request: Request<Incoming>) -> Responding {
         let (mut head, body) = request.into_parts();
-        if let Some(refusal) = self.proxy.gate.as_ref().and_then(|it| it.refusal(&head.headers)) {
+        if let Some(refusal) =
+            self.proxy.credential_guard.as_ref().and_then(|it| it.refusal(&head.headers))
+        {
             intake::discard(body);
             return Box::pin(async { Ok(refusal) });
         }
@@ -122,7 +124,7 @@ impl Service<Request<Incoming>> for Connection {
             client: caller.client.clone(),
             credentials: caller.credentials,
             rules: caller.rules.clone(),
-            book: proxy.ingest.book.clone(),
+            stats_table: proxy.ingest.stats_table.clone(),
         });
         proxy.forward.clone().call(Request::from_parts(head, Body::streamed(body)))
     }

@@ -51,7 +51,7 @@ fn render(
             build(StatusCode::OK, (*headers).clone(), body)
         }
         // An opaque request went with its own `pretty`.
-        engine::Response::Relayed(reply) if payload.is_opaque() => {
+        engine::Response::Relayed(reply) if payload.is_passthrough() => {
             relay(&reply, reply.body.clone())
         }
         engine::Response::Relayed(reply) => {

@@ -17,7 +17,7 @@ use crate::bulk::{
 };
 use crate::engine::{Original, Payload};
 use crate::ingest::{ALLOWANCE_PER_ACTION, run_heavy};
-use crate::message::{Body, Echo, HangUp};
+use crate::message::{Body, EchoedHeaders, HangUp};
 
 /// What a request takes beside its body and its actions.
 const ALLOWANCE_PER_REQUEST: usize = 2048;
@@ -34,7 +34,7 @@ pub(super) async fn handle(
 ) -> Result<Response<Body>, Infallible> {
     let (proxy, caller) = (&*proxy, &caller);
     let arrived = Instant::now();
-    let (echo, wants_gzip) = (Echo::of(&head.headers), accepts_gzip(&head.headers));
+    let (echoed, wants_gzip) = (EchoedHeaders::of(&head.headers), accepts_gzip(&head.headers));
     let admitted = admit(proxy, caller, single.as_ref(), head, &mut body, arrived).await;
     let (mut receipt, mut answer) = (None, None);
     let mut response = match admitted {
@@ -55,8 +55,8 @@ pub(super) async fn handle(
     if wants_gzip {
         Box::pin(respond::compress(&mut response)).await;
     }
-    echo.apply(response.headers_mut());
-    proxy.upstream.manner.apply(&mut response);
+    echoed.apply(response.headers_mut());
+    proxy.upstream.upstream_headers.apply(&mut response);
     proxy.request_seconds.record(arrived.elapsed());
     if let Some(receipt) = receipt {
         receipt.confirm();
@@ -100,7 +100,7 @@ async fn admit(
         }
     }
     let Understood { route, actions, original } = understood.unwrap_or_else(|| Understood {
-        route: Route::verbatim(&head, caller.credentials).into(),
+        route: Route::passthrough(&head, caller.credentials).into(),
         actions: single.map(|single| single.as_action(&body)).unwrap_or_default(),
         original: None,
     });
@@ -113,7 +113,7 @@ async fn admit(
     let mut payload = Box::new(Payload::new(caller.client.clone(), route, body, actions));
     payload.was_inflated = was_inflated;
     payload.original = original;
-    if !payload.is_opaque() {
+    if !payload.is_passthrough() {
         payload.tracing_headers = tracing_headers(&head);
     }
     Ok(payload)

@@ -3,8 +3,8 @@
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::exposure::Exposure;
-use super::protection::Takes;
+use super::id_policy::Takes;
+use super::reason::UnprotectedReason;
 
 /// What a look-up has to fetch, below `settings.index`.
 pub const SETTINGS: [&str; 10] = [
@@ -74,20 +74,20 @@ impl Definition {
     }
 
     /// Apart from its pipelines.
-    pub fn takes(&self) -> Result<Takes, Exposure> {
+    pub fn takes(&self) -> Result<Takes, UnprotectedReason> {
         let is_plain = |mode: &&str| {
             ["standard", "logsdb"].iter().any(|plain| mode.eq_ignore_ascii_case(plain))
         };
         if let Some(mode) = self.mode.as_deref().filter(|mode| !is_plain(mode)) {
-            return Err(Exposure::Mode(mode.into()));
+            return Err(UnprotectedReason::Mode(mode.into()));
         }
         if self.has_routing_path
             || [self.routes_on_sort_fields, self.adaptive_shards].contains(&Some(true))
         {
-            return Err(Exposure::ShardIgnoresId);
+            return Err(UnprotectedReason::ShardIgnoresId);
         }
         if self.requires_routing == Some(true) {
-            return Err(Exposure::RequiresRouting);
+            return Err(UnprotectedReason::RequiresRouting);
         }
         Ok(if self.append_only == Some(true) { Takes::IdsOnCreate } else { Takes::Ids })
     }
@@ -148,11 +148,14 @@ mod tests {
             (json!({}), Ok(Takes::Ids)),
             (json!({"mode": "logsdb", "routing_path": []}), Ok(Takes::Ids)),
             (json!({"append_only": {"enabled": "true"}}), Ok(Takes::IdsOnCreate)),
-            (json!({"mode": "time_series"}), Err(Exposure::Mode("time_series".into()))),
-            (json!({"logsdb": {"route_on_sort_fields": "true"}}), Err(Exposure::ShardIgnoresId)),
+            (json!({"mode": "time_series"}), Err(UnprotectedReason::Mode("time_series".into()))),
+            (
+                json!({"logsdb": {"route_on_sort_fields": "true"}}),
+                Err(UnprotectedReason::ShardIgnoresId),
+            ),
             (
                 json!({"bulk": {"adaptive_shard_selection": {"enabled": "true"}}}),
-                Err(Exposure::ShardIgnoresId),
+                Err(UnprotectedReason::ShardIgnoresId),
             ),
         ] {
             assert_eq!(Definition::read(&json!({"settings": {"index": settings}})).takes(), takes);
@@ -161,7 +164,7 @@ mod tests {
         for mappings in [json!({"_doc": required}), required] {
             assert_eq!(
                 Definition::read(&json!({"mappings": mappings})).takes(),
-                Err(Exposure::RequiresRouting)
+                Err(UnprotectedReason::RequiresRouting)
             );
         }
     }

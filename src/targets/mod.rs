@@ -3,20 +3,20 @@
 
 mod change;
 mod definition;
-mod exposure;
 mod id;
-mod library;
+mod id_policy;
 mod pipeline;
-mod protection;
+mod reason;
 mod recent;
 mod steering;
+mod templates;
 
 pub use change::Change;
 pub use definition::{Definition, Index, SETTINGS};
-pub use exposure::Exposure;
 pub use id::{IdBlock, Minter, minted_at};
-pub use library::Library;
+pub use id_policy::{AddedRouting, IdPolicy, Takes};
 pub use pipeline::Pipeline;
-pub use protection::{AddedRouting, Protection, Takes};
+pub use reason::UnprotectedReason;
 pub use recent::{RecentWrites, Scope};
-pub use steering::{Aim, ShardMap, Steering};
+pub use steering::{ShardMap, ShardSelection, Steering};
+pub use templates::TemplateCache;

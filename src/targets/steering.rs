@@ -43,12 +43,12 @@ impl ShardMap {
 
 /// Where one batch's documents for one index go.
 #[derive(Debug)]
-pub struct Aim {
+pub struct ShardSelection {
     map: ShardMap,
     shards: Vec<u32>,
 }
 
-impl Aim {
+impl ShardSelection {
     /// Sets the last two characters of `id` so that it hashes to the shard for `position`.
     ///
     /// They are murmur3's last block, so each try costs one round instead of ten. If none of the
@@ -94,13 +94,13 @@ pub struct Steering {
 impl Steering {
     /// Takes the `spread` shards that have had the least. Plain rotation would leave them far
     /// apart, because batch sizes come in cycles too.
-    pub fn aim(
+    pub fn select(
         &mut self,
         map: &ShardMap,
         bytes: usize,
         spread: usize,
         rng: &mut fastrand::Rng,
-    ) -> Aim {
+    ) -> ShardSelection {
         if self.given.len() >= MAX_INDICES {
             self.given.clear();
         }
@@ -113,7 +113,7 @@ impl Steering {
         for shard in &shards {
             given[*shard as usize] += (bytes / shards.len()) as u64;
         }
-        Aim { map: map.clone(), shards }
+        ShardSelection { map: map.clone(), shards }
     }
 }
 
@@ -133,12 +133,12 @@ mod tests {
         let block = Minter::new(7).reserve(1_800_000_000_000, 500);
         for (shards, routing_shards) in [(1, 1024), (5, 640), (24, 768), (24, 24)] {
             let map = ShardMap::new("logs", shards as u32, routing_shards as u32).unwrap();
-            let aim = Steering::default().aim(&map, 100, 1, &mut fastrand::Rng::with_seed(1));
+            let select = Steering::default().select(&map, 100, 1, &mut fastrand::Rng::with_seed(1));
             for position in 0..500 {
                 let mut id = block.id(position);
-                aim.bend(&mut id, position);
-                assert_eq!(reference_shard(&id, shards, routing_shards), aim.shards[0]);
-                assert_eq!(map.shard_of(&id), aim.shards[0]);
+                select.bend(&mut id, position);
+                assert_eq!(reference_shard(&id, shards, routing_shards), select.shards[0]);
+                assert_eq!(map.shard_of(&id), select.shards[0]);
             }
         }
     }
@@ -149,7 +149,7 @@ mod tests {
         let (mut steering, mut rng) = (Steering::default(), fastrand::Rng::with_seed(1));
         let mut totals = [0; 4];
         for bytes in [1000, 10].into_iter().cycle().take(400) {
-            totals[steering.aim(&map, bytes, 1, &mut rng).shards[0] as usize] += bytes;
+            totals[steering.select(&map, bytes, 1, &mut rng).shards[0] as usize] += bytes;
         }
         assert!(totals.iter().max().unwrap() - totals.iter().min().unwrap() <= 1000, "{totals:?}");
     }

@@ -30,16 +30,16 @@ const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 pub enum RequestBody {
     #[default]
     Empty,
-    Batch(Arc<Mutex<Gated>>),
+    Batch(Arc<Mutex<BatchPieces>>),
     Streamed(Arc<Mutex<Pin<Box<TimeoutBody<message::Body>>>>>),
 }
 
-pub struct Gated {
+pub struct BatchPieces {
     body: BatchBody,
-    gate: Option<Gate>,
+    expect: Option<ExpectContinue>,
 }
 
-struct Gate {
+struct ExpectContinue {
     go_ahead: CancellationToken,
     /// Gives `None` if the call has ended meanwhile.
     opened: Pin<Box<dyn Future<Output = Option<()>> + Send>>,
@@ -49,25 +49,28 @@ impl RequestBody {
     /// With `asks_first`, the body waits for a `100 Continue`, and is never sent once the guard
     /// has been dropped.
     pub(super) fn batch(body: BatchBody, asks_first: bool) -> (Self, Option<DropGuard>) {
-        let gate = asks_first.then(|| {
+        let expect = asks_first.then(|| {
             let (go_ahead, ended) = (CancellationToken::new(), CancellationToken::new());
             let signal = go_ahead.clone();
             let wait =
                 async move { _ = tokio::time::timeout(CONTINUE_TIMEOUT, signal.cancelled()).await };
             (
-                Gate { go_ahead, opened: Box::pin(ended.clone().run_until_cancelled_owned(wait)) },
+                ExpectContinue {
+                    go_ahead,
+                    opened: Box::pin(ended.clone().run_until_cancelled_owned(wait)),
+                },
                 ended.drop_guard(),
             )
         });
-        let (gate, guard) = gate.unzip();
-        (Self::Batch(Arc::new(Gated { body, gate }.into())), guard)
+        let (expect, guard) = expect.unzip();
+        (Self::Batch(Arc::new(BatchPieces { body, expect }.into())), guard)
     }
 }
 
 /// Makes the request ask for the go-ahead that its body waits for, if it does.
 pub(super) fn ask_first(request: &mut Request<RequestBody>) {
-    let RequestBody::Batch(gated) = request.body() else { return };
-    let Some(go_ahead) = gated.lock().gate.as_ref().map(|gate| gate.go_ahead.clone()) else {
+    let RequestBody::Batch(pieces) = request.body() else { return };
+    let Some(go_ahead) = pieces.lock().expect.as_ref().map(|expect| expect.go_ahead.clone()) else {
         return;
     };
     request.headers_mut().insert(EXPECT, HeaderValue::from_static("100-continue"));
@@ -93,11 +96,11 @@ impl Body for RequestBody {
     ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
         match &*self {
             Self::Empty => Poll::Ready(None),
-            Self::Batch(gated) => {
-                let Gated { body, gate } = &mut *gated.lock();
-                if let Some(Gate { opened, .. }) = gate {
+            Self::Batch(pieces) => {
+                let BatchPieces { body, expect } = &mut *pieces.lock();
+                if let Some(ExpectContinue { opened, .. }) = expect {
                     let is_wanted = ready!(opened.as_mut().poll(context)).is_some();
-                    *gate = None;
+                    *expect = None;
                     if !is_wanted {
                         return Poll::Ready(Some(Err("answered before it was sent".into())));
                     }
@@ -116,7 +119,9 @@ impl Body for RequestBody {
         match self {
             Self::Empty => SizeHint::with_exact(0),
             // With a length, a batch that is too large is refused before any of it is written.
-            Self::Batch(gated) => SizeHint::with_exact(gated.lock().body.remaining_bytes() as u64),
+            Self::Batch(pieces) => {
+                SizeHint::with_exact(pieces.lock().body.remaining_bytes() as u64)
+            }
             Self::Streamed(body) => body.lock().size_hint(),
         }
     }

@@ -5,10 +5,10 @@ mod body;
 mod counted;
 mod health;
 mod lookup;
-mod manner;
 mod membership;
 pub mod monitor;
 mod nodes;
+mod upstream_headers;
 
 use std::error::Error;
 use std::sync::Arc;
@@ -25,13 +25,13 @@ use tokio::time::{Instant, timeout_at};
 pub use self::access::Sender;
 use self::access::{Access, CONNECT_TIMEOUT, Terms};
 pub use self::body::{RequestBody, read_whole};
-pub use self::lookup::{Facts, LibraryCache, Lookup, Miss};
-use self::manner::Manner;
+pub use self::lookup::{Lookup, Miss, SharedTemplates, TargetMetadata};
 pub use self::monitor::{Listed, Listing, NodeLoad, TaskKind};
-use self::nodes::{Lease, Node, Nodes};
+use self::nodes::{Node, Nodes, Pending};
+use self::upstream_headers::UpstreamHeaders;
 use crate::bulk::{Endpoint, Reply, ReplyBuffer, ReplyTooLarge};
 use crate::config::Settings;
-use crate::engine::{Batch, BatchBody, Delivery, Doubt};
+use crate::engine::{Batch, BatchBody, Delivery, UnknownCause};
 use crate::keys::Keys;
 use crate::message::{Body, inflate};
 
@@ -89,7 +89,7 @@ pub struct Upstream {
     /// The largest body that the cluster is known to take.
     proven_bytes: AtomicUsize,
     failures_in_a_row: AtomicUsize,
-    pub manner: Manner,
+    pub upstream_headers: UpstreamHeaders,
 }
 
 impl Upstream {
@@ -108,7 +108,7 @@ impl Upstream {
             max_reply_bytes: settings.request_memory,
             proven_bytes: SAFE_BODY_BYTES.into(),
             failures_in_a_row: 0.into(),
-            manner: Manner::default(),
+            upstream_headers: UpstreamHeaders::default(),
         }
     }
 
@@ -154,20 +154,20 @@ impl Upstream {
     ) -> Result<Reply, CallError> {
         call.headers.entry(USER_AGENT).or_insert(AGENT);
         let (deadline, is_relayed) = (Instant::now() + patience, call.is_relayed);
-        let (lease, response) = self.send(call, Some(deadline)).await?;
+        let (pending, response) = self.send(call, Some(deadline)).await?;
         let response = response.map(Body::streamed);
         let (head, body) = if is_relayed { response } else { inflate(response).await }.into_parts();
-        self.manner.learn(&head);
+        self.upstream_headers.learn(&head);
         let error = match timeout_at(deadline, read_whole(body, buffer)).await {
             Ok(Ok(body)) => return Ok(Reply { status: head.status, headers: head.headers, body }),
             // The node has done nothing wrong.
             Ok(Err(error)) if error.is::<ReplyTooLarge>() => {
-                return Err(CallError::TooLarge(describe(&lease.0, &*error)));
+                return Err(CallError::TooLarge(describe(&pending.0, &*error)));
             }
-            Ok(Err(error)) => CallError::MaybeSent(describe(&lease.0, &*error)),
-            Err(_) => CallError::TimedOut(lease.0.url.to_string()),
+            Ok(Err(error)) => CallError::MaybeSent(describe(&pending.0, &*error)),
+            Err(_) => CallError::TimedOut(pending.0.url.to_string()),
         };
-        self.eject(&lease.0, &error);
+        self.eject(&pending.0, &error);
         Err(error)
     }
 
@@ -185,7 +185,7 @@ impl Upstream {
         if gzipped.is_some() {
             let gzip = HeaderValue::from_static("gzip");
             headers.insert(CONTENT_ENCODING, gzip.clone());
-            headers.extend((!route.is_verbatim).then_some((ACCEPT_ENCODING, gzip)));
+            headers.extend((!route.is_passthrough).then_some((ACCEPT_ENCODING, gzip)));
         }
         let body = gzipped.map_or_else(|| batch.body(), BatchBody::from);
         let bytes = body.remaining_bytes();
@@ -197,7 +197,7 @@ impl Upstream {
             path_and_query,
             headers,
             body,
-            is_relayed: route.is_verbatim,
+            is_relayed: route.is_passthrough,
             ..Call::default()
         };
         let buffer = ReplyBuffer::abridging(self.max_reply_bytes + expected_bytes);
@@ -213,13 +213,13 @@ impl Upstream {
             }
             Err(error @ CallError::NeverSent(_)) => Delivery::NeverSent(error.to_string()),
             Err(error @ CallError::MaybeSent(_)) => {
-                Delivery::MaybeSent(Doubt::ReplyLost, error.to_string())
+                Delivery::MaybeSent(UnknownCause::ReplyLost, error.to_string())
             }
             Err(error @ CallError::TimedOut(_)) => {
-                Delivery::MaybeSent(Doubt::StillRunning, error.to_string())
+                Delivery::MaybeSent(UnknownCause::StillRunning, error.to_string())
             }
             Err(error @ CallError::TooLarge(_)) => {
-                Delivery::MaybeSent(Doubt::Unexplained, error.to_string())
+                Delivery::MaybeSent(UnknownCause::Unexplained, error.to_string())
             }
         }
     }
@@ -237,7 +237,7 @@ impl Upstream {
         &self,
         call: Call<'_>,
         deadline: Option<Instant>,
-    ) -> Result<(Lease, Response<Incoming>), CallError> {
+    ) -> Result<(Pending, Response<Incoming>), CallError> {
         self.nodes.confirm_cluster(&call).await;
         for _ in 1..self.nodes.all.len() {
             match self.send_once(call.clone(), deadline).await {
@@ -252,9 +252,9 @@ impl Upstream {
         &self,
         call: Call<'_>,
         deadline: Option<Instant>,
-    ) -> Result<(Lease, Response<Incoming>), CallError> {
-        let lease = self.nodes.lease();
-        let node = &lease.0;
+    ) -> Result<(Pending, Response<Incoming>), CallError> {
+        let pending = self.nodes.pending();
+        let node = &pending.0;
         let waits_for_peers = call.waits_for_peers;
         let response = self.nodes.request(node, call);
         let result = match deadline {
@@ -271,7 +271,7 @@ impl Upstream {
             Ok(response) if is_gateway_failure(response) => self.eject(node, &response.status()),
             Ok(_) => self.failures_in_a_row.store(0, Relaxed),
         }
-        Ok((lease, result?))
+        Ok((pending, result?))
     }
 
     fn eject(&self, node: &Arc<Node>, cause: &dyn std::fmt::Display) {

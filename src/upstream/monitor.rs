@@ -9,7 +9,7 @@ use strum::IntoStaticStr;
 
 use super::lookup::encode;
 use super::{Miss, Upstream};
-use crate::targets::Exposure;
+use crate::targets::UnprotectedReason;
 
 pub const QUEUES: &str = "/_nodes/stats/thread_pool?timeout=5s&filter_path=nodes.*.name,\
     nodes.*.thread_pool.write,nodes.*.thread_pool.search";
@@ -69,7 +69,7 @@ impl Upstream {
     pub async fn node_loads(&self) -> Result<Vec<NodeLoad>, Miss> {
         const WHAT: &str = "the nodes' statistics";
         let (_, stats) = self.ask(Method::GET, QUEUES, None, WHAT).await?;
-        Ok(read_node_loads(&stats).ok_or(Exposure::Unreadable(WHAT))?)
+        Ok(read_node_loads(&stats).ok_or(UnprotectedReason::Unreadable(WHAT))?)
     }
 
     /// The writes that the primaries of today's indices have taken.
@@ -91,7 +91,7 @@ impl Upstream {
     pub async fn list_tasks(&self, client: Option<&HeaderMap>) -> Result<Listing, Miss> {
         const WHAT: &str = "the tasks";
         let (_, list) = self.ask(Method::GET, TASKS, client, WHAT).await?;
-        Ok(read_listing(&list).ok_or(Exposure::Unreadable(WHAT))?)
+        Ok(read_listing(&list).ok_or(UnprotectedReason::Unreadable(WHAT))?)
     }
 
     pub async fn rethrottle(

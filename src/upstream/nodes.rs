@@ -52,9 +52,9 @@ impl Node {
 }
 
 /// Counts one call against a node for as long as it lives.
-pub(super) struct Lease(pub Arc<Node>);
+pub(super) struct Pending(pub Arc<Node>);
 
-impl Drop for Lease {
+impl Drop for Pending {
     fn drop(&mut self) {
         self.0.calls.fetch_sub(1, Relaxed);
     }
@@ -69,7 +69,7 @@ pub(super) struct Nodes {
     /// Held while the nodes are asked for their cluster. It has the time when that last ended
     /// without any answer.
     pub checking: Arc<tokio::sync::Mutex<Option<Instant>>>,
-    turn: AtomicUsize,
+    next: AtomicUsize,
 }
 
 impl Nodes {
@@ -89,20 +89,20 @@ impl Nodes {
             membership: Mutex::new(Membership::new(urls.len())),
             known_login: Mutex::default(),
             checking: Arc::default(),
-            turn: 0.into(),
+            next: 0.into(),
         }
     }
 
     /// The member with the fewest calls under way; equals take turns. An ejected one is chosen only
     /// if all are, since trying is then better than waiting. With no member, it is the first node.
-    pub fn lease(&self) -> Lease {
-        let first = self.turn.fetch_add(1, Relaxed) % self.all.len();
+    pub fn pending(&self) -> Pending {
+        let first = self.next.fetch_add(1, Relaxed) % self.all.len();
         let in_turn = self.all[first..].iter().chain(&self.all[..first]);
         let node = (in_turn.filter(|node| node.is_member.load(Relaxed)))
             .min_by_key(|node| (node.is_ejected(), node.calls.load(Relaxed)))
             .unwrap_or(&self.all[0]);
         node.calls.fetch_add(1, Relaxed);
-        Lease(node.clone())
+        Pending(node.clone())
     }
 
     fn members(&self) -> impl Iterator<Item = &Arc<Node>> {

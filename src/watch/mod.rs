@@ -13,7 +13,7 @@ use crate::config::Settings;
 use crate::engine::{Snapshot, Wait};
 use crate::guards::Tasks;
 use crate::ingest::Ingest;
-use crate::observe::{ClusterStatus, History, Polling, Signs, Splits, Status};
+use crate::observe::{ClusterStatus, HeaderChurn, History, Polling, Signs, Status};
 use crate::upstream::Upstream;
 
 const SAMPLE_INTERVAL: Duration = Duration::from_secs(1);
@@ -24,7 +24,7 @@ pub struct Watch {
     ingest: Arc<Ingest>,
     upstream: Arc<Upstream>,
     tasks: Arc<Tasks>,
-    splits: Arc<Splits>,
+    header_churn: Arc<HeaderChurn>,
     state: Mutex<State>,
 }
 
@@ -40,9 +40,10 @@ impl Watch {
         ingest: Arc<Ingest>,
         upstream: Arc<Upstream>,
         tasks: Arc<Tasks>,
-        splits: Arc<Splits>,
+        header_churn: Arc<HeaderChurn>,
     ) -> Arc<Self> {
-        let watch = Arc::new(Self { ingest, upstream, tasks, splits, state: Mutex::default() });
+        let watch =
+            Arc::new(Self { ingest, upstream, tasks, header_churn, state: Mutex::default() });
         tokio::spawn(watch.clone().sample());
         tokio::spawn(watch.clone().confirm_outages());
         if let Some(interval) = settings.poll_interval {
@@ -63,7 +64,7 @@ impl Watch {
                 _ if payload.share.cap.is_some() => {}
                 _ => oldest_open = oldest_open.max(age),
             }
-            if let Some(account) = payload.tab.account(0).filter(|_| wait != Wait::Cluster) {
+            if let Some(account) = payload.stats.account(0).filter(|_| wait != Wait::Cluster) {
                 let oldest = oldest.entry(Arc::as_ptr(account)).or_default();
                 *oldest = age.max(*oldest);
             }
@@ -71,7 +72,7 @@ impl Watch {
         let oldest_wait = |account: &Account| {
             oldest.get(&std::ptr::from_ref(account)).copied().unwrap_or_default()
         };
-        let accounts = self.ingest.book.lock().statements(now, oldest_wait);
+        let accounts = self.ingest.stats_table.lock().statuses(now, oldest_wait);
         let (memory, tasks) = (self.ingest.memory.usage(), self.tasks.status());
         let State { history, cluster } = &*self.state.lock();
         let signs = Signs {
@@ -94,8 +95,8 @@ impl Watch {
             waiting_requests: snapshot.waiting_requests,
             oldest_wait_seconds: snapshot.oldest_wait.as_secs_f64(),
             memory,
-            splitting_headers: self.splits.headers(),
-            targets: self.ingest.catalog.targets(),
+            splitting_headers: self.header_churn.headers(),
+            targets: self.ingest.cache.targets(),
             accounts,
             tasks,
             cluster: cluster.clone(),
@@ -106,7 +107,7 @@ impl Watch {
 
     /// The writes through the proxy that have changed an index.
     fn written(&self) -> u64 {
-        self.ingest.book.lock().written()
+        self.ingest.stats_table.lock().written()
     }
 
     async fn sample(self: Arc<Self>) {
@@ -115,8 +116,8 @@ impl Watch {
             tokio::time::sleep(SAMPLE_INTERVAL).await;
             let (now, snapshot) = (Instant::now(), self.ingest.snapshot());
             let (seconds, answered) =
-                ((now - since).as_secs_f64(), snapshot.tally.requests.answered());
-            let rates = self.ingest.book.lock().sample(now).per(seconds);
+                ((now - since).as_secs_f64(), snapshot.counters.requests.answered());
+            let rates = self.ingest.stats_table.lock().sample(now).per(seconds);
             self.state.lock().history.push(
                 &rates,
                 (answered - answered_before) as f64 / seconds,

@@ -29,7 +29,7 @@ impl Source {
                 self.forbidden_at = None;
                 Ok(value)
             }
-            Err(Miss::Exposed(cause)) => {
+            Err(Miss::Denied(cause)) => {
                 if self.forbidden_at.replace(Instant::now()).is_none() {
                     tracing::info!(
                         "not polled: {cause}; that needs credentials for the proxy, with the privilege `monitor`"

@@ -1,7 +1,7 @@
 //! By-query and reindex calls, and the throttle that is written into them.
 
 use bulkweir::bulk::is_signed;
-use bulkweir::guards::by_query::call::Call;
+use bulkweir::guards::by_query::call::ByQueryCall;
 use http::Uri;
 
 use crate::mutate::{self, Input};
@@ -24,7 +24,7 @@ fn scroll_size(uri: &Uri) -> Option<String> {
 fn a_throttled_call_has_the_rate_and_stays_valid() {
     explore(20_000, |rng, findings| {
         let Some((mut head, url)) = urls::head(rng, &CALLS, PARAMETERS) else { return };
-        let Some(mut call) = Call::read(&head.method, &head.uri) else { return };
+        let Some(mut call) = ByQueryCall::read(&head.method, &head.uri) else { return };
         let plain = mutate::json(rng, &BODIES);
         call.read_body(&plain);
         findings.reach("a body names the target", &*call.indices == "b");
@@ -35,7 +35,7 @@ fn a_throttled_call_has_the_rate_and_stays_valid() {
         let (own_size, mut body) = (scroll_size(&head.uri), Default::default());
         call.throttle(rate, &mut head, &mut body, Some(&plain));
         let detail = || format!("{url} {plain} at {rate:e}");
-        let set = Call::read(&head.method, &head.uri).and_then(|call| call.ceiling);
+        let set = ByQueryCall::read(&head.method, &head.uri).and_then(|call| call.ceiling);
         findings.require("the rate is set", set == Some(rate) || is_signed(&head.headers), detail);
         let size = scroll_size(&head.uri);
         let has_documents = size == own_size || size.is_some_and(|size| size != "0");

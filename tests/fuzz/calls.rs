@@ -1,7 +1,7 @@
 //! The URLs and headers of bulks, single-document calls and calls that change a target.
 
 use bulkweir::bulk::{
-    Call, Digest, Encoding, Harmless, Item, Route, Single, accepts_gzip, read_actions,
+    CallKind, Digest, Encoding, Harmless, Item, Route, Single, accepts_gzip, read_actions,
     read_time_value,
 };
 use bulkweir::targets::Change;
@@ -33,16 +33,16 @@ fn a_bulk_is_sent_to_a_url_that_means_the_same() {
     explore(20_000, |rng, findings| {
         let Some((head, url)) = urls::head(rng, &BULKS, &parameters) else { return };
         _ = (Encoding::of(&head.headers), accepts_gzip(&head.headers));
-        Route::verbatim(&head, Digest::default());
+        Route::passthrough(&head, Digest::default());
         for (_, value) in form_urlencoded::parse(head.uri.query().unwrap_or("").as_bytes()) {
             findings.reach("a time value is read", read_time_value(&value).is_some());
         }
-        let call = Call::read(&head.method, &head.uri);
-        findings.reach("a bulk is unusual", matches!(call, Call::Unusual));
-        let Call::Bulk(endpoint, shape) = call else { return };
+        let call = CallKind::read(&head.method, &head.uri);
+        findings.reach("a bulk is unusual", matches!(call, CallKind::Unusual));
+        let CallKind::Bulk(endpoint, shape) = call else { return };
         findings.reach("a bulk has a filter", shape.filter.is_some());
-        let again = endpoint.path_and_query.parse().map(|uri| Call::read(&head.method, &uri));
-        let is_same = matches!(again, Ok(Call::Bulk(again, shape))
+        let again = endpoint.path_and_query.parse().map(|uri| CallKind::read(&head.method, &uri));
+        let is_same = matches!(again, Ok(CallKind::Bulk(again, shape))
             if shape.is_plain() && format!("{again:?}") == format!("{endpoint:?}"));
         findings.require("the batch's URL reads as the client's", is_same, || url.to_string());
         let route = Route::new(endpoint, &head.headers, &Harmless::default());

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use bulkweir::monitor::{read_listing, read_node_loads, read_writes};
 use bulkweir::targets::{
-    Index, Library, Minter, Pipeline, RecentWrites, Scope, ShardMap, Steering,
+    Index, Minter, Pipeline, RecentWrites, Scope, ShardMap, Steering, TemplateCache,
 };
 
 use crate::mutate;
@@ -45,10 +45,11 @@ fn any_index_that_is_read_can_be_steered_or_is_refused() {
             let map = ShardMap::new(&index.name, index.shards, index.routing_shards);
             findings.reach("a layout is refused", map.is_none());
             let Some(map) = map else { continue };
-            let aim = Steering::default().aim(&map, rng.usize(..1 << 30), rng.usize(..3), rng);
+            let select =
+                Steering::default().select(&map, rng.usize(..1 << 30), rng.usize(..3), rng);
             let minted = Minter::new(rng.u64(..)).reserve(rng.u64(..), 1).id(0);
             let mut id = minted;
-            aim.bend(&mut id, rng.usize(..));
+            select.bend(&mut id, rng.usize(..));
             findings.reach("an id is bent", id != minted);
             let is_a_shard = map.shard_of(&id) < index.shards;
             findings.require("an id has a shard", is_a_shard, || input.to_string());
@@ -78,7 +79,7 @@ fn templates_and_pipelines_of_any_shape_are_read() {
         let input = mutate::json(rng, &[LIBRARY, PIPELINE]);
         let Some(metadata) = input.object() else { return };
         findings.reach("a pipeline may route", Pipeline::read(&metadata).may_route);
-        let Some(library) = Library::from_state(&metadata) else { return };
+        let Some(library) = TemplateCache::from_state(&metadata) else { return };
         let definition = library.definition_for(pick(rng, &["a-1", "b"]));
         findings.reach("a template forbids ids", definition.takes().is_err());
         let mut pipelines = definition.pipelines(None).filter_map(|name| library.pipeline(name));

@@ -1,6 +1,6 @@
 //! The cluster's replies to writes, and what clients get of them.
 
-use bulkweir::bulk::{ErrorDetail, Item, Items, Reply, Shape, error_body, split_flawless};
+use bulkweir::bulk::{ErrorDetail, Item, Items, Reply, Shape, error_body, split_fast_path};
 use fastrand::Rng;
 use http::{HeaderMap, StatusCode};
 
@@ -30,7 +30,7 @@ fn the_shortcut_agrees_with_the_full_parser_and_clients_get_json() {
         let counts: Vec<_> = (0..rng.usize(1..4)).map(|_| rng.usize(1..3)).collect();
         let total = counts.iter().sum();
         let body = bulk_reply(rng, total);
-        let shortcut = split_flawless(&body, counts.iter().copied());
+        let shortcut = split_fast_path(&body, counts.iter().copied());
         findings.reach("the shortcut applies", shortcut.is_some());
         // The shortcut checks only the last item, so any bytes may come this way.
         for run in shortcut.iter().flat_map(|it| &it.runs) {

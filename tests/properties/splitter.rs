@@ -1,6 +1,6 @@
 //! The shortcut that cuts a reply without parsing it, against the parser that has the last word.
 
-use bulkweir::bulk::{Flawless, Items, split_flawless};
+use bulkweir::bulk::{FastPath, Items, split_fast_path};
 use fastrand::Rng;
 use serde_json::{Value, json};
 
@@ -50,7 +50,7 @@ fn counts(rng: &mut Rng) -> Vec<usize> {
 
 /// Returns whether the shortcut was taken.
 fn check_agreement(body: &[u8], counts: &[usize], findings: &mut Findings) -> bool {
-    let Some(Flawless { summary, runs, .. }) = split_flawless(body, counts.iter().copied()) else {
+    let Some(FastPath { summary, runs, .. }) = split_fast_path(body, counts.iter().copied()) else {
         return false;
     };
     let agrees = Items::read(body, counts.iter().sum()).is_some_and(|items| {
@@ -119,7 +119,7 @@ fn a_damaged_reply_is_read_without_a_panic() {
         let Reply { mut body, items, .. } = reply(rng, counts.iter().sum());
         json::damage(rng, &mut body);
         findings.reach("damage goes unnoticed", Items::read(&body, items.len()).is_some());
-        let Some(Flawless { runs, .. }) = split_flawless(&body, counts.iter().copied()) else {
+        let Some(FastPath { runs, .. }) = split_fast_path(&body, counts.iter().copied()) else {
             return;
         };
         let are_sound = runs.len() == counts.len()

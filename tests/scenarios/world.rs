@@ -4,12 +4,12 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use bulkweir::bulk::{Call, Harmless, Reply, Route, read_actions};
+use bulkweir::bulk::{CallKind, Harmless, Reply, Route, read_actions};
 use bulkweir::config::Settings;
 use bulkweir::engine::{
     Batch, Client, Delivery, Engine, Epoch, Limits, Payload, Profile, Response, Share,
 };
-use bulkweir::targets::{Protection, ShardMap, Takes};
+use bulkweir::targets::{IdPolicy, ShardMap, Takes};
 use bulkweir_loadtest::message::{Outcome, Request};
 use bulkweir_loadtest::node::{self, Keep, Model, RequestId};
 use bytes::Bytes;
@@ -102,7 +102,7 @@ pub struct World {
     pub node: Model,
     pub is_reachable: bool,
     setup: Setup,
-    protection: Protection,
+    protection: IdPolicy,
     engines: Vec<Engine<usize>>,
     writers: Vec<Writer>,
     due: BTreeSet<(Instant, usize)>,
@@ -134,7 +134,7 @@ impl World {
             node: Model::new(setup.node.clone(), setup.seed),
             is_reachable: true,
             setup: setup.clone(),
-            protection: Protection { takes: Takes::Ids, shards },
+            protection: IdPolicy { takes: Takes::Ids, shards },
             engines,
             due: (0..writers.len())
                 .map(|at| (now + Duration::from_micros(rng.u64(..5000)), at))
@@ -194,7 +194,7 @@ impl World {
                     let status = reply.status.try_into().unwrap();
                     let reply = Reply { status, headers: reply.headers, body: reply.body };
                     self.engines[proxy]
-                        .handle_report(self.now, batch.judge(Delivery::Replied(reply)));
+                        .handle_report(self.now, batch.classify(Delivery::Replied(reply)));
                     self.drain(proxy);
                 }
             }
@@ -212,7 +212,7 @@ impl World {
         };
         let actions = read_actions(&body, None).unwrap();
         let mut payload = Payload::new(writer.client.clone(), writer.route.clone(), body, actions);
-        payload.protections = vec![self.protection.clone()];
+        payload.id_policies = vec![self.protection.clone()];
         payload.share = self.setup.groups[writer.group].share;
         engine.handle_request(self.now, self.now, payload, at);
         self.drain(proxy);
@@ -226,7 +226,7 @@ impl World {
                 self.in_flight.insert(id, Sender::Proxy(proxy, batch));
             } else {
                 self.engines[proxy]
-                    .handle_report(self.now, batch.judge(Delivery::NeverSent("refused".into())));
+                    .handle_report(self.now, batch.classify(Delivery::NeverSent("refused".into())));
             }
         }
         while let Some((writer, answer)) = self.engines[proxy].poll_answer() {
@@ -262,7 +262,8 @@ impl Writer {
         if writers.own_keys {
             request = request.with_header("authorization", &format!("ApiKey {number}"));
         }
-        let Call::Bulk(endpoint, _) = Call::read(&Method::POST, &"/_bulk".parse().unwrap()) else {
+        let CallKind::Bulk(endpoint, _) = CallKind::read(&Method::POST, &"/_bulk".parse().unwrap())
+        else {
             unreachable!()
         };
         let padding = "x".repeat(writers.document_bytes);

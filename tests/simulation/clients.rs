@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use bulkweir::bulk::{Call, Digest, Harmless, Route, read_actions};
+use bulkweir::bulk::{CallKind, Digest, Harmless, Route, read_actions};
 use bulkweir::engine::ItemErrors::{Drops, Reports, Retries, Retries429};
 use bulkweir::engine::{Cap, Client, Payload, Profile, Share};
 use bulkweir_loadtest::node::Role;
@@ -95,8 +95,10 @@ impl Shipper {
         let request = http::Request::post(url).header(CONTENT_TYPE, "application/x-ndjson");
         let (head, ()) =
             request.header(AUTHORIZATION, authorization).body(()).unwrap().into_parts();
-        let route = match Call::read(&head.method, &head.uri) {
-            Call::Bulk(endpoint, _) => Route::new(endpoint, &head.headers, &Harmless::default()),
+        let route = match CallKind::read(&head.method, &head.uri) {
+            CallKind::Bulk(endpoint, _) => {
+                Route::new(endpoint, &head.headers, &Harmless::default())
+            }
             _ => None,
         };
         let hold = Duration::from_millis(pick(rng, &[100, 400, 1500, 25_000]));
@@ -158,13 +160,13 @@ impl Shipper {
         actions.iter().for_each(|action| action.write(default_index, &mut body));
         let (route, actions) = match (&self.route, read_actions(body.as_bytes(), default_index)) {
             (Some(route), Ok(actions)) => (route.clone(), actions),
-            _ => (Arc::new(Route::verbatim(&self.head, Default::default())), Default::default()),
+            _ => (Arc::new(Route::passthrough(&self.head, Default::default())), Default::default()),
         };
         let mut payload = Payload::new(self.client.clone(), route, body.into(), actions);
         payload.share = Share { weight: self.weight, cap };
-        if is_looked_up && payload.actions.has_unnamed && !payload.must_go_alone() {
+        if is_looked_up && payload.actions.has_unnamed && !payload.is_unbatched() {
             let targets = payload.actions.targets.iter();
-            payload.protections = targets.map(|target| cluster::protection(&target.name)).collect();
+            payload.id_policies = targets.map(|target| cluster::id_policy(&target.name)).collect();
         }
         payload
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use bulkweir::targets::{Protection, ShardMap, Takes};
+use bulkweir::targets::{IdPolicy, ShardMap, Takes};
 use bulkweir_loadtest::node::routing::Formula;
 use bulkweir_loadtest::node::{Flavour, IndexState, Model, Settings};
 use fastrand::Rng;
@@ -58,7 +58,7 @@ pub fn start(now: Instant, rng: &mut Rng, has_pipelines: bool) -> Model {
     node
 }
 
-pub fn protection(target: &str) -> Protection {
+pub fn id_policy(target: &str) -> IdPolicy {
     let takes = match target {
         EXPOSED | ROUTED => Takes::NoIds,
         APPEND_ONLY => Takes::IdsOnCreate,
@@ -66,7 +66,7 @@ pub fn protection(target: &str) -> Protection {
     };
     let shards =
         ShardMap::new(target, STEERED_SHARDS, STEERED_SHARDS).filter(|_| target == STEERED);
-    Protection { takes, shards: shards.map(Arc::new) }
+    IdPolicy { takes, shards: shards.map(Arc::new) }
 }
 
 pub fn takes_own_ids(target: &str) -> bool {

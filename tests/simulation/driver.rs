@@ -5,7 +5,7 @@ use std::fmt;
 use std::time::{Duration, Instant};
 
 use bulkweir::bulk;
-use bulkweir::engine::{Batch, Delivery, Doubt, Engine};
+use bulkweir::engine::{Batch, Delivery, Engine, UnknownCause};
 use bulkweir_loadtest::message::{Outcome, Reply, Request};
 use bulkweir_loadtest::node::{self, Fault, Model};
 use http::StatusCode;
@@ -164,8 +164,8 @@ impl<W> Driver<W> {
     fn land(&mut self, now: Instant, trip: usize, how: Return) {
         let delivery = match &how {
             Return::NeverSent => Delivery::NeverSent("connection refused".into()),
-            Return::Lost => Delivery::MaybeSent(Doubt::ReplyLost, "connection reset".into()),
-            Return::TimedOut => Delivery::MaybeSent(Doubt::StillRunning, "no reply".into()),
+            Return::Lost => Delivery::MaybeSent(UnknownCause::ReplyLost, "connection reset".into()),
+            Return::TimedOut => Delivery::MaybeSent(UnknownCause::StillRunning, "no reply".into()),
             Return::Replied(reply) => Delivery::Replied(bulk::Reply {
                 status: StatusCode::from_u16(reply.status).unwrap(),
                 headers: reply.headers.clone(),
@@ -174,6 +174,6 @@ impl<W> Driver<W> {
         };
         self.trips[trip].back = Some((now, how));
         let (batch, _) = self.out.remove(&trip).unwrap();
-        self.engine.handle_report(now, batch.judge(delivery));
+        self.engine.handle_report(now, batch.classify(delivery));
     }
 }

@@ -16,7 +16,7 @@ use crate::told::{Claim, Told};
 pub struct Call {
     pub shipper: usize,
     pub actions: Vec<Action>,
-    pub is_opaque: bool,
+    pub is_passthrough: bool,
     pub arrived: Instant,
     /// As the engine gave them out. There should never be a second.
     pub answers: Vec<(Instant, Told)>,
@@ -48,7 +48,7 @@ impl Call {
     }
 
     pub fn claim(&self, position: usize) -> Claim {
-        self.told().map_or(Claim::Unknown, |told| told.claim(position, self.is_opaque))
+        self.told().map_or(Claim::Unknown, |told| told.claim(position, self.is_passthrough))
     }
 
     /// Whether its items may stand in the cluster's order, as they would direct: it was not read,
@@ -56,7 +56,7 @@ impl Call {
     pub fn may_be_permuted(&self, hold: Duration) -> bool {
         let is_late = |at| at >= self.arrived + (hold / 4).min(Duration::from_secs(5));
         let is_mixed = self.has_flaw(Flaw::Dropped) || self.has_flaw(Flaw::PipelineFails);
-        is_mixed && (self.is_opaque || self.answered().is_some_and(is_late))
+        is_mixed && (self.is_passthrough || self.answered().is_some_and(is_late))
     }
 
     pub fn has_flaw(&self, flaw: Flaw) -> bool {

@@ -115,13 +115,13 @@ impl Told {
     /// The answer to an opaque request is the cluster's own, in which any 5xx or whole 429
     /// leaves doubt.
     /// Everywhere else the proxy has to say so.
-    pub fn claim(&self, position: usize, is_opaque: bool) -> Claim {
+    pub fn claim(&self, position: usize, is_passthrough: bool) -> Claim {
         if let Some(item) = self.item(position).filter(|item| item.error.is_none()) {
             let is_dropped = item.result.as_deref() == Some("noop") && item.op != "update";
             if is_dropped { Claim::Dropped } else { Claim::Stored }
         } else if self.error(position) == Some(UNKNOWN)
             // Shard indexing pressure rejects a request of which a part may have been written.
-            || (is_opaque && (self.status(position) >= 500 || matches!(self, Self::Relayed { status: 429, .. })))
+            || (is_passthrough && (self.status(position) >= 500 || matches!(self, Self::Relayed { status: 429, .. })))
         {
             Claim::Unknown
         } else {

@@ -184,11 +184,11 @@ impl World {
         self.history.calls.push(Call {
             shipper: number,
             actions,
-            is_opaque: payload.is_opaque(),
+            is_passthrough: payload.is_passthrough(),
             arrived: self.now,
             answers: Vec::new(),
             left: None,
-            evicted_before: self.driver.engine.snapshot(self.now).tally.evicted_ids,
+            evicted_before: self.driver.engine.snapshot(self.now).counters.evicted_ids,
         });
         let id = self.driver.engine.handle_request(self.now, self.now, payload, call);
         self.waiting.insert(call, (id, None));
@@ -219,7 +219,7 @@ impl World {
 
     fn leave(&mut self, call: usize) {
         let Some((id, given_out)) = self.waiting.remove(&call) else { return };
-        let was_open = self.driver.engine.handle_departure(self.now, id);
+        let was_open = self.driver.engine.handle_cancel(self.now, id);
         assert_eq!(was_open, given_out.is_none(), "a client must find its request or its answer");
         if let Some(answer) = given_out {
             self.driver.engine.handle_delivery(self.now, &answer, false);

@@ -5,8 +5,8 @@
 
 use std::time::{Duration, Instant};
 
-use super::Ticket;
-use super::trial::{Dial, PerDial};
+use super::Permit;
+use super::trial::{Parameter, PerParameter};
 
 const MIN_WINDOW: Duration = Duration::from_millis(100);
 const MIN_ROUND_TRIPS: f64 = 2.0;
@@ -15,7 +15,7 @@ const MIN_ROUND_TRIPS: f64 = 2.0;
 pub(super) struct Reading {
     /// Bytes per second.
     pub goodput: f64,
-    pub usage: PerDial<Usage>,
+    pub usage: PerParameter<Usage>,
 }
 
 /// How much of one limit the load has used.
@@ -32,7 +32,7 @@ struct Window {
     byte_seconds_replied: f64,
     replied_bytes: f64,
     served_bytes: f64,
-    usage: PerDial<Usage>,
+    usage: PerParameter<Usage>,
 }
 
 pub(super) struct Meter {
@@ -79,12 +79,12 @@ impl Meter {
         (self.bytes_in_flight, self.last_change) = (bytes, now);
     }
 
-    pub fn note(&mut self, dial: Dial, Usage { peak, was_limited }: Usage) {
-        if dial == Dial::Slots {
+    pub fn note(&mut self, parameter: Parameter, Usage { peak, was_limited }: Usage) {
+        if parameter == Parameter::Slots {
             self.peak_slots = self.peak_slots.max(peak);
         }
         if let Some(window) = &mut self.window {
-            let usage = &mut window.usage[dial as usize];
+            let usage = &mut window.usage[parameter as usize];
             *usage =
                 Usage { peak: usage.peak.max(peak), was_limited: usage.was_limited || was_limited };
         }
@@ -95,11 +95,11 @@ impl Meter {
     pub fn record(
         &mut self,
         now: Instant,
-        ticket: &Ticket,
+        permit: &Permit,
         served: f64,
         stretch: u32,
     ) -> Option<Reading> {
-        let Ticket { sent_at, bytes, .. } = *ticket;
+        let Permit { sent_at, bytes, .. } = *permit;
         if sent_at < self.since {
             return None;
         }
@@ -134,7 +134,7 @@ impl Window {
             byte_seconds_replied: 0.0,
             replied_bytes: 0.0,
             served_bytes: 0.0,
-            usage: PerDial::default(),
+            usage: PerParameter::default(),
         }
     }
 }

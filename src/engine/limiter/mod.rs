@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 
 use self::meter::{Meter, Usage};
 use self::search::Search;
-use self::trial::Dial;
+use self::trial::Parameter;
 use super::Limits;
-use super::verdict::{Doubt, Pressure, Verdict};
+use super::verdict::{RetryCause, UnknownCause, Verdict};
 
 const FIRST_SLOTS: usize = 2;
 const FIRST_BATCH_BYTES: usize = 1024 * 1024;
@@ -46,13 +46,13 @@ impl Signal {
     pub(super) fn of(verdict: Verdict, bytes: usize) -> Self {
         match verdict {
             Verdict::TooLarge => Self::TooLarge { bytes },
-            Verdict::NotWritten(Pressure::QueueFull) => Self::QueueFull,
-            Verdict::NotWritten(Pressure::Throttled) => Self::Throttled,
-            Verdict::NotWritten(Pressure::Memory) => Self::MemoryPressure,
-            Verdict::NotWritten(Pressure::Unavailable)
-            | Verdict::Unknown(Doubt::ReplyLost | Doubt::StillRunning | Doubt::Failover) => {
-                Self::Unreachable
-            }
+            Verdict::NotWritten(RetryCause::QueueFull) => Self::QueueFull,
+            Verdict::NotWritten(RetryCause::Throttled) => Self::Throttled,
+            Verdict::NotWritten(RetryCause::Memory) => Self::MemoryPressure,
+            Verdict::NotWritten(RetryCause::Unavailable)
+            | Verdict::Unknown(
+                UnknownCause::ReplyLost | UnknownCause::StillRunning | UnknownCause::Failover,
+            ) => Self::Unreachable,
             _ => Self::Nothing,
         }
     }
@@ -64,7 +64,7 @@ impl Signal {
 
 /// Why the limiter last moved.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub enum Move {
+pub enum AdjustReason {
     Start,
     GoodputRose,
     GoodputFlat,
@@ -76,7 +76,7 @@ pub enum Move {
 
 /// What the limiter needs to know about a batch once it is back.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Ticket {
+pub(super) struct Permit {
     pub sent_at: Instant,
     bytes: usize,
     /// With this batch.
@@ -95,7 +95,7 @@ pub(super) struct Limiter {
     last_cut: Option<Instant>,
     latency: Duration,
     meter: Meter,
-    pub last_move: Move,
+    pub last_adjustment: AdjustReason,
 }
 
 impl Limiter {
@@ -110,19 +110,21 @@ impl Limiter {
             last_cut: None,
             latency: Duration::ZERO,
             meter: Meter::new(now),
-            last_move: Move::Start,
+            last_adjustment: AdjustReason::Start,
         }
     }
 
     pub fn slots(&self) -> usize {
-        self.search.value(Dial::Slots)
+        self.search.value(Parameter::Slots)
     }
 
     /// The shards for a steered batch: one costs least, but more can use idle threads.
     pub fn spread(&mut self, shards: usize) -> usize {
-        let spread = self.search.value(Dial::Spread);
-        self.meter
-            .note(Dial::Spread, Usage { peak: spread.min(shards), was_limited: spread < shards });
+        let spread = self.search.value(Parameter::Spread);
+        self.meter.note(
+            Parameter::Spread,
+            Usage { peak: spread.min(shards), was_limited: spread < shards },
+        );
         spread
     }
 
@@ -135,7 +137,7 @@ impl Limiter {
         let size_limit = self.size_limit.filter(|(_, until)| now < *until).map(|(bytes, _)| bytes);
         let share = self.max_bytes_in_flight(now) / self.slots();
         self.search
-            .value(Dial::BatchBytes)
+            .value(Parameter::BatchBytes)
             .min(share.min(size_limit.unwrap_or(usize::MAX)).max(MIN_BYTES))
     }
 
@@ -155,13 +157,13 @@ impl Limiter {
 
     /// Work is waiting that a higher limit would have sent.
     pub fn note_waiting(&mut self) {
-        self.meter.note(Dial::Slots, Usage { peak: self.slots_taken, was_limited: true });
+        self.meter.note(Parameter::Slots, Usage { peak: self.slots_taken, was_limited: true });
     }
 
     /// A batch has left a request behind for its size.
     pub fn note_full(&mut self) {
-        let peak = self.search.value(Dial::BatchBytes);
-        self.meter.note(Dial::BatchBytes, Usage { peak, was_limited: true });
+        let peak = self.search.value(Parameter::BatchBytes);
+        self.meter.note(Parameter::BatchBytes, Usage { peak, was_limited: true });
     }
 
     /// Makes room for `more` lanes that have waited too long.
@@ -169,12 +171,12 @@ impl Limiter {
         let wanted = self.slots_taken + more;
         if wanted > self.slots() {
             self.search.set_slots(now, wanted);
-            self.last_move = Move::Starving;
+            self.last_adjustment = AdjustReason::Starving;
             self.meter.restart(now);
         }
     }
 
-    pub fn take_slot(&mut self, now: Instant, bytes: usize) -> Ticket {
+    pub fn take_slot(&mut self, now: Instant, bytes: usize) -> Permit {
         // A reading that spans a lull would measure the clients, not the cluster.
         let idle_time = self.meter.idle_time(now);
         if idle_time > NEW_LOAD_AFTER {
@@ -185,10 +187,10 @@ impl Limiter {
             self.meter.restart(now);
         }
         self.slots_taken += 1;
-        self.meter.note(Dial::Slots, Usage { peak: self.slots_taken, was_limited: false });
+        self.meter.note(Parameter::Slots, Usage { peak: self.slots_taken, was_limited: false });
         self.bytes_in_flight += bytes;
         self.meter.set_bytes_in_flight(now, self.bytes_in_flight);
-        Ticket {
+        Permit {
             sent_at: now,
             bytes,
             slots_taken: self.slots_taken,
@@ -197,14 +199,14 @@ impl Limiter {
     }
 
     /// A ticket for a batch that goes beside the limit. Its rejection still counts.
-    pub fn bypass(&self, now: Instant, bytes: usize) -> Ticket {
+    pub fn bypass(&self, now: Instant, bytes: usize) -> Permit {
         let bytes_in_flight = self.bytes_in_flight + bytes;
-        Ticket { sent_at: now, bytes, slots_taken: self.slots_taken + 1, bytes_in_flight }
+        Permit { sent_at: now, bytes, slots_taken: self.slots_taken + 1, bytes_in_flight }
     }
 
-    pub fn free_slot(&mut self, now: Instant, ticket: &Ticket) {
+    pub fn free_slot(&mut self, now: Instant, permit: &Permit) {
         self.slots_taken -= 1;
-        self.bytes_in_flight -= ticket.bytes;
+        self.bytes_in_flight -= permit.bytes;
         self.meter.set_bytes_in_flight(now, self.bytes_in_flight);
     }
 
@@ -214,34 +216,34 @@ impl Limiter {
     }
 
     /// For a batch that held its slot to the end. `served` is the part that needs no retry.
-    pub fn measure(&mut self, now: Instant, ticket: &Ticket, served: f64) {
-        let Some(reading) = self.meter.record(now, ticket, served, self.search.reading_length())
+    pub fn measure(&mut self, now: Instant, permit: &Permit, served: f64) {
+        let Some(reading) = self.meter.record(now, permit, served, self.search.reading_length())
         else {
             return;
         };
         let before = self.search.values();
-        self.last_move = self.search.take(now, &reading).unwrap_or(self.last_move);
+        self.last_adjustment = self.search.take(now, &reading).unwrap_or(self.last_adjustment);
         if self.search.values() != before {
             self.meter.restart(now);
         }
     }
 
-    pub fn react(&mut self, now: Instant, ticket: &Ticket, signal: Signal) {
+    pub fn react(&mut self, now: Instant, permit: &Permit, signal: Signal) {
         // One cut for each episode: what was sent before the last cut says nothing new.
-        let is_news = self.last_cut.is_none_or(|cut| ticket.sent_at >= cut);
-        self.last_move = match signal {
+        let is_news = self.last_cut.is_none_or(|cut| permit.sent_at >= cut);
+        self.last_adjustment = match signal {
             Signal::QueueFull if is_news => {
                 let keep_away = KEEP_AWAY.0.max(self.latency * KEEP_AWAY.1);
-                self.search.cut(now, ticket.slots_taken.max(self.slots_taken + 1), keep_away);
-                Move::QueueFull
+                self.search.cut(now, permit.slots_taken.max(self.slots_taken + 1), keep_away);
+                AdjustReason::QueueFull
             }
             Signal::MemoryPressure if is_news => {
-                self.bytes_cut = Some(((ticket.bytes_in_flight * 6 / 10).max(MIN_BYTES), now));
-                Move::MemoryPressure
+                self.bytes_cut = Some(((permit.bytes_in_flight * 6 / 10).max(MIN_BYTES), now));
+                AdjustReason::MemoryPressure
             }
             Signal::TooLarge { bytes } if bytes / 2 < self.batch_bytes(now) => {
                 self.size_limit = Some((bytes / 2, now + SIZE_LIMIT_MEMORY));
-                Move::TooLarge
+                AdjustReason::TooLarge
             }
             Signal::Unreachable => {
                 self.search.interrupt();

@@ -3,18 +3,18 @@
 use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
-use super::Move;
+use super::AdjustReason;
 use super::meter::Reading;
-use super::trial::{Dial, Direction, Finding, PerDial, Step, Trial};
+use super::trial::{Conclusion, Direction, Parameter, PerParameter, Step, Trial};
 
 /// In order of precedence. Each one's opposite is three places on.
-const KINDS: [(Dial, Direction); 6] = [
-    (Dial::Slots, Direction::Up),
-    (Dial::Spread, Direction::Up),
-    (Dial::BatchBytes, Direction::Up),
-    (Dial::Slots, Direction::Down),
-    (Dial::Spread, Direction::Down),
-    (Dial::BatchBytes, Direction::Down),
+const KINDS: [(Parameter, Direction); 6] = [
+    (Parameter::Slots, Direction::Up),
+    (Parameter::Spread, Direction::Up),
+    (Parameter::BatchBytes, Direction::Up),
+    (Parameter::Slots, Direction::Down),
+    (Parameter::Spread, Direction::Down),
+    (Parameter::BatchBytes, Direction::Down),
 ];
 const MORE_SLOTS: usize = 0;
 const MORE_SPREAD: usize = 1;
@@ -22,7 +22,7 @@ const MORE_SPREAD: usize = 1;
 /// taken at most this share of the time.
 const LOSS_SHARE: f64 = 0.01;
 const TIME_SHARE: f64 = 0.2;
-const REST: RangeInclusive<Duration> = Duration::from_secs(2)..=Duration::from_secs(60);
+const COOLDOWN: RangeInclusive<Duration> = Duration::from_secs(2)..=Duration::from_secs(60);
 /// A change in goodput of this much, beyond the noise, means that the world has changed.
 const SURPRISE: f64 = 0.2;
 const RELIEF: f64 = 0.05;
@@ -58,12 +58,12 @@ struct Running {
 }
 
 pub(super) struct Search {
-    bounds: PerDial<RangeInclusive<usize>>,
-    settled: PerDial<usize>,
+    bounds: PerParameter<RangeInclusive<usize>>,
+    settled: PerParameter<usize>,
     running: Option<Running>,
     /// When each kind of trial may next run.
     due: [Instant; KINDS.len()],
-    leap_due: Instant,
+    max_step_due: Instant,
     last_run: [Instant; KINDS.len()],
     /// The usual difference between two readings of the same settings.
     noise: f64,
@@ -73,14 +73,14 @@ pub(super) struct Search {
     /// The goodput at which more slots last did not help.
     last_refusal: Option<f64>,
     /// After a full queue, slots and spread grow by at most this much at a time.
-    caution: usize,
+    growth_cap: usize,
 }
 
 impl Search {
     pub fn new(
         now: Instant,
-        start: PerDial<usize>,
-        bounds: PerDial<RangeInclusive<usize>>,
+        start: PerParameter<usize>,
+        bounds: PerParameter<RangeInclusive<usize>>,
     ) -> Self {
         Self {
             settled: std::array::from_fn(|at| {
@@ -89,24 +89,28 @@ impl Search {
             bounds,
             running: None,
             due: [now; KINDS.len()],
-            leap_due: now,
+            max_step_due: now,
             last_run: [now; KINDS.len()],
             noise: 0.06,
             noise_memory: 2.0,
             baseline: None,
             last_refusal: None,
-            caution: usize::MAX,
+            growth_cap: usize::MAX,
         }
     }
 
-    pub fn value(&self, dial: Dial) -> usize {
-        let probe =
-            self.running.as_ref().filter(|it| it.trial.dial == dial).and_then(|it| it.probe);
-        probe.map_or(self.settled[dial as usize], |probe| probe.value)
+    pub fn value(&self, parameter: Parameter) -> usize {
+        let probe = self
+            .running
+            .as_ref()
+            .filter(|it| it.trial.parameter == parameter)
+            .and_then(|it| it.probe);
+        probe.map_or(self.settled[parameter as usize], |probe| probe.value)
     }
 
-    pub fn values(&self) -> PerDial<usize> {
-        [Dial::Slots, Dial::Spread, Dial::BatchBytes].map(|dial| self.value(dial))
+    pub fn values(&self) -> PerParameter<usize> {
+        [Parameter::Slots, Parameter::Spread, Parameter::BatchBytes]
+            .map(|parameter| self.value(parameter))
     }
 
     /// How many times longer than the shortest the next reading should be.
@@ -126,31 +130,31 @@ impl Search {
 
     /// Sets the slots for a reason other than goodput.
     pub fn set_slots(&mut self, now: Instant, slots: usize) {
-        let bounds = &self.bounds[Dial::Slots as usize];
-        self.settled[Dial::Slots as usize] = slots.clamp(*bounds.start(), *bounds.end());
+        let bounds = &self.bounds[Parameter::Slots as usize];
+        self.settled[Parameter::Slots as usize] = slots.clamp(*bounds.start(), *bounds.end());
         self.due[MORE_SLOTS] = now;
         self.interrupt();
     }
 
     /// The cluster's queue was full with `in_flight` batches of ours.
     pub fn cut(&mut self, now: Instant, in_flight: usize, keep_away: Duration) {
-        let settled = self.settled[Dial::Slots as usize];
+        let settled = self.settled[Parameter::Slots as usize];
         match self
             .running
             .take()
             .filter(|it| it.probe.is_some() && it.trial.direction == Direction::Up)
         {
-            Some(to_blame) => self.due[to_blame.kind] = now + *REST.start(),
+            Some(to_blame) => self.due[to_blame.kind] = now + *COOLDOWN.start(),
             None => self.set_slots(now, settled.min(in_flight) * 7 / 10),
         }
-        let halfway = in_flight.saturating_sub(self.settled[Dial::Slots as usize]) / 2;
-        (self.caution, self.last_refusal) = (halfway.max(1), None);
+        let halfway = in_flight.saturating_sub(self.settled[Parameter::Slots as usize]) / 2;
+        (self.growth_cap, self.last_refusal) = (halfway.max(1), None);
         if halfway == 0 {
             (self.due[MORE_SLOTS], self.due[MORE_SPREAD]) = (now + keep_away, now + keep_away);
         }
     }
 
-    pub fn take(&mut self, now: Instant, reading: &Reading) -> Option<Move> {
+    pub fn take(&mut self, now: Instant, reading: &Reading) -> Option<AdjustReason> {
         let goodput = reading.goodput.max(1.0);
         let Some((running, probe)) =
             self.running.as_mut().and_then(|it| it.probe.take().map(|probe| (it, probe)))
@@ -161,27 +165,29 @@ impl Search {
             return None;
         };
         let Running { kind, began, trial: Trial { step, .. }, .. } = *running;
-        let change = probe.value as f64 / self.settled[running.trial.dial as usize] as f64;
-        let finding = running.trial.weigh((goodput / probe.baseline).ln(), change, self.noise);
-        if kind == MORE_SLOTS && matches!(finding, Finding::Drop(_)) {
+        let change = probe.value as f64 / self.settled[running.trial.parameter as usize] as f64;
+        let conclusion = running.trial.weigh((goodput / probe.baseline).ln(), change, self.noise);
+        if kind == MORE_SLOTS && matches!(conclusion, Conclusion::Drop(_)) {
             self.last_refusal = Some(probe.baseline);
         }
-        match finding {
-            Finding::Unclear => {}
-            Finding::Keep(gain) => {
-                self.due[opposite(kind)] = now + rest(now - began, 0.0);
+        match conclusion {
+            Conclusion::Unclear => {}
+            Conclusion::Keep(gain) => {
+                self.due[opposite(kind)] = now + cooldown(now - began, 0.0);
                 return Some(self.keep(now, kind, probe.value, gain, reading));
             }
-            Finding::Drop(_) if step == Step::Stride => self.begin(now, kind, Step::Small),
-            Finding::Drop(gain) if step == Step::Leap => {
-                self.leap_due = now + rest(now - began, gain);
-                (self.due[kind], self.running) = (now + rest(now - began, 0.0), None);
+            Conclusion::Drop(_) if step == Step::Large => self.begin(now, kind, Step::Small),
+            Conclusion::Drop(gain) if step == Step::Max => {
+                self.max_step_due = now + cooldown(now - began, gain);
+                (self.due[kind], self.running) = (now + cooldown(now - began, 0.0), None);
             }
-            Finding::Drop(gain) if gain > 0.0 && kind == MORE_SLOTS && now >= self.leap_due => {
-                self.begin(now, kind, Step::Leap)
+            Conclusion::Drop(gain)
+                if gain > 0.0 && kind == MORE_SLOTS && now >= self.max_step_due =>
+            {
+                self.begin(now, kind, Step::Max)
             }
-            Finding::Drop(gain) => {
-                (self.due[kind], self.running) = (now + rest(now - began, gain), None);
+            Conclusion::Drop(gain) => {
+                (self.due[kind], self.running) = (now + cooldown(now - began, gain), None);
                 // If more is much worse, less is likely to be better.
                 if KINDS[kind].1 == Direction::Up && gain < -SURPRISE {
                     self.due[opposite(kind)] = now;
@@ -212,11 +218,11 @@ impl Search {
         let change = (goodput / last.latest).ln().abs();
         let as_if_shortest = change.min(0.5) * f64::from(self.reading_length()).sqrt();
         // The same slots giving more means a cluster with room, of which they may use too little.
-        let is_cautious = self.caution < usize::MAX;
+        let is_capped = self.growth_cap < usize::MAX;
         if (goodput / *self.last_refusal.get_or_insert(goodput)).ln() > RELIEF + 2.0 * self.noise {
             (self.due[MORE_SLOTS], self.last_refusal) = (now, None);
-            if is_cautious {
-                self.caution = self.caution.max(self.settled[Dial::Slots as usize] / 2);
+            if is_capped {
+                self.growth_cap = self.growth_cap.max(self.settled[Parameter::Slots as usize] / 2);
                 self.begin(now, MORE_SLOTS, Step::Small);
             }
         }
@@ -233,27 +239,32 @@ impl Search {
         value: usize,
         gain: f64,
         reading: &Reading,
-    ) -> Move {
-        let (dial, direction) = KINDS[kind];
-        let before = std::mem::replace(&mut self.settled[dial as usize], value);
+    ) -> AdjustReason {
+        let (parameter, direction) = KINDS[kind];
+        let before = std::mem::replace(&mut self.settled[parameter as usize], value);
         // Where goodput follows the setting closely, the best one is still far away.
         let is_far = gain > (value as f64 / before as f64).ln().abs() / 2.0;
-        self.begin(now, kind, if is_far { Step::Stride } else { Step::Small });
+        self.begin(now, kind, if is_far { Step::Large } else { Step::Small });
         (self.baseline, self.last_refusal) = (None, None);
-        if direction == Direction::Up && dial != Dial::BatchBytes {
-            self.caution = if self.caution > value { usize::MAX } else { self.caution * 2 };
+        if direction == Direction::Up && parameter != Parameter::BatchBytes {
+            self.growth_cap =
+                if self.growth_cap > value { usize::MAX } else { self.growth_cap * 2 };
         }
         if is_far {
             self.start_probe(now, reading, reading.goodput.max(1.0));
         }
-        if direction == Direction::Up || is_far { Move::GoodputRose } else { Move::GoodputFlat }
+        if direction == Direction::Up || is_far {
+            AdjustReason::GoodputRose
+        } else {
+            AdjustReason::GoodputFlat
+        }
     }
 
     fn begin(&mut self, now: Instant, kind: usize, step: Step) {
-        let (dial, direction) = KINDS[kind];
+        let (parameter, direction) = KINDS[kind];
         self.running = Some(Running {
             kind,
-            trial: Trial::new(dial, direction, step),
+            trial: Trial::new(parameter, direction, step),
             began: now,
             probe: None,
         });
@@ -280,20 +291,22 @@ impl Search {
 
     /// `None` where a change could make no difference.
     fn neighbour(&self, trial: &Trial, reading: &Reading) -> Option<usize> {
-        let at = trial.dial as usize;
+        let at = trial.parameter as usize;
         let (settled, bounds, usage) = (self.settled[at], &self.bounds[at], reading.usage[at]);
         let higher = ((settled as f64 * trial.factor()) as usize).max(settled + 1);
-        let value = match (trial.direction, trial.dial) {
+        let value = match (trial.direction, trial.parameter) {
             // A limit that nothing reaches says nothing about a higher one.
-            (Direction::Up, _) | (_, Dial::BatchBytes) if !usage.was_limited => return None,
+            (Direction::Up, _) | (_, Parameter::BatchBytes) if !usage.was_limited => return None,
             // While work waits, more slots use idle threads at no cost in shards touched.
-            (Direction::Up, Dial::Spread) if reading.usage[Dial::Slots as usize].was_limited => {
+            (Direction::Up, Parameter::Spread)
+                if reading.usage[Parameter::Slots as usize].was_limited =>
+            {
                 return None;
             }
             (Direction::Down, _) if usage.peak == 0 => return None,
             (Direction::Down, _) => (settled.min(usage.peak) as f64 / trial.factor()) as usize,
-            (Direction::Up, Dial::BatchBytes) => higher,
-            (Direction::Up, _) => higher.min(settled.saturating_add(self.caution)),
+            (Direction::Up, Parameter::BatchBytes) => higher,
+            (Direction::Up, _) => higher.min(settled.saturating_add(self.growth_cap)),
         };
         Some(value.clamp(*bounds.start(), *bounds.end())).filter(|value| *value != settled)
     }
@@ -304,7 +317,8 @@ fn opposite(kind: usize) -> usize {
 }
 
 /// How long to leave a trial that `took` this long and showed this `gain`.
-fn rest(took: Duration, gain: f64) -> Duration {
+fn cooldown(took: Duration, gain: f64) -> Duration {
     let loss = 1.0 - gain.min(0.0).exp();
-    took.mul_f64((loss / LOSS_SHARE).max(1.0 / TIME_SHARE)).clamp(*REST.start(), *REST.end())
+    took.mul_f64((loss / LOSS_SHARE).max(1.0 / TIME_SHARE))
+        .clamp(*COOLDOWN.start(), *COOLDOWN.end())
 }

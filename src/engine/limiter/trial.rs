@@ -9,15 +9,15 @@ const MAX_PAIRS: u32 = 3;
 const QUIET: f64 = 0.08;
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub(super) enum Dial {
+pub(super) enum Parameter {
     Slots,
     /// The shards that a steered batch is spread over.
     Spread,
     BatchBytes,
 }
 
-/// One value for each [`Dial`].
-pub(super) type PerDial<T> = [T; 3];
+/// One value for each [`Parameter`].
+pub(super) type PerParameter<T> = [T; 3];
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(super) enum Direction {
@@ -29,13 +29,13 @@ pub(super) enum Direction {
 pub(super) enum Step {
     Small,
     /// Follows a step that paid well.
-    Stride,
+    Large,
     /// Follows a step that paid too little: small gains can add up, as they do where distance rules.
-    Leap,
+    Max,
 }
 
 #[derive(Debug, PartialEq)]
-pub(super) enum Finding {
+pub(super) enum Conclusion {
     Unclear,
     /// With the mean gain, as the natural logarithm of a ratio of goodputs.
     Keep(f64),
@@ -44,7 +44,7 @@ pub(super) enum Finding {
 
 #[derive(Debug)]
 pub(super) struct Trial {
-    pub dial: Dial,
+    pub parameter: Parameter,
     pub direction: Direction,
     pub step: Step,
     pairs: u32,
@@ -55,9 +55,9 @@ pub(super) struct Trial {
 }
 
 impl Trial {
-    pub fn new(dial: Dial, direction: Direction, step: Step) -> Self {
+    pub fn new(parameter: Parameter, direction: Direction, step: Step) -> Self {
         Self {
-            dial,
+            parameter,
             direction,
             step,
             pairs: 0,
@@ -70,8 +70,8 @@ impl Trial {
     pub fn factor(&self) -> f64 {
         match self.step {
             Step::Small => 1.5,
-            Step::Stride => 2.5,
-            Step::Leap => 4.0,
+            Step::Large => 2.5,
+            Step::Max => 4.0,
         }
     }
 
@@ -81,11 +81,11 @@ impl Trial {
     }
 
     fn needed_gain(&self) -> f64 {
-        match (self.dial, self.direction, self.step) {
+        match (self.parameter, self.direction, self.step) {
             // Neither size is a virtue, so it stays unless another is better.
-            (Dial::BatchBytes, ..) => 0.02,
+            (Parameter::BatchBytes, ..) => 0.02,
             // Growth has to pay for its queueing, or proxies on one cluster would outbid each other.
-            (_, Direction::Up, Step::Leap) => 0.06,
+            (_, Direction::Up, Step::Max) => 0.06,
             (_, Direction::Up, _) => 0.04,
             (_, Direction::Down, _) => -0.015,
         }
@@ -93,11 +93,11 @@ impl Trial {
 
     /// `change` is the ratio of the tried value to the settled one.
     /// `noise` is the usual difference between two of the shortest readings of one setting.
-    pub fn weigh(&mut self, gain: f64, change: f64, noise: f64) -> Finding {
+    pub fn weigh(&mut self, gain: f64, change: f64, noise: f64) -> Conclusion {
         // Goodput hardly rises more than the setting has moved, so that has to be seen twice.
         let most = change.ln().abs();
         if gain > most * 1.5 && !std::mem::replace(&mut self.has_seen_outlier, true) {
-            return Finding::Unclear;
+            return Conclusion::Unclear;
         }
         let gain = gain.clamp(-most, most);
         self.weighted_gain += gain * f64::from(self.length());
@@ -109,10 +109,10 @@ impl Trial {
         // Doubt counts against growth, or noise alone would raise the settings.
         let bar = if self.needed_gain() > 0.0 { margin / 2.0 } else { 0.0 };
         match lead {
-            _ if self.pairs == 1 && noise > QUIET && lead > 0.0 => Finding::Unclear,
-            _ if lead.abs() < margin && self.pairs < MAX_PAIRS => Finding::Unclear,
-            _ if lead >= bar => Finding::Keep(gain),
-            _ => Finding::Drop(gain),
+            _ if self.pairs == 1 && noise > QUIET && lead > 0.0 => Conclusion::Unclear,
+            _ if lead.abs() < margin && self.pairs < MAX_PAIRS => Conclusion::Unclear,
+            _ if lead >= bar => Conclusion::Keep(gain),
+            _ => Conclusion::Drop(gain),
         }
     }
 }

@@ -18,7 +18,7 @@ const DEFAULT_BATCH: u64 = 1000;
 type Object<'a> = BTreeMap<String, &'a RawValue>;
 
 #[derive(Clone, Debug)]
-pub struct Call {
+pub struct ByQueryCall {
     pub kind: TaskKind,
     /// Those that it writes to, with commas between them.
     pub indices: Box<str>,
@@ -27,7 +27,7 @@ pub struct Call {
     pub ceiling: Option<f64>,
 }
 
-impl Call {
+impl ByQueryCall {
     pub fn read(method: &Method, uri: &Uri) -> Option<Self> {
         if method != Method::POST {
             return None;
@@ -102,7 +102,7 @@ mod tests {
     fn the_lowest_rate_still_leaves_a_document_in_a_batch() {
         let request = http::Request::post("/a/_update_by_query?slices=7").body(()).unwrap();
         let (mut head, ()) = request.into_parts();
-        let call = Call::read(&head.method, &head.uri).unwrap();
+        let call = ByQueryCall::read(&head.method, &head.uri).unwrap();
         call.throttle(5e-324, &mut head, &mut Body::default(), None);
         assert_eq!(parameter(&head.uri, "scroll_size").as_deref(), Some("1"));
     }

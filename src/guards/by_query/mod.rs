@@ -1,9 +1,9 @@
 //! A layer that counts `_update_by_query`, `_delete_by_query` and `_reindex` calls, and holds them
 //! to a number and a rate where a rule says so.
 
-mod board;
 pub mod call;
 mod follow;
+mod table;
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -15,10 +15,10 @@ use serde_json::Value;
 use tokio::time::sleep;
 use tower::Service;
 
-use self::board::Owner;
-use self::call::Call;
-use self::follow::Place;
+use self::call::ByQueryCall;
+use self::follow::TaskGuard;
 pub use self::follow::Tasks;
+use self::table::Owner;
 use super::{Origin, read_small, read_start};
 use crate::accounts::Count;
 use crate::bulk::{Encoding, members};
@@ -30,7 +30,7 @@ use crate::upstream::monitor::HANDLED;
 const BODY_BYTES: usize = 64 * 1024;
 /// The counts come before the lists of slices and failures.
 const REPLY_HEAD_BYTES: usize = 1024;
-const NO_PLACE: &str = "not started: no place came free under bulkweir's `by_query_tasks` for this \
+const NO_SLOT: &str = "not started: no place came free under bulkweir's `by_query_tasks` for this \
     index within this client's hold, or too many calls are waiting for one";
 
 #[derive(Clone)]
@@ -52,7 +52,7 @@ where
     }
 
     fn call(&mut self, mut request: Request<Body>) -> Responding {
-        let Some(call) = Call::read(request.method(), request.uri()) else {
+        let Some(call) = ByQueryCall::read(request.method(), request.uri()) else {
             return self.inner.call(request);
         };
         let Some(origin) = request.extensions_mut().remove() else {
@@ -69,7 +69,7 @@ where
 {
     async fn serve(
         mut self,
-        mut call: Call,
+        mut call: ByQueryCall,
         origin: &Origin,
         request: Request<Body>,
     ) -> Response<Body> {
@@ -83,18 +83,18 @@ where
         account.add(Count::ByQueryCalls, 1);
         let credentials = origin.rules.harmless.credential_headers(&head.headers).into();
         let owner = Owner { account: account.clone(), credentials };
-        let (place, rate) = if origin.rules.by_query(&call.indices).is_some() {
+        let (guard, rate) = if origin.rules.by_query(&call.indices).is_some() {
             let hold = origin.client.profile.hold;
-            let Some((place, rate)) = self.tasks.wait_for_place(call.clone(), owner, hold).await
+            let Some((guard, rate)) = self.tasks.wait_for_slot(call.clone(), owner, hold).await
             else {
                 account.add(Count::ByQueryRefused, 1);
                 return own_failure(
                     StatusCode::TOO_MANY_REQUESTS,
                     "bulkweir_overloaded_exception",
-                    NO_PLACE,
+                    NO_SLOT,
                 );
             };
-            (Some(place), rate)
+            (Some(guard), rate)
         } else {
             (self.tasks.note(call.clone(), owner), None)
         };
@@ -119,8 +119,8 @@ where
             named.filter_map(|(_, value, _)| serde_json::from_slice::<Value>(value).ok())
         };
         if call.is_detached && reply.status() == StatusCode::OK {
-            if let Some(mut place) = place {
-                place.task_id = values(&["task"]).find_map(|id| id.as_str().map(Into::into));
+            if let Some(mut guard) = guard {
+                guard.task_id = values(&["task"]).find_map(|id| id.as_str().map(Into::into));
             }
             return reply;
         }
@@ -130,7 +130,7 @@ where
             let owed = done as f64 / rate - began.elapsed().as_secs_f64();
             sleep(Duration::from_secs_f64(owed.clamp(0.0, 1.0))).await;
         }
-        let counted = place.map_or(0, Place::end);
+        let counted = guard.map_or(0, TaskGuard::end);
         account.add(Count::ByQueryDocuments, done.saturating_sub(counted) as usize);
         reply
     }

@@ -22,7 +22,7 @@ const MAX_LEASES: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 const MAX_SCOPES: NonZeroUsize = NonZeroUsize::new(256).unwrap();
 const SCOPE_LIFETIME: Duration = Duration::from_secs(30);
 /// A scope that is out of date gives no lease, but is not read again sooner than this.
-const SCOPE_REST: Duration = Duration::from_secs(3);
+const SCOPE_COOLDOWN: Duration = Duration::from_secs(3);
 const SCOPE_PATIENCE: Duration = Duration::from_secs(1);
 const LEASE: HeaderName = HeaderName::from_static("x-bulkweir-lease");
 
@@ -58,7 +58,7 @@ pub(super) struct Request<'a> {
 }
 
 /// Those who wait for this call go on when it is dropped.
-pub(super) struct Turn {
+pub(super) struct Leader {
     asked: Instant,
     _done: Option<watch::Sender<()>>,
 }
@@ -70,7 +70,7 @@ impl Leases {
     }
 
     /// An answer to reuse, or else the caller's turn to ask.
-    pub(super) async fn consult(&self, request: &Request<'_>) -> Result<Response<Body>, Turn> {
+    pub(super) async fn consult(&self, request: &Request<'_>) -> Result<Response<Body>, Leader> {
         let mut has_waited = false;
         loop {
             let mut asking = {
@@ -81,13 +81,13 @@ impl Leases {
                     {
                         return Ok(reuse(held));
                     }
-                    Some(Lease::Open) => return Err(Turn { asked, _done: None }),
-                    _ if has_waited => return Err(Turn { asked, _done: None }),
+                    Some(Lease::Open) => return Err(Leader { asked, _done: None }),
+                    _ if has_waited => return Err(Leader { asked, _done: None }),
                     Some(Lease::Asking(asking)) if asking.has_changed().is_ok() => asking.clone(),
                     _ => {
                         let (done, asking) = watch::channel(());
                         table.put(request.identity, Lease::Asking(asking));
-                        return Err(Turn { asked, _done: Some(done) });
+                        return Err(Leader { asked, _done: Some(done) });
                     }
                 }
             };
@@ -100,7 +100,7 @@ impl Leases {
     pub(super) async fn conclude(
         &self,
         request: &Request<'_>,
-        turn: Turn,
+        leader: Leader,
         empty: Option<&Response<Body>>,
     ) {
         let mut lease = Lease::Open;
@@ -109,7 +109,7 @@ impl Leases {
                 true => Some(self.scope(request).await),
                 false => None,
             };
-            let held = Held { asked: turn.asked, scope, answer };
+            let held = Held { asked: leader.asked, scope, answer };
             if self.is_current(&held) {
                 lease = Lease::Held(held.into());
             }
@@ -127,7 +127,7 @@ impl Leases {
         let now = Instant::now();
         if let Some(scope) = known
             && now < scope.asked + SCOPE_LIFETIME
-            && (now < scope.asked + SCOPE_REST || !self.writes.lock().may_have_outgrown(&scope))
+            && (now < scope.asked + SCOPE_COOLDOWN || !self.writes.lock().may_have_outgrown(&scope))
         {
             return scope;
         }

@@ -19,7 +19,7 @@ pub use self::leases::Leases;
 use super::{Origin, read_small};
 use crate::accounts::{Account, Count};
 use crate::bulk::{Encoding, Filter, inflate_start};
-use crate::message::{Body, Echo, Responding, inflate, own_failure};
+use crate::message::{Body, EchoedHeaders, Responding, inflate, own_failure};
 use crate::upstream::Upstream;
 
 const PARTIAL: HeaderName = HeaderName::from_static("x-bulkweir-partial");
@@ -86,15 +86,15 @@ where
                 origin.rules.harmless.credential_headers(&head.headers),
             ),
         });
-        let (echo, mut turn) = (Echo::of(&head.headers), None);
+        let (echoed, mut leader) = (EchoedHeaders::of(&head.headers), None);
         if let Some(lease) = &lease {
             match self.leases.consult(lease).await {
                 Ok(reused) => {
                     account.add(Count::EmptySearches, 1);
                     account.add(Count::ReusedSearches, 1);
-                    return self.as_own(reused, echo);
+                    return self.as_own(reused, echoed);
                 }
-                Err(own) => turn = Some(own),
+                Err(own) => leader = Some(own),
             }
         }
 
@@ -115,18 +115,20 @@ where
         let is_empty = is_whole && found.is_empty(is_paging);
         account.add(Count::EmptySearches, is_empty.into());
         account.add(Count::FailedSearches, (!reply.status().is_success()).into());
-        if let Some((lease, turn)) = lease.zip(turn) {
-            self.leases.conclude(&lease, turn, is_empty.then_some(&reply)).await;
+        if let Some((lease, leader)) = lease.zip(leader) {
+            self.leases.conclude(&lease, leader, is_empty.then_some(&reply)).await;
         }
         match flag(&found, &account, &mut reply) {
-            Some(failure) if origin.rules.is_strict(&search.indices) => self.as_own(failure, echo),
+            Some(failure) if origin.rules.is_strict(&search.indices) => {
+                self.as_own(failure, echoed)
+            }
             _ => reply,
         }
     }
 
-    fn as_own(&self, mut reply: Response<Body>, echo: Echo) -> Response<Body> {
-        echo.apply(reply.headers_mut());
-        self.upstream.manner.apply(&mut reply);
+    fn as_own(&self, mut reply: Response<Body>, echoed: EchoedHeaders) -> Response<Body> {
+        echoed.apply(reply.headers_mut());
+        self.upstream.upstream_headers.apply(&mut reply);
         reply
     }
 }

@@ -4,8 +4,8 @@
 //! Shippers' roles may read the cluster state and little else. So indices are read from there, and
 //! templates and pipelines too when their own APIs are refused.
 
+mod resolve;
 mod shards;
-mod survey;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -15,43 +15,45 @@ use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::Value;
 use tokio::sync::Mutex;
 
-pub use self::survey::Facts;
+pub use self::resolve::TargetMetadata;
 use super::{Call, CallError, Sender, Upstream};
-use crate::targets::{Definition, Exposure, Index, Library, Pipeline, SETTINGS, Takes};
+use crate::targets::{
+    Definition, Index, Pipeline, SETTINGS, Takes, TemplateCache, UnprotectedReason,
+};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(30);
 /// Reading the whole metadata loads the master.
-const LIBRARY_LIFETIME: Duration = Duration::from_secs(5 * 60);
+const TEMPLATES_LIFETIME: Duration = Duration::from_secs(5 * 60);
 const MAX_PIPELINES: usize = 256;
 const STATE: &str = "the cluster state";
-const LIBRARY: &str = "/_cluster/state/metadata?filter_path=metadata.ingest,metadata.templates,\
+const TEMPLATES_PATH: &str = "/_cluster/state/metadata?filter_path=metadata.ingest,metadata.templates,\
     metadata.index_template,metadata.component_template";
 
 #[derive(Clone, Debug)]
 pub enum Miss {
     /// An answer of its own kind, which stands until the next look-up.
-    Exposed(Exposure),
+    Denied(UnprotectedReason),
     /// A timeout, a rejection or a 5xx. Earlier facts stand.
     NoAnswer,
     Unreachable,
 }
 
-impl From<Exposure> for Miss {
-    fn from(exposure: Exposure) -> Self {
-        Self::Exposed(exposure)
+impl From<UnprotectedReason> for Miss {
+    fn from(reason: UnprotectedReason) -> Self {
+        Self::Denied(reason)
     }
 }
 
 /// One credential's copy of the library, with the time at which it was asked for.
-pub type LibraryCache = Mutex<Option<(Instant, Result<Arc<Library>, Exposure>)>>;
+pub type SharedTemplates = Mutex<Option<(Instant, Result<Arc<TemplateCache>, UnprotectedReason>)>>;
 
 pub struct Lookup<'a> {
     pub upstream: &'a Upstream,
     /// The client's, for where the proxy has none of its own.
     pub credentials: Option<&'a HeaderMap>,
-    pub library: &'a LibraryCache,
+    pub templates: &'a SharedTemplates,
     /// A library from before this is out of date.
-    pub library_changed: Instant,
+    pub templates_changed: Instant,
 }
 
 enum Found {
@@ -67,7 +69,7 @@ impl Lookup<'_> {
             || target.starts_with('_')
             || matches!(target, "." | "..")
         {
-            return Err(Exposure::InvalidName.into());
+            return Err(UnprotectedReason::InvalidName.into());
         }
         let settings = SETTINGS.map(|name| format!("settings.index.{name}"));
         let parts = settings.iter().map(String::as_str).chain([
@@ -87,7 +89,9 @@ impl Lookup<'_> {
         {
             return Ok(Found::Missing(state["error"]["index"].as_str().unwrap_or(target).into()));
         }
-        Ok(Found::Indices(Index::candidates(&state, target).ok_or(Exposure::Unreadable(STATE))?))
+        Ok(Found::Indices(
+            Index::candidates(&state, target).ok_or(UnprotectedReason::Unreadable(STATE))?,
+        ))
     }
 
     /// `pipeline` is the one that the client asked for.
@@ -112,7 +116,7 @@ impl Lookup<'_> {
 
     async fn template_for(&self, index: &str) -> Result<Definition, Miss> {
         match self.template_from_apis(index).await {
-            Err(Miss::Exposed(_)) => Ok(self.library().await?.definition_for(index)),
+            Err(Miss::Denied(_)) => Ok(self.templates().await?.definition_for(index)),
             other => other,
         }
     }
@@ -126,8 +130,9 @@ impl Lookup<'_> {
         }
         // The simulation knows nothing of legacy templates.
         let (_, legacy) = self.call(Method::GET, "/_template", TEMPLATES).await?;
-        let library = Library::from_legacy(&legacy).filter(|_| simulated.get("error").is_none());
-        Ok(library.ok_or(Exposure::Unreadable(TEMPLATES))?.definition_for(index))
+        let templates =
+            TemplateCache::from_legacy(&legacy).filter(|_| simulated.get("error").is_none());
+        Ok(templates.ok_or(UnprotectedReason::Unreadable(TEMPLATES))?.definition_for(index))
     }
 
     /// Follows the calls from `names`, which grows as they are found.
@@ -145,7 +150,9 @@ impl Lookup<'_> {
             };
             if let Some(hazard) = hazard {
                 let may_route = pipeline.is_some_and(|pipeline| pipeline.may_route);
-                return Err(Exposure::Pipeline { pipeline: name, hazard, may_route }.into());
+                return Err(
+                    UnprotectedReason::Pipeline { pipeline: name, hazard, may_route }.into()
+                );
             }
             for nested in pipeline.into_iter().flat_map(|pipeline| pipeline.nested) {
                 if !names.contains(&nested) {
@@ -163,27 +170,28 @@ impl Lookup<'_> {
             .await
         {
             Ok((_, found)) => Ok(found.get(name).map(Pipeline::read)),
-            Err(Miss::Exposed(_)) => Ok(self.library().await?.pipeline(name).cloned()),
+            Err(Miss::Denied(_)) => Ok(self.templates().await?.pipeline(name).cloned()),
             Err(miss) => Err(miss),
         }
     }
 
-    async fn library(&self) -> Result<Arc<Library>, Miss> {
-        let mut cache = self.library.lock().await;
-        let is_fresh =
-            |asked: &Instant| *asked >= self.library_changed && asked.elapsed() < LIBRARY_LIFETIME;
-        if let Some((_, library)) = cache.as_ref().filter(|(asked, _)| is_fresh(asked)) {
-            return Ok(library.clone()?);
+    async fn templates(&self) -> Result<Arc<TemplateCache>, Miss> {
+        let mut cache = self.templates.lock().await;
+        let is_fresh = |asked: &Instant| {
+            *asked >= self.templates_changed && asked.elapsed() < TEMPLATES_LIFETIME
+        };
+        if let Some((_, templates)) = cache.as_ref().filter(|(asked, _)| is_fresh(asked)) {
+            return Ok(templates.clone()?);
         }
         let asked = Instant::now();
-        let library = match self.call(Method::GET, LIBRARY, STATE).await {
-            Ok((_, state)) => Library::from_state(&state["metadata"])
+        let templates = match self.call(Method::GET, TEMPLATES_PATH, STATE).await {
+            Ok((_, state)) => TemplateCache::from_state(&state["metadata"])
                 .map(Arc::new)
-                .ok_or(Exposure::Unreadable(STATE)),
-            Err(Miss::Exposed(exposure)) => Err(exposure),
+                .ok_or(UnprotectedReason::Unreadable(STATE)),
+            Err(Miss::Denied(reason)) => Err(reason),
             Err(miss) => return Err(miss),
         };
-        Ok(cache.insert((asked, library)).1.clone()?)
+        Ok(cache.insert((asked, templates)).1.clone()?)
     }
 
     async fn call(
@@ -225,10 +233,10 @@ impl Upstream {
         };
         let json = || serde_json::from_slice(&reply.body).ok().filter(Value::is_object);
         match reply.status.as_u16() {
-            200 | 404 => Ok((reply.status, json().ok_or(Exposure::Unreadable(what))?)),
-            401 | 403 => Err(Exposure::Forbidden(what).into()),
+            200 | 404 => Ok((reply.status, json().ok_or(UnprotectedReason::Unreadable(what))?)),
+            401 | 403 => Err(UnprotectedReason::Forbidden(what).into()),
             408 | 429 | 500.. => Err(Miss::NoAnswer),
-            _ => Err(Exposure::Unreadable(what).into()),
+            _ => Err(UnprotectedReason::Unreadable(what).into()),
         }
     }
 }

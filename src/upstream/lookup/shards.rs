@@ -3,7 +3,7 @@
 use http::Method;
 
 use super::{Found, Lookup, Miss, encode};
-use crate::targets::{Exposure, Minter, ShardMap};
+use crate::targets::{Minter, ShardMap, UnprotectedReason};
 
 /// The `index.version.created` of Elasticsearch 9, some of whose indices take an id's hash modulo
 /// their shards. OpenSearch's numbers lie above, and its indices all scale the hash.
@@ -19,13 +19,14 @@ impl Lookup<'_> {
             .iter()
             .any(|it| (it.shards, it.routing_shards) != (index.shards, index.routing_shards))
         {
-            return Err(Exposure::Unreadable(WHAT).into());
+            return Err(UnprotectedReason::Unreadable(WHAT).into());
         }
         if index.shards == 1 {
             return Ok(None);
         }
         let map = |slots| {
-            ShardMap::new(&index.name, index.shards, slots).ok_or(Exposure::Unreadable(WHAT))
+            ShardMap::new(&index.name, index.shards, slots)
+                .ok_or(UnprotectedReason::Unreadable(WHAT))
         };
         let (scaled, modulo) = (map(index.routing_shards)?, map(index.shards)?);
         let ids = Minter::new(0).reserve(0, 0);
@@ -43,6 +44,6 @@ impl Lookup<'_> {
         let in_force = [scaled, modulo]
             .into_iter()
             .find(|map| reply["shards"][0][0]["shard"] == map.shard_of(&id));
-        Ok(Some(in_force.ok_or(Exposure::Unreadable(WHAT))?))
+        Ok(Some(in_force.ok_or(UnprotectedReason::Unreadable(WHAT))?))
     }
 }

@@ -52,7 +52,7 @@ fn check_form(history: &History, number: usize, findings: &mut Findings) {
     }
 
     // An opaque request gets the cluster's reply as it came, even a damaged one.
-    let Some(Told::Items { errors, items }) = call.told().filter(|_| !call.is_opaque) else {
+    let Some(Told::Items { errors, items }) = call.told().filter(|_| !call.is_passthrough) else {
         return;
     };
     let is_in_step = items.len() == call.actions.len()

@@ -38,7 +38,7 @@ pub fn check(history: &History, findings: &mut Findings) {
         || format!("at rest: {}, {last:?}", history.came_to_rest),
     );
     if history.came_to_rest {
-        check_tally(history, findings);
+        check_counters(history, findings);
     }
 }
 
@@ -80,7 +80,7 @@ fn check_patience(history: &History, findings: &mut Findings) {
         let Some((answered, told)) = call.answers.first() else { continue };
         // An action with an id may be overtaken, and an opaque request's items are not read.
         let has_timeout = history.shipper(place.call).head.uri.query() == Some("timeout=1s");
-        let is_retriable = action.id.is_none() && !call.is_opaque && !has_timeout;
+        let is_retriable = action.id.is_none() && !call.is_passthrough && !has_timeout;
         let may_be_overtaken = call.actions.iter().any(|action| action.id.is_some())
             && history.shipper(place.call).client.profile.item_errors == ItemErrors::Drops;
         let is_given_up = match told {
@@ -138,11 +138,11 @@ fn check_holds_end(history: &History, findings: &mut Findings) {
     }
 }
 
-fn check_tally(history: &History, findings: &mut Findings) {
-    let tally = &history.last_snapshot.tally;
-    let (requests, actions) = (&tally.requests, &tally.actions);
+fn check_counters(history: &History, findings: &mut Findings) {
+    let counters = &history.last_snapshot.counters;
+    let (requests, actions) = (&counters.requests, &counters.actions);
     let [mut sent, mut departed, mut stored, mut unknown, mut refused_whole] = [0; 5];
-    for (place, _) in history.places().filter(|(it, _)| !history.calls[it.call].is_opaque) {
+    for (place, _) in history.places().filter(|(it, _)| !history.calls[it.call].is_passthrough) {
         let call = &history.calls[place.call];
         sent += 1;
         match (call.told(), call.claim(place.position)) {
@@ -163,9 +163,11 @@ fn check_tally(history: &History, findings: &mut Findings) {
         // A harmless refusal hides from the client what was stored or is in doubt.
         && (stored..=stored + refused_whole).contains(&actions.stored)
         && (unknown..=unknown + refused_whole).contains(&actions.unknown)
-        && tally.batches == history.trips.len() as u64
-        && tally.sent_actions == history.trips.iter().map(|trip| trip.actions as u64).sum::<u64>();
+        && counters.batches == history.trips.len() as u64
+        && counters.sent_actions == history.trips.iter().map(|trip| trip.actions as u64).sum::<u64>();
     findings.require("the tally adds up", adds_up, || {
-        format!("{sent} sent, {departed} departed, {stored} stored, {unknown} unknown: {tally:?}")
+        format!(
+            "{sent} sent, {departed} departed, {stored} stored, {unknown} unknown: {counters:?}"
+        )
     });
 }

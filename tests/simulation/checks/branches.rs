@@ -32,13 +32,15 @@ pub fn count(history: &History, findings: &mut Findings) {
             is_merged && places().any(|first| places().any(|second| follows(first, second))),
         );
     }
-    reach("a remembered id has to make room", history.last_snapshot.tally.evicted_ids > 0);
+    reach("a remembered id has to make room", history.last_snapshot.counters.evicted_ids > 0);
 }
 
 fn count_action(history: &History, place: Place, reach: &mut impl FnMut(&'static str, bool)) {
     let (call, action, trace) =
         (&history.calls[place.call], history.action(place), history.trace(place));
-    let Some(told) = call.told().filter(|_| trace.events == 1 && !call.is_opaque) else { return };
+    let Some(told) = call.told().filter(|_| trace.events == 1 && !call.is_passthrough) else {
+        return;
+    };
     let (trips, writes) = (history.trips_of(place).count(), history.writes_of(place).count());
     let met =
         |wanted| history.trips_of(place).any(|it| it.requests > 1 && it.status() == Some(wanted));
@@ -140,7 +142,7 @@ fn count_call(history: &History, number: usize, reach: &mut impl FnMut(&'static 
     reach("missing routing is found in a merged batch", was_merged && is_relayed(500));
     reach("a forbidden action is found in a merged batch", was_merged && told.status(0) == 403);
     reach("a merged batch has wrong credentials", was_merged && is_relayed(401));
-    reach("an opaque request is retried", call.is_opaque && trips().count() > 1);
+    reach("an opaque request is retried", call.is_passthrough && trips().count() > 1);
     reach("an opaque request is answered unknown", *told == Told::Unknown);
     reach("a hold ends before the first attempt", is_refused && trips().count() == 0);
     reach(

@@ -50,8 +50,8 @@ fn is_own_error(history: &History, place: Place) -> bool {
         (404, "document_missing_exception") => action.kind == Kind::Merge,
         (409, SUPERSEDED) => action.id.is_some(),
         (409, _) => action.id.is_some() && !action.is_idempotent() && action.kind != Kind::Script,
-        (413, _) => call.is_opaque,
-        (429, _) => call.is_opaque && call.has_flaw(Flaw::Oversized),
+        (413, _) => call.is_passthrough,
+        (429, _) => call.is_passthrough && call.has_flaw(Flaw::Oversized),
         (400, TOO_LARGE) => action.flaw == Some(Flaw::Oversized),
         (400, "mapper_parsing_exception" | "document_parsing_exception") => {
             action.flaw == Some(Flaw::Unmappable)

@@ -64,8 +64,8 @@ fn rule_for(history: &History, first: Place, second: Place) -> Option<&'static s
 fn share_a_line(history: &History, first: Place, second: Place) -> bool {
     let line = |place: Place| {
         let head = &history.shipper(place.call).head;
-        let goes_unseen =
-            history.calls[place.call].is_opaque || head.uri.query() == Some("refresh=wait_for");
+        let goes_unseen = history.calls[place.call].is_passthrough
+            || head.uri.query() == Some("refresh=wait_for");
         (!goes_unseen).then(|| (&head.headers[AUTHORIZATION], history.action(place).target))
     };
     // A request joins the line only once its cap has let it pass.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use bulkweir::bulk::{Call, Harmless, Route, Shape, Single, read_actions};
+use bulkweir::bulk::{CallKind, Harmless, Route, Shape, Single, read_actions};
 use bulkweir::config::Settings;
 use bulkweir::engine::{Answer, Client, Engine, Epoch, Original, Payload, RequestId, Response};
 use bulkweir_loadtest::message::{Outcome, Reply, Request};
@@ -143,7 +143,7 @@ impl Proxied {
         let client = Arc::new(Client::new(&shipper.to_string(), profile));
         let (harmless, mut body) = (Harmless::default(), request.body.to_vec());
         let (route, original) =
-            match (Single::read(&request.method, &uri), Call::read(&request.method, &uri)) {
+            match (Single::read(&request.method, &uri), CallKind::read(&request.method, &uri)) {
                 (Some(single), _) => {
                     let original = Original {
                         method: request.method.clone(),
@@ -156,11 +156,13 @@ impl Proxied {
                         Some(original),
                     )
                 }
-                (None, Call::Bulk(endpoint, _)) => (Route::new(endpoint, headers, &harmless), None),
+                (None, CallKind::Bulk(endpoint, _)) => {
+                    (Route::new(endpoint, headers, &harmless), None)
+                }
                 _ => {
                     let (mut head, ()) = http::Request::post(uri).body(()).unwrap().into_parts();
                     head.headers = headers.clone();
-                    let route = Route::verbatim(&head, Default::default());
+                    let route = Route::passthrough(&head, Default::default());
                     return Payload::new(client, route.into(), body.into(), Default::default());
                 }
             };
@@ -170,7 +172,7 @@ impl Proxied {
         payload.original = original;
         if payload.actions.has_unnamed {
             let targets = payload.actions.targets.iter();
-            payload.protections = targets.map(|target| cluster::protection(&target.name)).collect();
+            payload.id_policies = targets.map(|target| cluster::id_policy(&target.name)).collect();
         }
         payload
     }
@@ -183,7 +185,7 @@ impl Path for Proxied {
     }
 
     fn leave(&mut self, now: Instant, shipper: usize) {
-        assert!(self.driver.engine.handle_departure(now, self.out[&shipper]));
+        assert!(self.driver.engine.handle_cancel(now, self.out[&shipper]));
     }
 
     fn advance(&mut self, now: Instant, strike: Strike) -> Vec<(usize, Heard)> {

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant, SystemTime};
 use tokio::sync::watch;
 
 use crate::bulk::Digest;
-use crate::targets::{AddedRouting, Change, Exposure, Protection};
-use crate::upstream::Facts;
+use crate::targets::{AddedRouting, Change, IdPolicy, UnprotectedReason};
+use crate::upstream::TargetMetadata;
 
 /// After this, facts are still used while they are fetched again.
 const FRESH: Duration = Duration::from_secs(30);
@@ -28,8 +28,8 @@ pub(super) struct Entry {
     pub key: Key,
     /// False while only writes with ids of their own have asked.
     pub needs_ids: bool,
-    facts: Facts,
-    /// When `facts` were asked for. `None` if they are known to be out of date.
+    metadata: TargetMetadata,
+    /// When `metadata` were asked for. `None` if they are known to be out of date.
     asked: Option<Instant>,
     /// Counts the changes, so that a look-up which ran during one is not trusted.
     pub generation: u64,
@@ -47,8 +47,8 @@ impl Entry {
     pub fn new(key: Key, now: Instant) -> Self {
         Self {
             key,
-            facts: Facts {
-                protection: Err(Exposure::NoAnswer),
+            metadata: TargetMetadata {
+                id_policy: Err(UnprotectedReason::NoAnswer),
                 unsteered: None,
                 routing: AddedRouting::None,
                 indices: Vec::new(),
@@ -66,14 +66,14 @@ impl Entry {
         }
     }
 
-    pub fn facts(&self) -> &Facts {
-        &self.facts
+    pub fn metadata(&self) -> &TargetMetadata {
+        &self.metadata
     }
 
-    pub fn protection(&self, now: Instant) -> Result<&Protection, &Exposure> {
+    pub fn id_policy(&self, now: Instant) -> Result<&IdPolicy, &UnprotectedReason> {
         match self.rejects_ids_until.is_some_and(|until| now < until) {
-            true => Err(&Exposure::RejectsIds),
-            false => self.facts.protection.as_ref(),
+            true => Err(&UnprotectedReason::RejectsIds),
+            false => self.metadata.id_policy.as_ref(),
         }
     }
 
@@ -94,26 +94,31 @@ impl Entry {
 
     /// `None` if the cluster did not answer. The old facts then stand, since overload is when ids
     /// matter.
-    pub fn finish_look(&mut self, now: Instant, started: (Instant, u64), facts: Option<Facts>) {
+    pub fn finish_look(
+        &mut self,
+        now: Instant,
+        started: (Instant, u64),
+        metadata: Option<TargetMetadata>,
+    ) {
         self.looking = None;
-        let Some(facts) = facts else {
+        let Some(metadata) = metadata else {
             self.next_look = now + RETRY_AFTER;
             return;
         };
-        self.facts = facts;
+        self.metadata = metadata;
         if started.1 == self.generation {
             (self.asked, self.wait_until) = (Some(started.0), None);
         }
     }
 
     pub fn is_concerned_by(&self, change: &Change) -> bool {
-        let mut other_names = self.facts.indices.iter().chain(&self.facts.aliases);
+        let mut other_names = self.metadata.indices.iter().chain(&self.metadata.aliases);
         change.concerns(&self.key.target) || other_names.any(|name| change.concerns(name))
     }
 
     pub fn may_be_alias(&self) -> bool {
-        self.facts.indices.is_empty()
-            || self.facts.aliases.iter().any(|it| **it == *self.key.target)
+        self.metadata.indices.is_empty()
+            || self.metadata.aliases.iter().any(|it| **it == *self.key.target)
     }
 
     pub fn outdate(&mut self, now: Instant) {
@@ -135,12 +140,12 @@ impl Entry {
         if self.last_index.as_ref() == Some(&index) {
             return;
         }
-        let is_described = self.facts.indices.contains(&index);
-        if self.last_index.is_some() || (!is_described && !self.facts.indices.is_empty()) {
+        let is_described = self.metadata.indices.contains(&index);
+        if self.last_index.is_some() || (!is_described && !self.metadata.indices.is_empty()) {
             self.rolled_over = Some(SystemTime::now());
         }
         // Without ids, a pipeline may send every document somewhere else.
-        if !is_described && self.asked.is_some() && self.facts.protection.is_ok() {
+        if !is_described && self.asked.is_some() && self.metadata.id_policy.is_ok() {
             self.outdate(now);
         }
         self.last_index = Some(index);

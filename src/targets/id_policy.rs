@@ -16,7 +16,7 @@ pub enum Takes {
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Protection {
+pub struct IdPolicy {
     pub takes: Takes,
     /// Present if the target is steered.
     pub shards: Option<Arc<ShardMap>>,
@@ -32,7 +32,7 @@ pub enum AddedRouting {
     ByPipeline,
 }
 
-impl Protection {
+impl IdPolicy {
     pub fn allows_id(&self, op: Op) -> bool {
         match self.takes {
             Takes::NoIds => false,

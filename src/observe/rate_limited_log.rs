@@ -7,9 +7,9 @@ use parking_lot::Mutex;
 const INTERVAL: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
-pub struct Summarised(Mutex<(u64, Option<Instant>)>);
+pub struct RateLimitedLog(Mutex<(u64, Option<Instant>)>);
 
-impl Summarised {
+impl RateLimitedLog {
     /// Counts one event. If a line is due, returns how many there were since the last.
     pub fn note(&self) -> Option<u64> {
         let now = Instant::now();

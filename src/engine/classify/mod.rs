@@ -2,7 +2,7 @@
 //! the engine's state, so a driver runs it outside the lock.
 
 mod attempt;
-mod fates;
+mod decisions;
 mod itemised;
 mod matching;
 mod whole;
@@ -15,34 +15,34 @@ use http::header::{CONTENT_ENCODING, CONTENT_LENGTH, DATE, SET_COOKIE};
 use http::{HeaderMap, StatusCode};
 
 use super::answer::Outcome;
-use super::batch::{Batch, Excerpt, Passenger};
+use super::batch::{ActionRange, Batch, BatchEntry};
 use super::limiter::Signal;
 use super::payload::Payload;
 use super::progress::Progress;
-use super::verdict::Doubt;
+use super::verdict::UnknownCause;
 use super::{BatchId, RequestId};
-use crate::bulk::{Flawless, Item, Items, Reply, remove_hop_by_hop, split_flawless};
+use crate::bulk::{FastPath, Item, Items, Reply, remove_hop_by_hop, split_fast_path};
 
 /// What is known about a batch's trip. The text is for people.
 #[derive(Debug)]
 pub enum Delivery {
     NeverSent(String),
-    MaybeSent(Doubt, String),
+    MaybeSent(UnknownCause, String),
     Replied(Reply),
 }
 
 pub struct Report {
     pub(super) batch: BatchId,
-    pub(super) rulings: Vec<Ruling>,
+    pub(super) results: Vec<RequestResult>,
     pub(super) signal: Signal,
     /// The part of the batch's actions that needs no other attempt, from 0 to 1.
     pub(super) served: f64,
     /// The cluster may still be working on this batch.
     pub(super) may_be_running: bool,
-    pub lessons: Vec<Lesson>,
+    pub target_feedback: Vec<TargetFeedback>,
 }
 
-pub(super) struct Ruling {
+pub(super) struct RequestResult {
     pub request: RequestId,
     pub progress: Option<Box<Progress>>,
     /// `None` if the request needs another attempt.
@@ -52,7 +52,7 @@ pub(super) struct Ruling {
 }
 
 /// Something that a reply showed about a target of an id-less action.
-pub struct Lesson {
+pub struct TargetFeedback {
     pub payload: Arc<Payload>,
     /// A position in the payload's targets.
     pub target: usize,
@@ -75,46 +75,46 @@ pub enum Finding {
 }
 
 impl Batch {
-    pub fn judge(self, delivery: Delivery) -> Report {
+    pub fn classify(self, delivery: Delivery) -> Report {
         let reply = match delivery {
             Delivery::Replied(reply) if reply.status == StatusCode::OK => reply,
-            failed => return whole::judge(self, failed),
+            failed => return whole::classify(self, failed),
         };
-        if self.excerpts[0].payload.is_opaque() {
-            return whole::judge(self, Delivery::Replied(reply));
+        if self.ranges[0].payload.is_passthrough() {
+            return whole::classify(self, Delivery::Replied(reply));
         }
-        if let Some(flawless) = self.split(&reply) {
-            return self.all_stored(&reply, flawless);
+        if let Some(fast_path) = self.split(&reply) {
+            return self.all_stored(&reply, fast_path);
         }
         match Items::read(&reply.body, self.actions()) {
-            Some(items) => itemised::judge(self, &reply, &items),
+            Some(items) => itemised::classify(self, &reply, &items),
             None => {
                 let cause = "the cluster's reply was cut off or had the wrong number of items";
-                whole::judge(self, Delivery::MaybeSent(Doubt::ReplyLost, cause.into()))
+                whole::classify(self, Delivery::MaybeSent(UnknownCause::ReplyLost, cause.into()))
             }
         }
     }
 
-    fn split<'a>(&self, reply: &'a Reply) -> Option<Flawless<'a>> {
-        let is_first_attempt = |(passenger, excerpt): (&Passenger, &Excerpt)| {
-            passenger.progress.is_none() && excerpt.payload.borrowed.is_empty()
+    fn split<'a>(&self, reply: &'a Reply) -> Option<FastPath<'a>> {
+        let is_first_attempt = |(entry, range): (&BatchEntry, &ActionRange)| {
+            entry.progress.is_none() && range.payload.borrowed.is_empty()
         };
-        if !self.passengers.iter().zip(&*self.excerpts).all(is_first_attempt) {
+        if !self.entries.iter().zip(&*self.ranges).all(is_first_attempt) {
             return None;
         }
-        split_flawless(&reply.body, self.excerpts.iter().map(Excerpt::len))
+        split_fast_path(&reply.body, self.ranges.iter().map(ActionRange::len))
     }
 
     /// The fast path: no work for each action beyond finding where its item ends.
-    fn all_stored(self, reply: &Reply, Flawless { summary, runs, last }: Flawless) -> Report {
+    fn all_stored(self, reply: &Reply, FastPath { summary, runs, last }: FastPath) -> Report {
         let headers = Arc::new(self.shareable(&reply.headers));
         let mut report = Report::new(&self, Signal::Served);
         report.learn_from_last(&self, &last);
-        report.rulings.extend(self.passengers.into_iter().zip(runs).map(|(passenger, run)| {
+        report.results.extend(self.entries.into_iter().zip(runs).map(|(entry, run)| {
             let items = reply.body.slice(run);
             let outcome = Outcome::AllStored { summary, items, headers: headers.clone() };
-            Ruling {
-                request: passenger.request,
+            RequestResult {
+                request: entry.request,
                 progress: None,
                 outcome: Some(outcome),
                 done_with: HashSet::default(),
@@ -141,22 +141,22 @@ impl Report {
     fn new(batch: &Batch, signal: Signal) -> Self {
         Self {
             batch: batch.id,
-            rulings: Vec::with_capacity(batch.requests()),
+            results: Vec::with_capacity(batch.requests()),
             signal,
             served: 1.0,
             may_be_running: false,
-            lessons: Vec::new(),
+            target_feedback: Vec::new(),
         }
     }
 
     /// One item a batch is enough to notice a rollover, or a pipeline that replaces ids.
     fn learn_from_last(&mut self, batch: &Batch, item: &Item) {
-        let Some(excerpt) = batch.excerpts.last().filter(|it| !it.payload.protections.is_empty())
+        let Some(range) = batch.ranges.last().filter(|it| !it.payload.id_policies.is_empty())
         else {
             return;
         };
-        let (payload, pick) = (&excerpt.payload, excerpt.pick(excerpt.len() - 1));
-        let id = payload.id(pick.position).filter(|_| pick.with_id);
+        let (payload, action_ref) = (&range.payload, range.action_ref(range.len() - 1));
+        let id = payload.id(action_ref.position).filter(|_| action_ref.with_id);
         let finding = match item.index_name() {
             _ if item.error.is_some() || item.result == Some("noop") => return,
             // The record of a failure has an index and an id of its own.
@@ -165,8 +165,8 @@ impl Report {
             Some(index) => Finding::WroteTo(index),
             None => return,
         };
-        let target = payload.actions.list[pick.position].target();
-        self.lessons.push(Lesson { payload: payload.clone(), target, finding });
+        let target = payload.actions.list[action_ref.position].target();
+        self.target_feedback.push(TargetFeedback { payload: payload.clone(), target, finding });
     }
 
     pub fn signal(&self) -> Signal {

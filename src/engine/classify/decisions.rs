@@ -3,9 +3,9 @@
 use foldhash::{HashMap, HashSet};
 
 use crate::bulk::{Action, Document, Effect, Id, Identity, Item};
-use crate::engine::batch::Excerpt;
+use crate::engine::batch::ActionRange;
 use crate::engine::payload::{Payload, hash};
-use crate::engine::progress::Pick;
+use crate::engine::progress::ActionRef;
 use crate::engine::verdict::Verdict;
 
 /// One action as it was sent.
@@ -13,18 +13,18 @@ pub(super) struct Sent<'a> {
     /// A position in the batch's requests.
     pub part: usize,
     pub payload: &'a Payload,
-    pub pick: Pick,
+    pub action_ref: ActionRef,
     pub verdict: Verdict,
     pub item: Option<&'a Item<'a>>,
     /// `item` may be another action's.
     pub is_unmatched: bool,
-    pub fate: Fate,
+    pub decision: RetryDecision,
     /// A later action on its document has, or may have, taken effect.
     pub is_overtaken: bool,
 }
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub(super) enum Fate {
+pub(super) enum RetryDecision {
     End,
     Retry,
     /// Not written, and a later action has replaced the document.
@@ -32,25 +32,25 @@ pub(super) enum Fate {
 }
 
 impl<'a> Sent<'a> {
-    pub fn all(excerpts: &'a [Excerpt], verdict: Verdict) -> Vec<Self> {
-        let of_excerpt = |(part, excerpt): (usize, &'a Excerpt)| {
-            let payload = &*excerpt.payload;
-            (excerpt.picks()).map(move |pick| Self {
+    pub fn all(ranges: &'a [ActionRange], verdict: Verdict) -> Vec<Self> {
+        let of_range = |(part, range): (usize, &'a ActionRange)| {
+            let payload = &*range.payload;
+            (range.action_refs()).map(move |action_ref| Self {
                 part,
                 payload,
-                pick,
+                action_ref,
                 verdict,
                 item: None,
                 is_unmatched: false,
-                fate: Fate::End,
+                decision: RetryDecision::End,
                 is_overtaken: false,
             })
         };
-        excerpts.iter().enumerate().flat_map(of_excerpt).collect()
+        ranges.iter().enumerate().flat_map(of_range).collect()
     }
 
     pub fn action(&self) -> &'a Action {
-        &self.payload.actions.list[self.pick.position]
+        &self.payload.actions.list[self.action_ref.position]
     }
 
     /// The document as the client named it, and as the cluster did. Either can hide that two
@@ -70,7 +70,7 @@ impl<'a> Sent<'a> {
 
     /// The id that the proxy sent it with.
     pub fn assigned_id(&self) -> Option<Id> {
-        self.pick.with_id.then(|| self.payload.id(self.pick.position)).flatten()
+        self.action_ref.with_id.then(|| self.payload.id(self.action_ref.position)).flatten()
     }
 
     pub fn document(&self) -> Option<Document<'a>> {
@@ -79,7 +79,7 @@ impl<'a> Sent<'a> {
 
     /// A refused single-document call is made again for the sake of its error.
     fn may_go_again(&self) -> bool {
-        self.fate == Fate::Retry
+        self.decision == RetryDecision::Retry
             || (self.verdict != Verdict::Stored && self.payload.original.is_some())
     }
 
@@ -105,7 +105,10 @@ impl<'a> Sent<'a> {
 
 /// Takes back the retries that would not be safe, and adds those that order calls for.
 pub(super) fn make_safe(sent: &mut [Sent]) {
-    if sent.iter().any(|it| it.fate == Fate::Retry && matches!(it.verdict, Verdict::Unknown(_))) {
+    if sent
+        .iter()
+        .any(|it| it.decision == RetryDecision::Retry && matches!(it.verdict, Verdict::Unknown(_)))
+    {
         forbid_unsafe_repeats(sent);
     }
     // Without items every action has the same verdict, so none can have overtaken another.
@@ -130,10 +133,10 @@ fn forbid_unsafe_repeats(sent: &mut [Sent]) {
     for it in sent.iter_mut().filter(|it| matches!(it.verdict, Verdict::Unknown(_))) {
         let is_safe = match it.action().identity {
             Identity::Named(id) => !unsafe_ids.contains(&id),
-            Identity::Unnamed { .. } => it.pick.with_id,
+            Identity::Unnamed { .. } => it.action_ref.with_id,
         };
         if !is_safe {
-            it.fate = Fate::End;
+            it.decision = RetryDecision::End;
         }
     }
 }
@@ -150,13 +153,14 @@ fn forbid_overtaken(sent: &mut [Sent]) {
                 let is_superseded = later.flatten().any(|later| it.is_superseded_by(&sent[later]));
                 let it = &mut sent[at];
                 it.is_overtaken = true;
-                if it.fate == Fate::Retry {
-                    it.fate = if is_superseded { Fate::Superseded } else { Fate::End };
+                if it.decision == RetryDecision::Retry {
+                    it.decision =
+                        if is_superseded { RetryDecision::Superseded } else { RetryDecision::End };
                 }
             }
         }
         let it = &sent[at];
-        if it.fate != Fate::Retry && it.may_have_taken_effect() {
+        if it.decision != RetryDecision::Retry && it.may_have_taken_effect() {
             for key in it.keys() {
                 let replacer = overtaken.entry(key).or_default();
                 *replacer = it.replaced_its_document().then_some(at).or(*replacer);
@@ -171,9 +175,9 @@ fn retry_dependants(sent: &mut [Sent]) {
     let mut retried = HashSet::default();
     for it in sent {
         if it.verdict == Verdict::Refused && it.keys().any(|key| retried.contains(&key)) {
-            it.fate = Fate::Retry;
+            it.decision = RetryDecision::Retry;
         }
-        if it.fate == Fate::Retry {
+        if it.decision == RetryDecision::Retry {
             retried.extend(it.keys());
         }
     }

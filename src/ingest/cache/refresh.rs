@@ -5,11 +5,11 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::{Semaphore, watch};
 
-use super::Catalog;
+use super::MetadataCache;
 use super::entry::{Entry, Key, PATIENCE};
 use crate::bulk::Route;
-use crate::targets::Exposure;
-use crate::upstream::{LibraryCache, Lookup, Miss};
+use crate::targets::UnprotectedReason;
+use crate::upstream::{Lookup, Miss, SharedTemplates};
 
 /// So that one client's thousand new indices do not hold up another's first.
 const LOOKUPS_PER_TENANT: usize = 4;
@@ -19,10 +19,10 @@ const RECONNECT_LIMIT: Duration = Duration::from_secs(30);
 /// What the look-ups under one credential share.
 pub(super) struct Tenant {
     turns: Semaphore,
-    library: LibraryCache,
+    templates: SharedTemplates,
 }
 
-impl Catalog {
+impl MetadataCache {
     /// Dropping `done` wakes the writes that wait.
     pub(super) async fn look_up(
         self: Arc<Self>,
@@ -34,13 +34,13 @@ impl Catalog {
         let new_tenant = || {
             Arc::new(Tenant {
                 turns: Semaphore::new(LOOKUPS_PER_TENANT),
-                library: LibraryCache::default(),
+                templates: SharedTemplates::default(),
             })
         };
         let tenant = self.state.lock().tenants.get_or_insert(key.credentials, new_tenant).clone();
         let credentials = route.credential_headers();
         let give_up = Instant::now() + RECONNECT_LIMIT;
-        let (started, facts) = loop {
+        let (started, metadata) = loop {
             let turn = async { (tenant.turns.acquire().await, self.lookups.acquire().await) };
             // Once its entry has been pushed out of the cache, nobody needs the answer.
             let turn = tokio::select! {
@@ -51,34 +51,35 @@ impl Catalog {
                 return;
             };
             let started = (Instant::now(), generation);
-            let library_changed = self.state.lock().library_changed;
+            let templates_changed = self.state.lock().templates_changed;
             let lookup = Lookup {
                 upstream: &self.upstream,
                 credentials: Some(&credentials),
-                library: if self.upstream.has_own_login() {
-                    &self.own_library
+                templates: if self.upstream.has_own_login() {
+                    &self.own_templates
                 } else {
-                    &tenant.library
+                    &tenant.templates
                 },
-                library_changed,
+                templates_changed,
             };
             let rules = self.rules.load_full();
             let (ids, is_steered) = (rules.ids(&key.target), |name: &str| rules.is_steered(name));
-            let facts = lookup.survey(&key.target, key.pipeline.as_deref(), ids, is_steered).await;
+            let metadata =
+                lookup.resolve(&key.target, key.pipeline.as_deref(), ids, is_steered).await;
             drop(turn);
-            if !matches!(facts, Err(Miss::Unreachable)) || Instant::now() >= give_up {
-                break (started, facts.ok());
+            if !matches!(metadata, Err(Miss::Unreachable)) || Instant::now() >= give_up {
+                break (started, metadata.ok());
             }
             // The write could not go either, so waiting costs it nothing.
             self.with_entry(slot, &key, |entry| entry.wait_until = Some(Instant::now() + PATIENCE));
             tokio::time::sleep(RECONNECT_PAUSE).await;
         };
         self.with_entry(slot, &key, |entry| {
-            let before = entry.facts().protection.clone().err();
-            entry.finish_look(Instant::now(), started, facts);
-            let after = entry.facts().protection.as_ref().err();
-            if after != before.as_ref() && after != Some(&Exposure::SwitchedOff) {
-                self.warn_if_exposed(entry);
+            let before = entry.metadata().id_policy.clone().err();
+            entry.finish_look(Instant::now(), started, metadata);
+            let after = entry.metadata().id_policy.as_ref().err();
+            if after != before.as_ref() && after != Some(&UnprotectedReason::SwitchedOff) {
+                self.warn_if_unprotected(entry);
             }
         });
     }

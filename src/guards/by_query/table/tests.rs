@@ -5,7 +5,7 @@ use crate::config::Settings;
 
 /// Waiters are numbers. Each round is a second after the last.
 struct Rig {
-    board: Board<u64>,
+    table: TaskTable<u64>,
     rules: Arc<Rules>,
     now: Instant,
 }
@@ -14,13 +14,13 @@ impl Rig {
     fn new() -> Self {
         let toml = "[[index]]\npattern = 'pages-*'\nby_query_tasks = 2\nby_query_rate = 50";
         let rules = Settings::from_layer(toml::from_str(toml).unwrap()).unwrap().rules;
-        Self { board: Board::default(), rules, now: Instant::now() }
+        Self { table: TaskTable::default(), rules, now: Instant::now() }
     }
 
     fn enter(&mut self, url: &str) -> u64 {
-        let call = Call::read(&http::Method::POST, &url.parse().unwrap()).unwrap();
+        let call = ByQueryCall::read(&http::Method::POST, &url.parse().unwrap()).unwrap();
         let owner = Owner { account: Arc::default(), credentials: Arc::default() };
-        self.board.enter(self.now, call, owner, Some(self.board.last_serial + 1))
+        self.table.enter(self.now, call, owner, Some(self.table.last_serial + 1))
     }
 
     /// What starts, and what is rethrottled, after the cluster has listed these ids and rates.
@@ -38,14 +38,14 @@ impl Rig {
         };
         let listing =
             listed.map(|it| Listing { tasks: it.iter().map(task).collect(), is_complete: true });
-        self.board.reconcile(self.now, self.now, listing.as_ref(), &self.rules);
-        let plan = self.board.plan(self.now, &self.rules);
+        self.table.reconcile(self.now, self.now, listing.as_ref(), &self.rules);
+        let plan = self.table.plan(self.now, &self.rules);
         let starts = plan
             .starts
             .iter()
             .map(|(serial, rate)| format!("start {serial} at {:.0}", rate.unwrap()));
         let rethrottles = plan.rethrottles.iter().map(|it| {
-            self.board.note_rate(it.serial, it.rate);
+            self.table.note_rate(it.serial, it.rate);
             format!("{} to {:.0}", it.id, it.rate)
         });
         starts.chain(rethrottles).collect::<Vec<_>>().join(", ")
@@ -59,13 +59,13 @@ fn places_are_handed_on_in_order_and_the_last_task_gets_the_whole_rate() {
     let mut rig = Rig::new();
     let [first, second, third] = [(); 3].map(|()| rig.enter(DETACHED));
     assert_eq!(rig.round(Some(&[])), "start 1 at 25, start 2 at 25");
-    rig.board.leave(rig.now, first, Some("a".into()));
+    rig.table.leave(rig.now, first, Some("a".into()));
     // The list can have a task before its call has returned.
     assert!(!rig.round(Some(&[("a", Some(25.0)), ("b", Some(25.0))])).contains("start"));
-    rig.board.leave(rig.now, second, Some("b".into()));
-    assert_eq!(rig.board.status(rig.now, &rig.rules).running.len(), 2);
+    rig.table.leave(rig.now, second, Some("b".into()));
+    assert_eq!(rig.table.status(rig.now, &rig.rules).running.len(), 2);
     assert!(rig.round(Some(&[("b", Some(25.0))])).starts_with("start 3 at 25"));
-    rig.board.remove(third);
+    rig.table.remove(third);
     assert_eq!(rig.round(Some(&[("b", Some(25.0))])), "b to 50");
 }
 
@@ -94,7 +94,7 @@ fn a_blocking_call_is_found_in_the_list_and_keeps_its_place_after_its_client_has
     let mut rig = Rig::new();
     let first = rig.enter("/pages-1/_update_by_query");
     assert_eq!(rig.round(Some(&[])), "start 1 at 50");
-    rig.board.leave(rig.now, first, None);
+    rig.table.leave(rig.now, first, None);
     for _ in 0..2 {
         rig.enter("/*/_update_by_query?requests_per_second=5");
     }
@@ -106,7 +106,7 @@ fn a_task_that_cannot_be_followed_gives_up_its_place_in_time() {
     let mut rig = Rig::new();
     let serials = [(); 3].map(|()| rig.enter(DETACHED));
     rig.round(None);
-    rig.board.leave(rig.now, serials[0], Some("a".into()));
+    rig.table.leave(rig.now, serials[0], Some("a".into()));
     let rounds = (1..100).find(|_| rig.round(None).contains("start 3"));
     assert_eq!(rounds, Some(UNSEEN_LIFETIME.as_secs()));
 }

@@ -1,10 +1,10 @@
 //! The engine's counters. They are plain numbers, read when someone asks for metrics.
 
 use super::answer::{Answer, Outcome};
-use super::progress::Ending;
+use super::progress::ActionOutcome;
 
 #[derive(Clone, Debug, Default)]
-pub struct Tally {
+pub struct Counters {
     pub requests: Requests,
     pub actions: Actions,
     pub batches: u64,
@@ -46,7 +46,7 @@ impl Requests {
     }
 }
 
-impl Tally {
+impl Counters {
     /// The one place where a request ends. `None` if its client has left.
     pub(super) fn close(&mut self, actions: usize, answer: Option<&Answer>) {
         let Some(answer) = answer else {
@@ -60,12 +60,12 @@ impl Tally {
             Outcome::Refused(_) => &mut self.requests.refused,
             Outcome::Unknown(_) => &mut self.requests.unknown,
         } += 1;
-        answer.endings(|ending, count| {
-            *match ending {
-                Ending::Stored => &mut self.actions.stored,
-                Ending::Refused => &mut self.actions.refused,
-                Ending::NotWritten => &mut self.actions.not_written,
-                Ending::Unknown => &mut self.actions.unknown,
+        answer.action_outcomes(|outcome, count| {
+            *match outcome {
+                ActionOutcome::Stored => &mut self.actions.stored,
+                ActionOutcome::Refused => &mut self.actions.refused,
+                ActionOutcome::NotWritten => &mut self.actions.not_written,
+                ActionOutcome::Unknown => &mut self.actions.unknown,
             } += count as u64;
         });
     }

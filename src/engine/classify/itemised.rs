@@ -3,16 +3,16 @@
 use std::sync::Arc;
 
 use super::attempt::Attempt;
-use super::fates::{Fate, Sent, make_safe};
+use super::decisions::{RetryDecision, Sent, make_safe};
 use super::matching::match_items;
-use super::{Finding, Lesson, Report};
+use super::{Finding, Report, TargetFeedback};
 use crate::bulk::{ErrorDetail, Identity, Item, Items, Reply, write_created};
 use crate::engine::batch::Batch;
 use crate::engine::failure::Failure;
 use crate::engine::limiter::Signal;
-use crate::engine::progress::{Ending, FailedAs};
+use crate::engine::progress::{ActionOutcome, FailedAs};
 use crate::engine::verdict::{
-    Doubt, Pressure, Verdict, is_blocked, is_existing_document, judge_item,
+    RetryCause, UnknownCause, Verdict, classify_item, is_blocked, is_existing_document,
 };
 use crate::targets::minted_at;
 
@@ -20,13 +20,13 @@ const SUPERSEDED: &str =
     "not written, and not retried: a later action has already replaced this document";
 const UNMATCHED: &str = "the cluster's reply did not show which of its errors was for this action";
 
-pub(super) fn judge(batch: Batch, reply: &Reply, items: &Items) -> Report {
+pub(super) fn classify(batch: Batch, reply: &Reply, items: &Items) -> Report {
     let (summary, headers) = (items.summary, Arc::new(batch.shareable(&reply.headers)));
     let mut report = Report::new(&batch, Signal::Served);
     report.learn_from_last(&batch, &items.list[items.list.len() - 1]);
 
-    let mut attempts = Attempt::all(batch.passengers, &batch.excerpts);
-    let mut sent = Sent::all(&batch.excerpts, Verdict::Stored);
+    let mut attempts = Attempt::all(batch.entries, &batch.ranges);
+    let mut sent = Sent::all(&batch.ranges, Verdict::Stored);
     let matching = match_items(&sent, items);
     for (it, &position) in sent.iter_mut().zip(&matching.items) {
         let item = &items.list[position];
@@ -38,7 +38,7 @@ pub(super) fn judge(batch: Batch, reply: &Reply, items: &Items) -> Report {
     }
     for it in &mut sent {
         let is_retried = attempts[it.part].is_worth_retrying(it.verdict);
-        it.fate = if is_retried { Fate::Retry } else { Fate::End };
+        it.decision = if is_retried { RetryDecision::Retry } else { RetryDecision::End };
     }
     make_safe(&mut sent);
 
@@ -46,36 +46,39 @@ pub(super) fn judge(batch: Batch, reply: &Reply, items: &Items) -> Report {
         let item = &items.list[position];
         let attempt = &mut attempts[it.part];
         if let Some(finding) = finding(it, item, attempt) {
-            let payload = batch.excerpts[it.part].payload.clone();
-            note(&mut report.lessons, Lesson { payload, target: it.action().target(), finding });
+            let payload = batch.ranges[it.part].payload.clone();
+            note(
+                &mut report.target_feedback,
+                TargetFeedback { payload, target: it.action().target(), finding },
+            );
         }
-        rule(attempt, it, item);
+        record(attempt, it, item);
     }
-    let pressure = |it: &Sent| match it.verdict {
-        Verdict::NotWritten(pressure) => Some(pressure),
+    let retry_cause = |it: &Sent| match it.verdict {
+        Verdict::NotWritten(retry_cause) => Some(retry_cause),
         _ => None,
     };
-    report.signal = match sent.iter().filter_map(pressure).max() {
+    report.signal = match sent.iter().filter_map(retry_cause).max() {
         None => Signal::Served,
-        Some(Pressure::QueueFull) => Signal::QueueFull,
-        Some(Pressure::Memory) => Signal::MemoryPressure,
+        Some(RetryCause::QueueFull) => Signal::QueueFull,
+        Some(RetryCause::Memory) => Signal::MemoryPressure,
         Some(_) => Signal::Nothing,
     };
-    report.served =
-        sent.iter().filter(|it| it.fate == Fate::End).count() as f64 / sent.len() as f64;
+    report.served = sent.iter().filter(|it| it.decision == RetryDecision::End).count() as f64
+        / sent.len() as f64;
     for mut attempt in attempts {
         let progress = &mut attempt.progress;
         progress.headers = headers.clone();
         progress.summary.took = progress.summary.took.saturating_add(summary.took);
         progress.summary.ingest_took = summary.ingest_took.or(progress.summary.ingest_took);
-        report.rulings.push(attempt.conclude(false));
+        report.results.push(attempt.conclude(false));
     }
     report
 }
 
 fn verdict_for(it: &Sent, item: &Item, attempt: &Attempt) -> Verdict {
-    let maybe_written = attempt.progress.standings[it.pick.position].maybe_written;
-    match judge_item(item) {
+    let maybe_written = attempt.progress.states[it.action_ref.position].maybe_written;
+    match classify_item(item) {
         // Nobody else can have used an id that the proxy made. Even a first attempt can meet its
         // own copy, since the cluster repeats writes in a failover.
         Verdict::Refused if is_existing_document(item) && has_assigned_id(it, item) => {
@@ -84,11 +87,11 @@ fn verdict_for(it: &Sent, item: &Item, attempt: &Attempt) -> Verdict {
         // A block that an operator has set is a 403, which other clients retry or report. It may
         // last for ever, so it is waited out only where the re-sends make no copies.
         Verdict::Refused if is_blocked(item) && attempt.waits_out_write_blocks() => {
-            Verdict::NotWritten(Pressure::IndexBlocked)
+            Verdict::NotWritten(RetryCause::IndexBlocked)
         }
-        Verdict::IdRefused if !it.pick.with_id || maybe_written => Verdict::Refused,
+        Verdict::IdRefused if !it.action_ref.with_id || maybe_written => Verdict::Refused,
         // The client has said how long it will wait for shards, and the cluster has waited.
-        Verdict::NotWritten(Pressure::Unavailable)
+        Verdict::NotWritten(RetryCause::Unavailable)
             if it.payload.route.endpoint.timeout.is_some() =>
         {
             Verdict::Refused
@@ -115,7 +118,7 @@ fn mark_unmatched(sent: &mut [Sent], group: &[usize], attempts: &[Attempt]) {
         return;
     }
     let verdict = match members().any(|it| matches!(it.verdict, Verdict::Unknown(_))) {
-        true => Verdict::Unknown(Doubt::ServerError),
+        true => Verdict::Unknown(UnknownCause::ServerError),
         false => Verdict::Unmatched,
     };
     for &position in group {
@@ -125,12 +128,12 @@ fn mark_unmatched(sent: &mut [Sent], group: &[usize], attempts: &[Attempt]) {
 }
 
 fn finding(it: &Sent, item: &Item, attempt: &Attempt) -> Option<Finding> {
-    let position = it.pick.position;
+    let position = it.action_ref.position;
     // An error can quote a document, so only a success without the id proves that it was the id.
-    if it.verdict == Verdict::Stored && attempt.progress.standings[position].was_id_refused {
+    if it.verdict == Verdict::Stored && attempt.progress.states[position].was_id_refused {
         return Some(Finding::RefusedId);
     }
-    let is_repeat = attempt.progress.standings[position].maybe_written
+    let is_repeat = attempt.progress.states[position].maybe_written
         || it.payload.borrowed_id(position).is_some();
     if !is_repeat || item.result != Some("created") {
         return None;
@@ -140,15 +143,17 @@ fn finding(it: &Sent, item: &Item, attempt: &Attempt) -> Option<Finding> {
 }
 
 /// Folds a run of like lessons into one.
-fn note(lessons: &mut Vec<Lesson>, lesson: Lesson) {
-    let is_same_target = |last: &&mut Lesson| {
-        Arc::ptr_eq(&last.payload, &lesson.payload) && last.target == lesson.target
+fn note(target_feedback: &mut Vec<TargetFeedback>, feedback: TargetFeedback) {
+    let is_same_target = |last: &&mut TargetFeedback| {
+        Arc::ptr_eq(&last.payload, &feedback.payload) && last.target == feedback.target
     };
-    match (lessons.last_mut().filter(is_same_target).map(|last| &mut last.finding), &lesson.finding)
-    {
+    match (
+        target_feedback.last_mut().filter(is_same_target).map(|last| &mut last.finding),
+        &feedback.finding,
+    ) {
         (Some(Finding::RefusedId), Finding::RefusedId) => {}
         (Some(Finding::RepeatCreated { count, .. }), Finding::RepeatCreated { .. }) => *count += 1,
-        _ => lessons.push(lesson),
+        _ => target_feedback.push(feedback),
     }
 }
 
@@ -156,43 +161,47 @@ fn has_assigned_id(it: &Sent, item: &Item) -> bool {
     it.assigned_id().is_some_and(|id| item.has_id(&id))
 }
 
-fn rule(attempt: &mut Attempt, it: &Sent, item: &Item) {
-    let position = it.pick.position;
+fn record(attempt: &mut Attempt, it: &Sent, item: &Item) {
+    let position = it.action_ref.position;
     let failure = || match it.is_unmatched {
         true => Failure::own(503, "bulkweir_unmatched_exception", UNMATCHED, None),
         false => Failure::relayed(item.status, item.error.map_or("{}", |error| error.get())),
     };
-    let standing = &mut attempt.progress.standings[position];
-    let was_in_doubt = standing.maybe_written;
-    standing.maybe_written |= matches!(it.verdict, Verdict::Unknown(_));
-    standing.is_overtaken = it.is_overtaken;
-    let is_in_doubt = standing.maybe_written;
+    let state = &mut attempt.progress.states[position];
+    let was_in_doubt = state.maybe_written;
+    state.maybe_written |= matches!(it.verdict, Verdict::Unknown(_));
+    state.is_overtaken = it.is_overtaken;
+    let is_in_doubt = state.maybe_written;
     let is_passing = match it.verdict {
-        Verdict::Stored | Verdict::Unknown(Doubt::Unexplained) => false,
+        Verdict::Stored | Verdict::Unknown(UnknownCause::Unexplained) => false,
         Verdict::NotWritten(_) | Verdict::Unknown(_) => true,
         // One that is refused now is in doubt only for an attempt that the client may repeat.
-        _ => was_in_doubt || matches!(judge_item(item), Verdict::NotWritten(_)),
+        _ => was_in_doubt || matches!(classify_item(item), Verdict::NotWritten(_)),
     };
-    if is_passing && it.fate != Fate::Superseded {
+    if is_passing && it.decision != RetryDecision::Superseded {
         attempt.note_setback(position, FailedAs::Item, failure);
     }
-    let mut relay = |ending| attempt.progress.end(position, ending, item.raw.as_bytes().into());
-    match (it.fate, it.verdict) {
-        (Fate::Retry, verdict) => attempt.retry(position, verdict),
-        (_, Verdict::Stored) => attempt.progress.end(position, Ending::Stored, success(it, item)),
-        (Fate::Superseded, _) => {
+    let mut relay = |outcome| attempt.progress.end(position, outcome, item.raw.as_bytes().into());
+    match (it.decision, it.verdict) {
+        (RetryDecision::Retry, verdict) => attempt.retry(position, verdict),
+        (_, Verdict::Stored) => {
+            attempt.progress.end(position, ActionOutcome::Stored, success(it, item))
+        }
+        (RetryDecision::Superseded, _) => {
             let own =
                 Failure::own(409, "bulkweir_superseded_exception", SUPERSEDED, Some(&failure()));
-            attempt.progress.fail(it.payload, position, Ending::Refused, &own);
+            attempt.progress.fail(it.payload, position, ActionOutcome::Refused, &own);
         }
-        (_, Verdict::Unknown(Doubt::Unexplained)) if !was_in_doubt && item.error.is_some() => {
-            relay(Ending::Unknown);
+        (_, Verdict::Unknown(UnknownCause::Unexplained))
+            if !was_in_doubt && item.error.is_some() =>
+        {
+            relay(ActionOutcome::Unknown);
         }
         (_, verdict) if is_in_doubt || it.is_unmatched || verdict == Verdict::TooLarge => {
             attempt.fail(position, verdict, &failure());
         }
-        (_, Verdict::NotWritten(_)) => relay(Ending::NotWritten),
-        _ => attempt.progress.end(position, Ending::Refused, refusal(it, item)),
+        (_, Verdict::NotWritten(_)) => relay(ActionOutcome::NotWritten),
+        _ => attempt.progress.end(position, ActionOutcome::Refused, refusal(it, item)),
     }
 }
 
@@ -212,7 +221,7 @@ fn refusal(it: &Sent, item: &Item) -> Box<[u8]> {
 fn success(it: &Sent, item: &Item) -> Box<[u8]> {
     if item.error.is_some() {
         let mut created = Vec::new();
-        let id = it.payload.id(it.pick.position).unwrap_or_default();
+        let id = it.payload.id(it.action_ref.position).unwrap_or_default();
         let index = item.index_name().unwrap_or_default();
         write_created(&mut created, it.action().op, &index, &String::from_utf8_lossy(&id));
         return created.into();

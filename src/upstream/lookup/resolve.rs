@@ -6,13 +6,13 @@ use http::Method;
 
 use super::{Found, Lookup, Miss, encode};
 use crate::config::Ids;
-use crate::targets::{AddedRouting, Exposure, Protection, Takes};
+use crate::targets::{AddedRouting, IdPolicy, Takes, UnprotectedReason};
 
 #[derive(Clone, Debug)]
-pub struct Facts {
-    pub protection: Result<Protection, Exposure>,
+pub struct TargetMetadata {
+    pub id_policy: Result<IdPolicy, UnprotectedReason>,
     /// Why a target that was to be steered is not.
-    pub unsteered: Option<Exposure>,
+    pub unsteered: Option<UnprotectedReason>,
     pub routing: AddedRouting,
     /// The concrete indices that these facts are about.
     pub indices: Vec<String>,
@@ -22,15 +22,15 @@ pub struct Facts {
 
 impl Lookup<'_> {
     /// Fails only if the cluster did not answer.
-    pub async fn survey(
+    pub async fn resolve(
         &self,
         target: &str,
         pipeline: Option<&str>,
         ids: Ids,
         is_steered: impl Fn(&str) -> bool,
-    ) -> Result<Facts, Miss> {
+    ) -> Result<TargetMetadata, Miss> {
         let found = match ids {
-            Ids::Never => Err(Exposure::SwitchedOff),
+            Ids::Never => Err(UnprotectedReason::SwitchedOff),
             // Steering has the only use for a look-up here.
             Ids::Always if !is_steered(target) => Ok(Found::Indices(Vec::new())),
             Ids::Always | Ids::Auto => answered(self.find(target).await)?,
@@ -38,7 +38,7 @@ impl Lookup<'_> {
         let takes = match &found {
             _ if ids == Ids::Always => Ok(Takes::Ids),
             Ok(found) => answered(self.takes(found, pipeline).await)?,
-            Err(exposure) => Err(exposure.clone()),
+            Err(reason) => Err(reason.clone()),
         };
         let existing = match &found {
             Ok(Found::Indices(indices)) => &indices[..],
@@ -47,7 +47,7 @@ impl Lookup<'_> {
         let indices: Vec<_> = existing.iter().map(|index| index.name.clone()).collect();
         let aliases: Vec<_> = existing.iter().flat_map(|index| index.aliases.clone()).collect();
         let routing = match &takes {
-            Err(Exposure::Pipeline { may_route: true, .. }) => AddedRouting::ByPipeline,
+            Err(UnprotectedReason::Pipeline { may_route: true, .. }) => AddedRouting::ByPipeline,
             _ if aliases.iter().any(|alias| alias == target) => {
                 answered(self.alias_routing(target, &indices).await)?.unwrap_or_default()
             }
@@ -57,12 +57,12 @@ impl Lookup<'_> {
         let shards = match found {
             _ if !is_steered || takes.is_err() => Ok(None),
             Ok(found) => answered(self.shard_map(&found).await)?,
-            Err(exposure) => Err(exposure),
+            Err(reason) => Err(reason),
         };
         let unsteered = shards.as_ref().err().cloned();
-        let protection =
-            takes.map(|takes| Protection { takes, shards: shards.ok().flatten().map(Arc::new) });
-        Ok(Facts { protection, unsteered, routing, indices, aliases })
+        let id_policy =
+            takes.map(|takes| IdPolicy { takes, shards: shards.ok().flatten().map(Arc::new) });
+        Ok(TargetMetadata { id_policy, unsteered, routing, indices, aliases })
     }
 
     /// The cluster state has only the names of aliases.
@@ -77,10 +77,10 @@ impl Lookup<'_> {
 }
 
 /// Separates a refusal, which is an answer, from having none.
-fn answered<T>(result: Result<T, Miss>) -> Result<Result<T, Exposure>, Miss> {
+fn answered<T>(result: Result<T, Miss>) -> Result<Result<T, UnprotectedReason>, Miss> {
     match result {
         Ok(value) => Ok(Ok(value)),
-        Err(Miss::Exposed(exposure)) => Ok(Err(exposure)),
+        Err(Miss::Denied(reason)) => Ok(Err(reason)),
         Err(miss) => Err(miss),
     }
 }

@@ -11,13 +11,13 @@ const PRODUCT: HeaderName = HeaderName::from_static("x-elastic-product");
 
 /// Each part is from the first reply that shows it.
 #[derive(Default)]
-pub struct Manner {
+pub struct UpstreamHeaders {
     product: OnceLock<HeaderValue>,
     /// hyper keeps the case of header names in an extension whose type is private.
     spelling: OnceLock<Extensions>,
 }
 
-impl Manner {
+impl UpstreamHeaders {
     pub(super) fn learn(&self, head: &Parts) {
         if let Some(product) = head.headers.get(PRODUCT) {
             self.product.get_or_init(|| product.clone());

@@ -6,12 +6,12 @@ use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 
-use super::batch::{Batch, Excerpt, Passenger};
+use super::batch::{ActionRange, Batch, BatchEntry};
 use super::payload::{Minted, Payload};
 use super::queue::LaneKey;
-use super::verdict::{PARSED_WHOLE_BYTES, Pressure};
-use super::{BatchId, Engine, Place, Request, RequestId};
-use crate::targets::{Aim, ShardMap};
+use super::verdict::{PARSED_WHOLE_BYTES, RetryCause};
+use super::{BatchId, Engine, Request, RequestId, RequestState};
+use crate::targets::{ShardMap, ShardSelection};
 
 /// A steered batch takes one more shard for each of these, so that no shard gets a huge part.
 const BYTES_PER_SHARD: usize = 1024 * 1024;
@@ -37,8 +37,9 @@ impl Room {
     /// The first request always fits.
     fn admit<W>(&mut self, request: &Request<W>) -> bool {
         let progress = request.progress.as_deref();
-        let was_rejected = progress.is_some_and(|it| it.pressure == Some(Pressure::QueueFull));
-        let max_requests = self.max_requests.min(progress.map_or(usize::MAX, |it| it.max_company));
+        let was_rejected = progress.is_some_and(|it| it.retry_cause == Some(RetryCause::QueueFull));
+        let max_requests =
+            self.max_requests.min(progress.map_or(usize::MAX, |it| it.max_batch_requests));
         let max_bytes = match request.payload.actions.may_fail_parsing {
             true => self.max_bytes.min(PARSED_WHOLE_BYTES / MOST_GROWTH_BY_IDS),
             false => self.max_bytes,
@@ -59,7 +60,7 @@ impl Room {
 
 impl<W> Engine<W> {
     /// Returns the requests in the order of their actions, and their size.
-    pub(super) fn board(&mut self, now: Instant, lane: LaneKey) -> (Vec<RequestId>, usize) {
+    pub(super) fn build_batch(&mut self, now: Instant, lane: LaneKey) -> (Vec<RequestId>, usize) {
         let max_bytes = self.batch_bytes(now);
         let mut room = Room {
             requests: 0,
@@ -68,10 +69,10 @@ impl<W> Engine<W> {
             max_bytes,
             is_for_rejected: false,
         };
-        let mut boarded = Vec::new();
+        let mut members = Vec::new();
         // A request that waits only for requests on board may follow them in the same batch.
         let mut followers = VecDeque::new();
-        let mut awaited_on_board: HashMap<RequestId, usize> = HashMap::default();
+        let mut awaited_in_batch: HashMap<RequestId, usize> = HashMap::default();
         while let Some(id) = self.next_in_line(lane, &mut followers) {
             if !room.admit(&self.requests[id]) {
                 if room.bytes + self.requests[id].bytes() > max_bytes {
@@ -79,26 +80,26 @@ impl<W> Engine<W> {
                 }
                 break;
             }
-            self.step_out(id);
+            self.dequeue(id);
             let request = &mut self.requests[id];
-            (request.place, request.was_sent) = (Place::InFlight, true);
-            boarded.push(id);
+            (request.state, request.was_sent) = (RequestState::InFlight, true);
+            members.push(id);
             for follower in self.order.followers(id) {
-                let on_board = awaited_on_board.entry(follower).or_default();
-                *on_board += 1;
+                let in_batch = awaited_in_batch.entry(follower).or_default();
+                *in_batch += 1;
                 let request = &self.requests[follower];
-                if *on_board == self.order.awaited(follower)
-                    && request.place == Place::Blocked
+                if *in_batch == self.order.awaited(follower)
+                    && request.state == RequestState::Blocked
                     && request.lane == lane
                 {
                     followers.push_back(follower);
                 }
             }
         }
-        if let Some(latest) = boarded.iter().map(|id| self.requests[*id].turn).max() {
+        if let Some(latest) = members.iter().map(|id| self.requests[*id].finish).max() {
             self.queue.note_served(latest);
         }
-        (boarded, room.bytes)
+        (members, room.bytes)
     }
 
     fn next_in_line(
@@ -108,7 +109,7 @@ impl<W> Engine<W> {
     ) -> Option<RequestId> {
         match (self.queue.lane(lane).first(), followers.front()) {
             (Some(first), Some(follower))
-                if self.requests[first].turn < self.requests[*follower].turn =>
+                if self.requests[first].finish < self.requests[*follower].finish =>
             {
                 Some(first)
             }
@@ -116,60 +117,61 @@ impl<W> Engine<W> {
         }
     }
 
-    pub(super) fn depart(&mut self, now: Instant, id: BatchId, boarded: &[RequestId]) -> Batch {
-        self.mint_ids(now, boarded);
-        let mut passengers = Vec::with_capacity(boarded.len());
-        let excerpts = boarded.iter().map(|&id| {
+    pub(super) fn dispatch(&mut self, now: Instant, id: BatchId, members: &[RequestId]) -> Batch {
+        self.mint_ids(now, members);
+        let mut entries = Vec::with_capacity(members.len());
+        let ranges = members.iter().map(|&id| {
             let request = &mut self.requests[id];
-            let picks = request.progress.as_ref().map(|progress| progress.next.clone());
-            self.tally.retried_actions += picks.as_ref().map_or(0, |picks| picks.len() as u64);
+            let action_refs = request.progress.as_ref().map(|progress| progress.next.clone());
+            self.counters.retried_actions +=
+                action_refs.as_ref().map_or(0, |action_refs| action_refs.len() as u64);
             let patience = (request.payload.client.profile.hold / 4).min(MAX_MATCHING_TIME);
             let is_matching = request.progress.as_ref().is_some_and(|it| it.was_unmatched);
             let is_late =
                 is_matching && now >= *request.matching_since.get_or_insert(now) + patience;
-            passengers.push(Passenger { request: id, progress: request.progress.take(), is_late });
-            Excerpt { payload: request.payload.clone(), picks }
+            entries.push(BatchEntry { request: id, progress: request.progress.take(), is_late });
+            ActionRange { payload: request.payload.clone(), action_refs }
         });
-        let batch = Batch { id, excerpts: excerpts.collect(), passengers };
-        self.tally.batches += 1;
-        self.tally.sent_actions += batch.actions() as u64;
-        self.tally.merged_requests += if boarded.len() > 1 { boarded.len() as u64 } else { 0 };
+        let batch = Batch { id, ranges: ranges.collect(), entries };
+        self.counters.batches += 1;
+        self.counters.sent_actions += batch.actions() as u64;
+        self.counters.merged_requests += if members.len() > 1 { members.len() as u64 } else { 0 };
         batch
     }
 
-    fn mint_ids(&mut self, now: Instant, boarded: &[RequestId]) {
+    fn mint_ids(&mut self, now: Instant, members: &[RequestId]) {
         let needs_ids = |payload: &&Payload| {
-            !payload.protections.is_empty()
-                && !payload.must_go_alone()
+            !payload.id_policies.is_empty()
+                && !payload.is_unbatched()
                 && payload.minted.get().is_none()
         };
-        let payloads = || boarded.iter().map(|id| &*self.requests[*id].payload).filter(needs_ids);
+        let payloads = || members.iter().map(|id| &*self.requests[*id].payload).filter(needs_ids);
 
         let mut steered: Vec<(&ShardMap, usize)> = Vec::new();
-        let mut places: HashMap<&ShardMap, usize> = HashMap::default();
+        let mut positions: HashMap<&ShardMap, usize> = HashMap::default();
         for payload in payloads() {
-            for map in payload.protections.iter().filter_map(|it| it.shards.as_deref()) {
-                let place = *places.entry(map).or_insert(steered.len());
-                steered.extend((place == steered.len()).then_some((map, 0)));
-                steered[place].1 += payload.body.len() / payload.protections.len();
+            for map in payload.id_policies.iter().filter_map(|it| it.shards.as_deref()) {
+                let state = *positions.entry(map).or_insert(steered.len());
+                steered.extend((state == steered.len()).then_some((map, 0)));
+                steered[state].1 += payload.body.len() / payload.id_policies.len();
             }
         }
-        let aims: Vec<Arc<Aim>> = (steered.iter())
+        let selections: Vec<Arc<ShardSelection>> = (steered.iter())
             .map(|(map, bytes)| {
                 let spread = self.limiter.spread(map.shards()).max(bytes.div_ceil(BYTES_PER_SHARD));
-                self.steering.aim(map, *bytes, spread, &mut self.rng).into()
+                self.steering.select(map, *bytes, spread, &mut self.rng).into()
             })
             .collect();
 
         let since_unix = self.epoch.since_unix + now.duration_since(self.epoch.instant);
         let mut offset = 0;
         for payload in payloads() {
-            let aim = |map: &ShardMap| aims[places[map]].clone();
-            let protections = payload.protections.iter().filter(|_| !aims.is_empty());
-            let aims = protections.map(|it| it.shards.as_deref().map(aim)).collect();
+            let select = |map: &ShardMap| selections[positions[map]].clone();
+            let id_policies = payload.id_policies.iter().filter(|_| !selections.is_empty());
+            let selections = id_policies.map(|it| it.shards.as_deref().map(select)).collect();
             let block =
                 self.minter.reserve(since_unix.as_millis() as u64, payload.actions.list.len());
-            _ = payload.minted.set(Minted { block, aims, offset });
+            _ = payload.minted.set(Minted { block, selections, offset });
             offset += payload.actions.list.len();
         }
     }

@@ -4,15 +4,15 @@ use std::cell::OnceCell;
 
 use foldhash::HashSet;
 
-use super::Ruling;
+use super::RequestResult;
 use crate::accounts::Count;
 use crate::engine::answer::Outcome;
-use crate::engine::batch::{Excerpt, Passenger};
+use crate::engine::batch::{ActionRange, BatchEntry};
 use crate::engine::client::ItemErrors;
 use crate::engine::failure::Failure;
 use crate::engine::payload::Payload;
-use crate::engine::progress::{Ending, FailedAs, Pick, Progress};
-use crate::engine::verdict::{Doubt, Pressure, Verdict};
+use crate::engine::progress::{ActionOutcome, ActionRef, FailedAs, Progress};
+use crate::engine::verdict::{RetryCause, UnknownCause, Verdict};
 use crate::engine::{RequestId, shape};
 
 /// How often a request that is alone may meet an unexplained server error.
@@ -23,10 +23,10 @@ const SMALLEST_PART_BYTES: usize = 256 * 1024;
 
 pub(super) struct Attempt<'a> {
     request: RequestId,
-    excerpt: &'a Excerpt,
+    range: &'a ActionRange,
     pub progress: Box<Progress>,
     /// The requests in the batch, this one included.
-    company: usize,
+    batch_requests: usize,
     pub is_late: bool,
     /// How many of its actions got no item that is known to be theirs.
     unmatched: usize,
@@ -38,16 +38,18 @@ pub(super) struct Attempt<'a> {
 
 impl<'a> Attempt<'a> {
     /// One for each request of a batch.
-    pub fn all(passengers: Vec<Passenger>, excerpts: &'a [Excerpt]) -> Vec<Self> {
+    pub fn all(entries: Vec<BatchEntry>, ranges: &'a [ActionRange]) -> Vec<Self> {
         let new =
-            |(Passenger { request, progress, is_late }, excerpt): (Passenger, &'a Excerpt)| {
-                let mut progress = progress.unwrap_or_else(|| Progress::new(&excerpt.payload));
-                excerpt.picks().for_each(|pick| progress.standings[pick.position].failed_as = None);
+            |(BatchEntry { request, progress, is_late }, range): (BatchEntry, &'a ActionRange)| {
+                let mut progress = progress.unwrap_or_else(|| Progress::new(&range.payload));
+                range
+                    .action_refs()
+                    .for_each(|action_ref| progress.states[action_ref.position].failed_as = None);
                 Self {
                     request,
-                    excerpt,
+                    range,
                     progress,
-                    company: excerpts.len(),
+                    batch_requests: ranges.len(),
                     is_late,
                     unmatched: 0,
                     has_setback: false,
@@ -55,11 +57,11 @@ impl<'a> Attempt<'a> {
                     reasons: Vec::new(),
                 }
             };
-        passengers.into_iter().zip(excerpts).map(new).collect()
+        entries.into_iter().zip(ranges).map(new).collect()
     }
 
     pub fn payload(&self) -> &'a Payload {
-        &self.excerpt.payload
+        &self.range.payload
     }
 
     pub fn waits_out_write_blocks(&self) -> bool {
@@ -74,13 +76,15 @@ impl<'a> Attempt<'a> {
     pub fn is_worth_retrying(&self, verdict: Verdict) -> bool {
         match verdict {
             Verdict::Stored | Verdict::Refused => false,
-            Verdict::Suspect => self.company > 1,
-            Verdict::TooLarge => self.company > 1 || self.excerpt.len() > 1,
-            Verdict::Unknown(Doubt::ServerError) => {
-                self.company > 1 || self.progress.server_errors + 1 < MAX_SERVER_ERRORS
+            Verdict::Suspect => self.batch_requests > 1,
+            Verdict::TooLarge => self.batch_requests > 1 || self.range.len() > 1,
+            Verdict::Unknown(UnknownCause::ServerError) => {
+                self.batch_requests > 1 || self.progress.server_errors + 1 < MAX_SERVER_ERRORS
             }
-            Verdict::Unknown(Doubt::NoPrimary) => self.payload().route.endpoint.timeout.is_none(),
-            Verdict::Unknown(Doubt::Unexplained) => false,
+            Verdict::Unknown(UnknownCause::NoPrimary) => {
+                self.payload().route.endpoint.timeout.is_none()
+            }
+            Verdict::Unknown(UnknownCause::Unexplained) => false,
             Verdict::NotWritten(_)
             | Verdict::Unknown(_)
             | Verdict::IdRefused
@@ -99,14 +103,15 @@ impl<'a> Attempt<'a> {
         self.note_reason(verdict);
         self.unmatched += usize::from(verdict == Verdict::Unmatched);
         if verdict == Verdict::IdRefused {
-            let standing = &mut self.progress.standings[position];
-            (standing.without_id, standing.was_id_refused) = (true, true);
+            let state = &mut self.progress.states[position];
+            (state.without_id, state.was_id_refused) = (true, true);
         }
-        let (tab, target) = (&self.payload().tab, self.payload().actions.list[position].target());
+        let (stats, target) =
+            (&self.payload().stats, self.payload().actions.list[position].target());
         match verdict {
-            Verdict::NotWritten(Pressure::IndexBlocked) => tab.add(target, Count::Blocked, 1),
-            Verdict::NotWritten(Pressure::Unavailable) => {}
-            Verdict::NotWritten(_) => tab.add(target, Count::Rejected, 1),
+            Verdict::NotWritten(RetryCause::IndexBlocked) => stats.add(target, Count::Blocked, 1),
+            Verdict::NotWritten(RetryCause::Unavailable) => {}
+            Verdict::NotWritten(_) => stats.add(target, Count::Rejected, 1),
             _ => {}
         }
     }
@@ -121,7 +126,7 @@ impl<'a> Attempt<'a> {
         if !std::mem::replace(&mut self.has_setback, true) {
             self.progress.setbacks.clear();
         }
-        self.progress.standings[position].failed_as = Some(shape);
+        self.progress.states[position].failed_as = Some(shape);
         let target = self.payload().actions.list[position].target();
         self.progress.setbacks.entry(target).or_insert_with(failure);
     }
@@ -134,26 +139,26 @@ impl<'a> Attempt<'a> {
             let size = payload.actions.list[position].span().len();
             let reason = format!("the cluster refuses this action of {size} bytes for its size");
             let own = Failure::own(400, "bulkweir_too_large_exception", &reason, Some(failure));
-            return self.progress.fail(payload, position, Ending::Refused, &own);
+            return self.progress.fail(payload, position, ActionOutcome::Refused, &own);
         }
-        self.progress.fail(payload, position, Ending::Refused, failure);
+        self.progress.fail(payload, position, ActionOutcome::Refused, failure);
     }
 
-    pub fn answer(self, outcome: Outcome) -> Ruling {
+    pub fn answer(self, outcome: Outcome) -> RequestResult {
         let (request, progress) = (self.request, Some(self.progress));
-        Ruling { request, progress, outcome: Some(outcome), done_with: HashSet::default() }
+        RequestResult { request, progress, outcome: Some(outcome), done_with: HashSet::default() }
     }
 
     /// `failed_whole` tells that the batch got no items.
-    pub fn conclude(mut self, failed_whole: bool) -> Ruling {
-        let pressure = |verdict: &Verdict| match verdict {
-            Verdict::NotWritten(pressure) => Some(*pressure),
-            Verdict::Unknown(_) => Some(Pressure::Unavailable),
+    pub fn conclude(mut self, failed_whole: bool) -> RequestResult {
+        let retry_cause = |verdict: &Verdict| match verdict {
+            Verdict::NotWritten(retry_cause) => Some(*retry_cause),
+            Verdict::Unknown(_) => Some(RetryCause::Unavailable),
             _ => None,
         };
-        self.progress.pressure = self.reasons.iter().filter_map(pressure).max();
+        self.progress.retry_cause = self.reasons.iter().filter_map(retry_cause).max();
         self.progress.failures =
-            if self.progress.pressure.is_some() { self.progress.failures + 1 } else { 0 };
+            if self.progress.retry_cause.is_some() { self.progress.failures + 1 } else { 0 };
         self.progress.was_unmatched |= self.unmatched > 0;
         // Groups grow again for as long as their items can be told apart.
         self.progress.max_actions =
@@ -164,7 +169,7 @@ impl<'a> Attempt<'a> {
         let payload = self.payload();
         if payload.actions.list.is_empty() || self.progress.plan_next(payload) {
             let done_with = self.finished_documents();
-            return Ruling {
+            return RequestResult {
                 request: self.request,
                 progress: Some(self.progress),
                 outcome: None,
@@ -177,14 +182,14 @@ impl<'a> Attempt<'a> {
 
     /// A request that waits on a blocked index must not keep others from its other documents.
     fn finished_documents(&self) -> HashSet<u64> {
-        let (payload, standings) = (self.payload(), &self.progress.standings);
-        let has_ended = |pick: Pick| standings[pick.position].ending.is_some();
-        if self.progress.pressure.is_none() || !self.excerpt.picks().any(has_ended) {
+        let (payload, states) = (self.payload(), &self.progress.states);
+        let has_ended = |action_ref: ActionRef| states[action_ref.position].outcome.is_some();
+        if self.progress.retry_cause.is_none() || !self.range.action_refs().any(has_ended) {
             return HashSet::default();
         }
         let mut finished: HashSet<u64> = payload.named_documents().map(|(_, key)| key).collect();
         for (position, key) in payload.named_documents() {
-            if standings[position].ending.is_none() || standings[position].maybe_written {
+            if states[position].outcome.is_none() || states[position].maybe_written {
                 finished.remove(&key);
             }
         }
@@ -195,41 +200,41 @@ impl<'a> Attempt<'a> {
         let keeps_failing = failed_whole && self.progress.failures >= HALVE_FROM_FAILURES;
         match verdict {
             Verdict::TooLarge => self.shrink(),
-            Verdict::Suspect if failed_whole => self.halve_company(),
-            Verdict::Unmatched if self.company == 1 => {
+            Verdict::Suspect if failed_whole => self.halve_batch(),
+            Verdict::Unmatched if self.batch_requests == 1 => {
                 self.progress.max_actions = Some(self.unmatched / 2);
-                self.progress.max_company = 1;
+                self.progress.max_batch_requests = 1;
             }
-            Verdict::Suspect | Verdict::Unmatched => self.progress.max_company = 1,
-            Verdict::Unknown(Doubt::ServerError) if self.company == 1 => {
+            Verdict::Suspect | Verdict::Unmatched => self.progress.max_batch_requests = 1,
+            Verdict::Unknown(UnknownCause::ServerError) if self.batch_requests == 1 => {
                 self.progress.server_errors += 1;
             }
-            Verdict::Unknown(Doubt::ServerError) => self.halve_company(),
-            Verdict::Unknown(_) if keeps_failing => self.halve_company(),
-            Verdict::NotWritten(Pressure::Memory) if keeps_failing => {
+            Verdict::Unknown(UnknownCause::ServerError) => self.halve_batch(),
+            Verdict::Unknown(_) if keeps_failing => self.halve_batch(),
+            Verdict::NotWritten(RetryCause::Memory) if keeps_failing => {
                 // A breaker that stays open rejects any size, and must not leave crumbs behind.
                 if self.progress.next_bytes > 2 * SMALLEST_PART_BYTES
                     && shape::is_safe_in_parts(self.payload())
                 {
                     self.shrink()
                 } else {
-                    self.halve_company()
+                    self.halve_batch()
                 }
             }
             _ => {}
         }
     }
 
-    fn halve_company(&mut self) {
-        self.progress.max_company = (self.company / 2).max(1);
+    fn halve_batch(&mut self) {
+        self.progress.max_batch_requests = (self.batch_requests / 2).max(1);
     }
 
     /// A request is cut only once it has been refused alone.
     fn shrink(&mut self) {
-        self.halve_company();
-        if self.company == 1 {
+        self.halve_batch();
+        if self.batch_requests == 1 {
             self.progress.max_bytes =
-                Some(self.excerpt.encoded_bytes().min(self.progress.next_bytes) / 2);
+                Some(self.range.encoded_bytes().min(self.progress.next_bytes) / 2);
         }
     }
 }

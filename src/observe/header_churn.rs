@@ -14,14 +14,14 @@ const MAX_HEADERS: usize = 32;
 /// Fewer changes than this are a token being renewed.
 const WORTH_NAMING: u64 = 100;
 
-pub struct Splits(Mutex<State>);
+pub struct HeaderChurn(Mutex<State>);
 
 struct State {
     last_routes: LruCache<Digest, Arc<Route>>,
     changes: BTreeMap<String, u64>,
 }
 
-impl Default for Splits {
+impl Default for HeaderChurn {
     fn default() -> Self {
         Self(Mutex::new(State {
             last_routes: LruCache::new(MAX_CLIENTS),
@@ -30,7 +30,7 @@ impl Default for Splits {
     }
 }
 
-impl Splits {
+impl HeaderChurn {
     pub fn note(&self, client: Digest, route: &Arc<Route>) {
         let State { last_routes, changes } = &mut *self.0.lock();
         let Some(last) = last_routes.put(client, route.clone()) else { return };

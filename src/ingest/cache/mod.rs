@@ -21,10 +21,10 @@ use self::entry::{Entry, Key};
 use self::refresh::Tenant;
 use crate::bulk::{Digest, Identity, Op, Route, Target};
 use crate::config::{Ids, Rules};
-use crate::engine::{Finding, Lesson, Payload};
-use crate::observe::{Summarised, TargetStatus};
-use crate::targets::{AddedRouting, Change, Protection};
-use crate::upstream::{LibraryCache, Upstream};
+use crate::engine::{Finding, Payload, TargetFeedback};
+use crate::observe::{RateLimitedLog, TargetStatus};
+use crate::targets::{AddedRouting, Change, IdPolicy};
+use crate::upstream::{SharedTemplates, Upstream};
 
 const MAX_TARGETS: NonZeroUsize = NonZeroUsize::new(8192).unwrap();
 const MAX_TENANTS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
@@ -34,14 +34,14 @@ const MAX_LOOKUPS_AT_ONCE: usize = 16;
 /// No index has a longer name, even in date math, and no pipeline in practice.
 const MAX_NAME_BYTES: usize = 512;
 
-pub struct Catalog {
+pub struct MetadataCache {
     state: Mutex<State>,
     hasher: RandomState,
     rules: Arc<ArcSwap<Rules>>,
     upstream: Arc<Upstream>,
-    own_library: LibraryCache,
+    own_templates: SharedTemplates,
     lookups: Semaphore,
-    warnings: Summarised,
+    warnings: RateLimitedLog,
     rollover_repeats: Counter,
 }
 
@@ -51,7 +51,7 @@ struct State {
     tenants: LruCache<Digest, Arc<Tenant>>,
     /// For each client, since when it has brought how many new credentials.
     newcomers: LruCache<Digest, (Instant, usize)>,
-    library_changed: Instant,
+    templates_changed: Instant,
 }
 
 impl State {
@@ -70,7 +70,7 @@ impl State {
     }
 }
 
-impl Catalog {
+impl MetadataCache {
     pub fn new(rules: Arc<ArcSwap<Rules>>, upstream: Arc<Upstream>) -> Arc<Self> {
         let (mut entries, mut tenants) = (LruCache::unbounded(), LruCache::unbounded());
         // Made with their bounds, they would take all of that memory at once.
@@ -81,14 +81,14 @@ impl Catalog {
                 entries,
                 tenants,
                 newcomers: LruCache::new(MAX_TENANTS),
-                library_changed: Instant::now(),
+                templates_changed: Instant::now(),
             }),
             hasher: RandomState::default(),
             rules,
-            own_library: LibraryCache::default(),
+            own_templates: SharedTemplates::default(),
             upstream,
             lookups: Semaphore::new(MAX_LOOKUPS_AT_ONCE),
-            warnings: Summarised::default(),
+            warnings: RateLimitedLog::default(),
             rollover_repeats: counter!("bulkweir_rollover_repeats_total"),
         })
     }
@@ -98,7 +98,7 @@ impl Catalog {
     pub async fn protect(self: &Arc<Self>, payload: &mut Payload, patience: Duration) {
         let may_get_location =
             payload.original.is_some() && payload.actions.list[0].op != Op::Delete;
-        if !(payload.actions.has_unnamed || may_get_location) || payload.must_go_alone() {
+        if !(payload.actions.has_unnamed || may_get_location) || payload.is_unbatched() {
             return;
         }
         let actions = &payload.actions;
@@ -111,11 +111,11 @@ impl Catalog {
             }
         }
         let (mut waits, mut routing) = (Vec::new(), AddedRouting::None);
-        let mut protections = vec![Protection::default(); is_asked.len()];
+        let mut id_policies = vec![IdPolicy::default(); is_asked.len()];
         // Every look-up is started before any is awaited.
         for (at, target) in actions.targets.iter().enumerate().filter(|(at, _)| is_asked[*at]) {
             let wait;
-            (protections[at], routing, wait) = self.consult(payload, target);
+            (id_policies[at], routing, wait) = self.consult(payload, target);
             waits.extend(wait.map(|_| at));
         }
         let mut deadline = None;
@@ -123,7 +123,7 @@ impl Catalog {
             let deadline = *deadline.get_or_insert_with(|| Instant::now() + patience);
             loop {
                 let wait;
-                (protections[at], routing, wait) = self.consult(payload, &actions.targets[at]);
+                (id_policies[at], routing, wait) = self.consult(payload, &actions.targets[at]);
                 let Some((mut looking, until)) = wait.filter(|_| Instant::now() < deadline) else {
                     break;
                 };
@@ -131,7 +131,7 @@ impl Catalog {
             }
         }
         if payload.actions.has_unnamed {
-            payload.protections = protections;
+            payload.id_policies = id_policies;
         }
         if let Some(original) = &mut payload.original {
             original.added_routing = routing;
@@ -143,7 +143,7 @@ impl Catalog {
         self: &Arc<Self>,
         payload: &Payload,
         target: &Target,
-    ) -> (Protection, AddedRouting, Option<(watch::Receiver<()>, Instant)>) {
+    ) -> (IdPolicy, AddedRouting, Option<(watch::Receiver<()>, Instant)>) {
         let route = &payload.route;
         let pipeline = pipeline_of(route, target);
         if target.name.len().max(pipeline.map_or(0, str::len)) > MAX_NAME_BYTES {
@@ -179,8 +179,8 @@ impl Catalog {
             tokio::spawn(self.clone().look_up(slot, entry.key.clone(), route.clone(), done));
         }
         (
-            entry.protection(now).cloned().unwrap_or_default(),
-            entry.facts().routing.clone(),
+            entry.id_policy(now).cloned().unwrap_or_default(),
+            entry.metadata().routing.clone(),
             entry.wait(now),
         )
     }
@@ -189,7 +189,7 @@ impl Catalog {
         self.hasher.hash_one((route.credentials, &target.name, pipeline_of(route, target)))
     }
 
-    pub fn learn(&self, Lesson { payload, target, finding }: Lesson) {
+    pub fn learn(&self, TargetFeedback { payload, target, finding }: TargetFeedback) {
         let (target, now) = (&payload.actions.targets[target], Instant::now());
         let mut state = self.state.lock();
         let Some(entry) = state.entries.peek_mut(&self.slot(&payload.route, target)) else {
@@ -200,7 +200,7 @@ impl Catalog {
             Finding::ReplacedId if self.rules.load().ids(&target.name) == Ids::Always => {}
             Finding::ReplacedId | Finding::RefusedId => {
                 entry.note_rejection(now);
-                self.warn_if_exposed(entry);
+                self.warn_if_unprotected(entry);
             }
             Finding::WroteTo(index) => entry.note_write(now, index),
             Finding::RepeatCreated { index, minted, count } => {
@@ -216,7 +216,7 @@ impl Catalog {
         let now = Instant::now();
         let mut state = self.state.lock();
         if change.concerns_all() {
-            state.library_changed = now;
+            state.templates_changed = now;
         }
         for (_, entry) in &mut state.entries {
             if entry.is_concerned_by(change) {
@@ -244,13 +244,8 @@ impl Catalog {
     pub fn targets(&self) -> Vec<TargetStatus> {
         let now = Instant::now();
         let describe = |(_, entry): (_, &Entry)| {
-            let (key, unsteered) = (&entry.key, entry.facts().unsteered.as_ref());
-            TargetStatus::new(
-                &key.target,
-                key.pipeline.as_deref(),
-                entry.protection(now),
-                unsteered,
-            )
+            let (key, unsteered) = (&entry.key, entry.metadata().unsteered.as_ref());
+            TargetStatus::new(&key.target, key.pipeline.as_deref(), entry.id_policy(now), unsteered)
         };
         self.state
             .lock()
@@ -261,9 +256,9 @@ impl Catalog {
             .collect()
     }
 
-    fn warn_if_exposed(&self, entry: &Entry) {
+    fn warn_if_unprotected(&self, entry: &Entry) {
         if entry.needs_ids
-            && let Err(cause) = entry.protection(Instant::now())
+            && let Err(cause) = entry.id_policy(Instant::now())
             && let Some(targets) = self.warnings.note()
         {
             let (latest, remedy) = (&*entry.key.target, cause.remedy());

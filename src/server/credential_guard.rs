@@ -12,14 +12,14 @@ use crate::message::{Body, own_failure};
 /// A page that a crawler or its browser visits can lead it to the sidecar's port.
 const SIGNS_OF_A_PAGE: [&str; 3] = ["origin", "referer", "sec-fetch-site"];
 
-pub(super) struct Gate {
+pub(super) struct CredentialGuard {
     lends: bool,
     /// A page can point its own name at loopback, but cannot get a TLS listener to prove that name.
     checks_host: bool,
     advertise: Option<Authority>,
 }
 
-impl Gate {
+impl CredentialGuard {
     /// `None` if no call can act in the proxy's name. A cluster may take a certificate as a login.
     pub fn new(settings: &Settings) -> Option<Self> {
         let lends = settings.lends_credentials;

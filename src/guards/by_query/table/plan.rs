@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use http::HeaderMap;
 
-use super::{Board, Stage, Task, is_same};
+use super::{Stage, Task, TaskTable, is_same};
 use crate::config::{ByQueryRule, Rules};
 use crate::upstream::TaskKind;
 
@@ -36,7 +36,7 @@ pub(super) fn is_share(rate: Option<f64>, rule: Option<ByQueryRule>) -> bool {
     })
 }
 
-impl<W> Board<W> {
+impl<W> TaskTable<W> {
     /// Lets waiting calls start in their order, and shares each rule's rate among its tasks.
     pub fn plan(&mut self, now: Instant, rules: &Rules) -> Plan<W> {
         let mut groups: BTreeMap<Option<ByQueryRule>, Vec<_>> = BTreeMap::new();

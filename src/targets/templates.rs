@@ -15,13 +15,13 @@ struct Template {
 }
 
 #[derive(Debug, Default)]
-pub struct Library {
+pub struct TemplateCache {
     composable: Vec<Template>,
     legacy: Vec<Template>,
     pipelines: HashMap<String, Pipeline>,
 }
 
-impl Library {
+impl TemplateCache {
     /// From the cluster state's `metadata`. `None` for a shape that is not known.
     pub fn from_state(metadata: &Value) -> Option<Self> {
         let components = &metadata["component_template"]["component_template"];
@@ -102,7 +102,7 @@ mod tests {
     #[test]
     fn templates_apply_as_in_the_cluster() {
         let with = |key: &str, name: &str| json!({"index": {key: name}});
-        let library = Library::from_state(&json!({
+        let templates = TemplateCache::from_state(&json!({
             "templates": {
                 "late": {"order": 2, "index_patterns": ["*"], "settings": with("default_pipeline", "late")},
                 "zero": {"index_patterns": ["*"], "settings": {"index": {"default_pipeline": "x", "final_pipeline": "zero"}}},
@@ -115,8 +115,8 @@ mod tests {
         }))
         .unwrap();
         for (index, names) in [("a-1", &["part"][..]), ("ab", &["low"]), ("b", &["late", "zero"])] {
-            assert_eq!(library.definition_for(index).pipelines(None).collect::<Vec<_>>(), names);
+            assert_eq!(templates.definition_for(index).pipelines(None).collect::<Vec<_>>(), names);
         }
-        assert!(Library::from_state(&json!({"projects": []})).is_none());
+        assert!(TemplateCache::from_state(&json!({"projects": []})).is_none());
     }
 }

@@ -1,7 +1,7 @@
 //! Why a target's id-less actions get no ids, and what the operator can do about it.
 
 #[derive(Clone, Debug, Eq, PartialEq, thiserror::Error)]
-pub enum Exposure {
+pub enum UnprotectedReason {
     #[error("`ids` is `never` for it")]
     SwitchedOff,
     #[error("it is not a valid name to write to")]
@@ -24,7 +24,7 @@ pub enum Exposure {
     NoAnswer,
 }
 
-impl Exposure {
+impl UnprotectedReason {
     pub fn remedy(&self) -> &'static str {
         match self {
             Self::SwitchedOff => "set `ids` to `auto`, or have the shipper send its own ids",

@@ -9,7 +9,7 @@ use std::borrow::Cow;
 
 use foldhash::HashMap;
 
-use super::fates::Sent;
+use super::decisions::Sent;
 use crate::bulk::{Item, Items, Op};
 use crate::engine::verdict::is_from_shard;
 

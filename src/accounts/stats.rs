@@ -9,7 +9,7 @@ use super::{Account, Count};
 /// Actions that have not been settled when the last clone is dropped count as abandoned, so none
 /// can slip out of the accounts.
 #[derive(Clone, Default)]
-pub struct Tab(Option<Arc<Shared>>);
+pub struct RequestStats(Option<Arc<Shared>>);
 
 struct Shared {
     /// For each target, its account and its number of actions. Never empty.
@@ -18,7 +18,7 @@ struct Shared {
     is_settled: AtomicBool,
 }
 
-impl Tab {
+impl RequestStats {
     /// What concerns the whole request goes to the account of its first target.
     pub fn open(targets: Vec<(Arc<Account>, usize)>, bytes: usize) -> Self {
         let Some((first, _)) = targets.first() else { return Self(None) };

@@ -14,7 +14,7 @@ use http::HeaderMap;
 
 pub(super) use self::plan::Rethrottle;
 use self::plan::is_share;
-use super::call::Call;
+use super::call::ByQueryCall;
 use crate::accounts::{Account, Count};
 use crate::config::{ByQueryRule, Rules};
 use crate::observe::{TaskStatus, TasksStatus};
@@ -42,7 +42,7 @@ enum Stage<W> {
 }
 
 struct Task<W> {
-    call: Call,
+    call: ByQueryCall,
     /// `None` if it was not started through this process.
     owner: Option<Owner>,
     stage: Stage<W>,
@@ -55,13 +55,13 @@ struct Task<W> {
 }
 
 /// `W` is whatever wakes a call that waits.
-pub(super) struct Board<W> {
+pub(super) struct TaskTable<W> {
     /// By order of arrival.
     tasks: BTreeMap<u64, Task<W>>,
     last_serial: u64,
 }
 
-impl<W> Default for Board<W> {
+impl<W> Default for TaskTable<W> {
     fn default() -> Self {
         Self { tasks: BTreeMap::new(), last_serial: 0 }
     }
@@ -112,17 +112,29 @@ fn is_same(rate: f64, other: f64) -> bool {
     (rate - other).abs() <= other * RATE_TOLERANCE
 }
 
-impl<W> Board<W> {
+impl<W> TaskTable<W> {
     pub fn has_room(&self) -> bool {
         self.tasks.len() < MAX_TASKS
     }
 
     /// Without `waiter`, the call goes ahead at once.
-    pub fn enter(&mut self, now: Instant, call: Call, owner: Owner, waiter: Option<W>) -> u64 {
+    pub fn enter(
+        &mut self,
+        now: Instant,
+        call: ByQueryCall,
+        owner: Owner,
+        waiter: Option<W>,
+    ) -> u64 {
         self.add(now, call, Some(owner), waiter.map_or(Stage::Calling, Stage::Waiting))
     }
 
-    fn add(&mut self, started: Instant, call: Call, owner: Option<Owner>, stage: Stage<W>) -> u64 {
+    fn add(
+        &mut self,
+        started: Instant,
+        call: ByQueryCall,
+        owner: Option<Owner>,
+        stage: Stage<W>,
+    ) -> u64 {
         self.last_serial += 1;
         let task = Task {
             rate: call.ceiling,
@@ -178,7 +190,7 @@ impl<W> Board<W> {
                 Some(serial) => serial,
                 None if !self.has_room() && rule.is_none() => continue,
                 None => {
-                    let call = Call {
+                    let call = ByQueryCall {
                         kind: listed.kind,
                         indices: listed.indices.clone(),
                         is_detached: true,

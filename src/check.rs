@@ -6,12 +6,12 @@ use std::time::{Duration, Instant};
 use http::StatusCode;
 use serde_json::Value;
 
-use crate::bulk::Reply;
+use crate::bulk::{CallError, Reply};
 use crate::config::{Login, NodeUrl, Secret, Settings};
 use crate::keys::Keys;
+use crate::metadata::{Lookup, QUEUES, SharedTemplates, TASKS, TargetMetadata, WRITES};
 use crate::targets::Takes;
-use crate::upstream::monitor::{QUEUES, TASKS, WRITES};
-use crate::upstream::{Call, CallError, Lookup, Sender, SharedTemplates, TargetMetadata, Upstream};
+use crate::transport::{Call, Sender, Transport};
 
 const PATIENCE: Duration = Duration::from_secs(10);
 
@@ -67,7 +67,7 @@ pub async fn check(
     let mut clusters = Vec::new();
     for node in &settings.nodes {
         let alone = Settings { nodes: vec![node.clone()], ..settings.clone() };
-        let upstream = Upstream::new(&alone, &keys, settings.max_connections);
+        let upstream = Transport::new(&alone, &keys, settings.max_connections);
         if let Some(root) = check.greet(node, &upstream).await? {
             clusters.extend(root["cluster_uuid"].as_str().map(String::from));
             usable = Some(upstream);
@@ -85,7 +85,7 @@ pub async fn check(
     Ok(check.is_usable)
 }
 
-async fn get(upstream: &Upstream, path_and_query: &str) -> Result<Reply, CallError> {
+async fn get(upstream: &Transport, path_and_query: &str) -> Result<Reply, CallError> {
     upstream
         .fetch(Call { path_and_query, sender: Sender::Proxy, ..Call::default() }, PATIENCE)
         .await
@@ -125,7 +125,7 @@ impl<W: Write> Check<'_, W> {
     }
 
     /// `None` if no further call is worth making.
-    async fn greet(&mut self, node: &NodeUrl, upstream: &Upstream) -> io::Result<Option<Value>> {
+    async fn greet(&mut self, node: &NodeUrl, upstream: &Transport) -> io::Result<Option<Value>> {
         let reply = match get(upstream, "/").await {
             Ok(reply) => reply,
             Err(error) => {
@@ -180,7 +180,7 @@ impl<W: Write> Check<'_, W> {
         Ok(Some(root))
     }
 
-    async fn try_privileges(&mut self, upstream: &Upstream) -> io::Result<()> {
+    async fn try_privileges(&mut self, upstream: &Transport) -> io::Result<()> {
         for (path, what, consequence) in PRIVILEGES {
             match get(upstream, path).await.map(|reply| reply.status) {
                 Ok(StatusCode::OK | StatusCode::NOT_FOUND) => {
@@ -196,7 +196,7 @@ impl<W: Write> Check<'_, W> {
         writeln!(self.out, "The right to write was not tried.")
     }
 
-    async fn resolve(&mut self, upstream: &Upstream, name: &str) -> io::Result<()> {
+    async fn resolve(&mut self, upstream: &Transport, name: &str) -> io::Result<()> {
         let is_date_math = name.starts_with('<') && name.ends_with('>');
         if !is_date_math && name.contains([' ', '"', '*', '\\', '<', '|', ',', '>', '/', '?', '#'])
         {

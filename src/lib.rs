@@ -2,22 +2,25 @@
 //!
 //! The library exists for the binary and its tests. Its interface is not promised.
 
-pub mod accounts;
 pub mod bulk;
 mod check;
+pub mod client;
 pub mod config;
 pub mod engine;
 pub mod guards;
 mod ingest;
 mod keys;
+pub mod memory;
 mod message;
+pub mod metadata;
 mod observe;
+mod offload;
 mod open_files;
 mod reload;
 mod server;
+pub mod stats;
 pub mod targets;
-mod upstream;
-mod watch;
+mod transport;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -27,18 +30,16 @@ use arc_swap::ArcSwap;
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
-pub use crate::check::check;
+pub use self::check::check;
 use crate::config::Settings;
 use crate::guards::Tasks;
 use crate::ingest::Ingest;
 use crate::keys::{KeyError, Keys};
-use crate::observe::Exposition;
+use crate::observe::{Admin, Exposition, Watch};
 use crate::open_files::ConnectionLimits;
 use crate::reload::{Reloader, Reloads};
-use crate::server::{Admin, Handshakes, Listener, Proxy, WhenFull};
-use crate::upstream::Upstream;
-pub use crate::upstream::monitor;
-use crate::watch::Watch;
+use crate::server::{Handshakes, Listener, Proxy, WhenFull};
+use crate::transport::Transport;
 
 /// A drain has three steps, which end well within Kubernetes' default grace period of 30 s.
 const DRAIN_HOLDS: Duration = Duration::from_secs(20);
@@ -66,7 +67,7 @@ pub async fn serve(
     let exposition = Arc::new(Exposition::install()?);
     let (fingerprint, keys) = (Keys::fingerprint(&settings.keys), Keys::read(&settings)?);
     let limits = connection_limits(&settings)?;
-    let upstream = Arc::new(Upstream::new(&settings, &keys, limits.upstream));
+    let upstream = Arc::new(Transport::new(&settings, &keys, limits.upstream));
     let handshakes = keys.listener.map(Handshakes::new);
     let (clients, listen) =
         bind("listen", settings.listen, (limits.clients, WhenFull::Wait), &settings)?;

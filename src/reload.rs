@@ -11,7 +11,7 @@ use crate::bulk::Digest;
 use crate::config::{ConfigError, Settings};
 use crate::keys::Keys;
 use crate::server::{Handshakes, Proxy};
-use crate::upstream::Upstream;
+use crate::transport::Transport;
 
 /// Whatever renews a certificate rarely knows whom to signal.
 const FILE_CHECK_INTERVAL: Duration = Duration::from_secs(2);
@@ -24,7 +24,7 @@ pub struct Reloader {
     /// Of the files when they were last read.
     pub fingerprint: Digest,
     pub proxy: Arc<Proxy>,
-    pub upstream: Arc<Upstream>,
+    pub upstream: Arc<Transport>,
     pub handshakes: Option<Arc<Handshakes>>,
 }
 

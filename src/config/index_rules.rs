@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use wildmatch::WildMatchPattern;
 
-use super::Rules;
+use super::rules::Rules;
 use super::values::{Count, Pattern, Span, Switch};
 
 #[derive(Clone, Debug, Deserialize, Serialize)]

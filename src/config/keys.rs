@@ -3,7 +3,8 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use super::{ConfigError, Layer};
+use super::ConfigError;
+use super::layer::Layer;
 
 /// Text that is never shown.
 #[derive(Clone)]

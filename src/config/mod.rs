@@ -3,6 +3,7 @@
 mod index_rules;
 mod keys;
 mod layer;
+mod limits;
 mod node_url;
 mod rules;
 mod show;
@@ -19,10 +20,10 @@ use tracing::level_filters::LevelFilter;
 pub use self::index_rules::{ByQueryRule, Ids, LeaseRule};
 pub use self::keys::{Certificate, KeyFile, KeySources, Login, Secret};
 pub use self::layer::Layer;
+pub use self::limits::Limits;
 pub use self::node_url::NodeUrl;
 pub use self::rules::Rules;
 use crate::bulk::is_credential;
-use crate::engine::Limits;
 
 const MIB: usize = 1024 * 1024;
 /// The limiter leaves batches at least this large. Only a rejection takes them lower.

@@ -7,12 +7,16 @@ use http::StatusCode;
 use serde::{Deserialize, Serialize};
 use wildmatch::WildMatchPattern;
 
-use super::Layer;
 use super::index_rules::IndexRule;
+use super::layer::Layer;
 use super::values::{Count, Header, Pattern, Refusal, Span};
 use crate::bulk::{Actions, Digest, Harmless, Target};
-use crate::engine::ItemErrors::{Drops, DropsForCreate, Reports, Retries, Retries429};
-use crate::engine::{Cap, ItemErrors, Profile, Share};
+use crate::client::ItemErrors::Drops;
+use crate::client::ItemErrors::DropsForCreate;
+use crate::client::ItemErrors::Reports;
+use crate::client::ItemErrors::Retries;
+use crate::client::ItemErrors::Retries429;
+use crate::client::{Cap, ItemErrors, Profile, Share};
 
 /// The settings that a reload changes.
 #[derive(Debug, Serialize)]

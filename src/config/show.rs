@@ -3,7 +3,8 @@
 use bytesize::ByteSize;
 use toml::{Table, Value};
 
-use super::{Login, Settings};
+use super::Settings;
+use super::keys::Login;
 
 impl Settings {
     /// Those that only a restart changes.

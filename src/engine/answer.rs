@@ -5,13 +5,12 @@ use std::sync::Arc;
 use bytes::Bytes;
 use http::HeaderMap;
 
-use super::client::ItemErrors;
-use super::failure::Failure;
 use super::payload::Payload;
-use super::progress::{ActionOutcome, Progress};
-use crate::bulk::{Item, Reply, Summary};
+use super::retry::{ActionOutcome, Progress};
+use crate::bulk::{Failure, Item, Reply, Summary};
+use crate::client::ItemErrors;
 
-pub(super) enum Outcome {
+pub enum Outcome {
     AllStored {
         summary: Summary,
         items: Bytes,
@@ -30,11 +29,7 @@ pub(super) enum Outcome {
 impl Outcome {
     /// A single-document API words its errors in a way that cannot be told from a bulk's, apart
     /// from a version conflict. Where nothing was written, the original call can fetch them.
-    pub(super) fn lacks_original_error(
-        &self,
-        payload: &Payload,
-        progress: Option<&Progress>,
-    ) -> bool {
+    pub fn lacks_original_error(&self, payload: &Payload, progress: Option<&Progress>) -> bool {
         if payload.original.is_none() || !payload.borrowed.is_empty() {
             return false;
         }
@@ -53,8 +48,8 @@ impl Outcome {
 
 pub struct Answer {
     pub payload: Arc<Payload>,
-    pub(super) progress: Option<Box<Progress>>,
-    pub(super) outcome: Outcome,
+    pub progress: Option<Box<Progress>>,
+    pub outcome: Outcome,
 }
 
 /// An answer, ready to be put into HTTP.
@@ -116,7 +111,7 @@ impl Answer {
     }
 
     /// Whether the action may be in the cluster without its client having been told so.
-    pub(super) fn is_unacknowledged(&self, position: usize, was_delivered: bool) -> bool {
+    pub fn is_unacknowledged(&self, position: usize, was_delivered: bool) -> bool {
         let state = self.progress.as_ref().map(|progress| &progress.states[position]);
         let is_acknowledged = was_delivered
             && match self.outcome {
@@ -131,7 +126,7 @@ impl Answer {
     }
 
     /// How the request's actions ended, as runs.
-    pub(super) fn action_outcomes(&self, mut count: impl FnMut(ActionOutcome, usize)) {
+    pub fn action_outcomes(&self, mut count: impl FnMut(ActionOutcome, usize)) {
         let actions = self.payload.actions.list.len();
         match (&self.outcome, &self.progress) {
             (Outcome::AllStored { .. }, _) => count(ActionOutcome::Stored, actions),

@@ -6,13 +6,13 @@ use bytes::Bytes;
 use http::{HeaderName, HeaderValue};
 
 use super::payload::Payload;
-use super::progress::{ActionRef, Progress};
+use super::retry::{ActionRef, Progress};
 use super::{BatchId, RequestId};
-use crate::accounts::Count;
 use crate::bulk::{BatchWriter, Route};
+use crate::stats::Count;
 
 /// The actions that one request has in a batch.
-pub(super) struct ActionRange {
+pub struct ActionRange {
     pub payload: Arc<Payload>,
     /// `None` for all of them.
     pub action_refs: Option<Arc<[ActionRef]>>,
@@ -50,7 +50,7 @@ impl ActionRange {
 }
 
 /// A request's progress travels with its batch, so that a reply is judged outside the lock.
-pub(super) struct BatchEntry {
+pub struct BatchEntry {
     pub request: RequestId,
     pub progress: Option<Box<Progress>>,
     /// Its client has waited too long for more attempts that only tell items apart.
@@ -58,10 +58,10 @@ pub(super) struct BatchEntry {
 }
 
 pub struct Batch {
-    pub(super) id: BatchId,
+    pub id: BatchId,
     /// Never empty, and in step with `entries`.
-    pub(super) ranges: Arc<[ActionRange]>,
-    pub(super) entries: Vec<BatchEntry>,
+    pub ranges: Arc<[ActionRange]>,
+    pub entries: Vec<BatchEntry>,
 }
 
 impl Batch {
@@ -102,7 +102,7 @@ impl Batch {
     }
 
     /// Whether the body is byte for byte what one client sent.
-    pub(super) fn is_as_received(&self) -> bool {
+    pub fn is_as_received(&self) -> bool {
         let [only] = &*self.ranges else { return false };
         only.len() == only.payload.actions.list.len()
             && only.action_refs().all(|action_ref| !action_ref.with_id)

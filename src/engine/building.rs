@@ -6,11 +6,13 @@ use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 
+use super::Request;
+use super::RequestState;
 use super::batch::{ActionRange, Batch, BatchEntry};
 use super::payload::{Minted, Payload};
 use super::queue::LaneKey;
-use super::verdict::{PARSED_WHOLE_BYTES, RetryCause};
-use super::{BatchId, Engine, Request, RequestId, RequestState};
+use super::retry::{PARSED_WHOLE_BYTES, RetryCause};
+use super::{BatchId, Engine, RequestId};
 use crate::targets::{ShardMap, ShardSelection};
 
 /// A steered batch takes one more shard for each of these, so that no shard gets a huge part.
@@ -60,7 +62,7 @@ impl Room {
 
 impl<W> Engine<W> {
     /// Returns the requests in the order of their actions, and their size.
-    pub(super) fn build_batch(&mut self, now: Instant, lane: LaneKey) -> (Vec<RequestId>, usize) {
+    pub fn build_batch(&mut self, now: Instant, lane: LaneKey) -> (Vec<RequestId>, usize) {
         let max_bytes = self.batch_bytes(now);
         let mut room = Room {
             requests: 0,
@@ -117,7 +119,7 @@ impl<W> Engine<W> {
         }
     }
 
-    pub(super) fn dispatch(&mut self, now: Instant, id: BatchId, members: &[RequestId]) -> Batch {
+    pub fn dispatch(&mut self, now: Instant, id: BatchId, members: &[RequestId]) -> Batch {
         self.mint_ids(now, members);
         let mut entries = Vec::with_capacity(members.len());
         let ranges = members.iter().map(|&id| {

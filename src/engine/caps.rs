@@ -7,35 +7,11 @@ use std::time::{Duration, Instant};
 use super::RequestId;
 use super::queue::FinishTime;
 use crate::bulk::Digest;
+use crate::client::Cap;
 
 /// Time that a cap may make up for, so that late timers and short pauses do not lower the rate.
 const SLACK: Duration = Duration::from_millis(100);
 const IDLE_LIFETIME: Duration = Duration::from_secs(60);
-
-/// What the operator's rules say about one request.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Share {
-    /// A client with twice the weight gets twice the bytes when both have work waiting.
-    pub weight: u32,
-    pub cap: Option<Cap>,
-}
-
-impl Default for Share {
-    fn default() -> Self {
-        Self { weight: 1, cap: None }
-    }
-}
-
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub struct Cap {
-    /// Stands for what the rule matches, so a rule keeps it across reloads wherever it moves.
-    /// Requests under the same rule share its rate.
-    pub rule: Digest,
-    /// Documents per second. Never 0.
-    pub rate: u32,
-    /// How many of the request's documents count against it.
-    pub documents: u32,
-}
 
 struct Bucket {
     rate: u32,
@@ -45,7 +21,7 @@ struct Bucket {
 }
 
 #[derive(Default)]
-pub(super) struct Caps(BTreeMap<Digest, Bucket>);
+pub struct Caps(BTreeMap<Digest, Bucket>);
 
 impl Caps {
     pub fn push(&mut self, now: Instant, cap: Cap, finish: FinishTime, id: RequestId) {

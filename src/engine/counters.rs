@@ -1,7 +1,7 @@
 //! The engine's counters. They are plain numbers, read when someone asks for metrics.
 
 use super::answer::{Answer, Outcome};
-use super::progress::ActionOutcome;
+use super::retry::ActionOutcome;
 
 #[derive(Clone, Debug, Default)]
 pub struct Counters {
@@ -48,7 +48,7 @@ impl Requests {
 
 impl Counters {
     /// The one place where a request ends. `None` if its client has left.
-    pub(super) fn close(&mut self, actions: usize, answer: Option<&Answer>) {
+    pub fn close(&mut self, actions: usize, answer: Option<&Answer>) {
         let Some(answer) = answer else {
             self.requests.departed += 1;
             self.actions.departed += actions as u64;

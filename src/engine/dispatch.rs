@@ -4,12 +4,13 @@ use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 
+use super::Engine;
+use super::InFlightBatch;
 use super::batch::Batch;
-use super::classify::Report;
-use super::limiter::Signal;
+use super::capacity::Signal;
 use super::payload::hash;
 use super::queue::{Lane, LaneKey};
-use super::{Engine, InFlightBatch};
+use super::retry::Report;
 use crate::bulk::Digest;
 
 /// A batch is overdue when it has been out this long, and this many times longer than usual.
@@ -34,7 +35,7 @@ const BACKFILL_FLOOR_BYTES: usize = 256 * 1024;
 
 /// On what terms a batch is in flight.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub(super) enum PermitKind {
+pub enum PermitKind {
     Slot,
     /// The one place beside the limit, on which small requests pass a backfill.
     Priority,
@@ -45,7 +46,7 @@ pub(super) enum PermitKind {
 }
 
 #[derive(Default)]
-pub(super) struct Permits {
+pub struct Permits {
     is_priority_taken: bool,
     last_priority: Option<Instant>,
     refreshing: usize,
@@ -113,7 +114,7 @@ impl<W> Engine<W> {
 
     /// A small write still queues in the cluster behind the batches in flight. So while there are
     /// such writes, most of a backfill waits on our side.
-    pub(super) fn batch_bytes(&self, now: Instant) -> usize {
+    pub fn batch_bytes(&self, now: Instant) -> usize {
         let limit = self.limiter.batch_bytes(now);
         if self.permits.last_priority.is_none_or(|at| now >= at + PRIORITY_MEMORY) {
             return limit;
@@ -169,7 +170,7 @@ impl<W> Engine<W> {
     }
 
     /// Frees the place of a batch that is back, and tells the limiter how it went.
-    pub(super) fn on_response(&mut self, now: Instant, report: &Report) {
+    pub fn on_response(&mut self, now: Instant, report: &Report) {
         let Some(batch) = self.in_flight.remove(report.batch) else { return };
         let latency = now.duration_since(batch.permit.sent_at);
         match batch.kind {
@@ -214,7 +215,7 @@ impl<W> Engine<W> {
 
     /// A batch that is out far longer than its peers is on a stalled index, or lost. Its place goes
     /// back to those that wait.
-    pub(super) fn reclaim_straggler_slots(&mut self, now: Instant) {
+    pub fn reclaim_straggler_slots(&mut self, now: Instant) {
         if !self.queue.waiting_lanes().any(|(_, lane)| self.may_send(lane)) {
             return;
         }
@@ -233,7 +234,7 @@ impl<W> Engine<W> {
     }
 
     /// It is the target that stalls, and not the cluster, if others are served meanwhile.
-    pub(super) fn note_stalled_targets(&mut self, now: Instant) {
+    pub fn note_stalled_targets(&mut self, now: Instant) {
         self.permits.stalled.retain(|_, until| now < *until);
         let straggler_after = self.straggler_after();
         let Some((_, last_served)) = self.served[0] else { return };
@@ -248,7 +249,7 @@ impl<W> Engine<W> {
     }
 
     /// For work that cannot merge, on a cluster that rejects nothing, the limit only adds delay.
-    pub(super) fn make_room_for_starving_lanes(&mut self, now: Instant) {
+    pub fn make_room_for_starving_lanes(&mut self, now: Instant) {
         if self.was_rejected_within(now, CALM) || self.is_troubled(now) {
             return;
         }
@@ -271,7 +272,9 @@ mod tests {
 
     use super::*;
     use crate::bulk::{Reply, Route, Single};
-    use crate::engine::{Client, Delivery, Epoch, Limits, Payload, Profile};
+    use crate::client::{Client, Profile};
+    use crate::config::Limits;
+    use crate::engine::{Delivery, Epoch, Payload};
 
     fn update(index: &str, id: usize) -> Payload {
         let request = http::Request::post(format!("/{index}/_update/{id}")).body(());

@@ -3,14 +3,16 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::Request;
+use super::RequestState;
 use super::answer::{Answer, Outcome};
-use super::classify::{Report, RequestResult};
-use super::limiter::Signal;
+use super::capacity::Signal;
 use super::payload::{Payload, assigned_key};
 use super::queue::LaneKey;
-use super::verdict::RetryCause;
-use super::{Cap, Engine, Request, RequestId, RequestState};
+use super::retry::{Report, RequestResult, RetryCause};
+use super::{Engine, RequestId};
 use crate::bulk::Digest;
+use crate::client::Cap;
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(10);
 const MAX_BACKOFF: Duration = Duration::from_secs(1);
@@ -78,7 +80,7 @@ impl<W> Engine<W> {
         self.caps.push(now, cap, self.requests[id].finish, id);
     }
 
-    pub(super) fn open_caps(&mut self, now: Instant) {
+    pub fn open_caps(&mut self, now: Instant) {
         while let Some(id) = self.caps.pop_due(now) {
             self.requests[id].entered = now;
             self.enter(id);
@@ -219,7 +221,7 @@ impl<W> Engine<W> {
     }
 
     /// Puts a request into its lane's queue, unless it has to wait for a document.
-    pub(super) fn enqueue(&mut self, id: RequestId) {
+    pub fn enqueue(&mut self, id: RequestId) {
         let request = &mut self.requests[id];
         if self.order.awaited(id) > 0 {
             request.state = RequestState::Blocked;
@@ -232,13 +234,13 @@ impl<W> Engine<W> {
         }
     }
 
-    pub(super) fn pause(&mut self, id: RequestId, until: Instant) {
+    pub fn pause(&mut self, id: RequestId, until: Instant) {
         self.requests[id].state = RequestState::Paused { until };
         self.paused.insert((until, id));
     }
 
     /// Takes a request out of the queue or the timer that it is in.
-    pub(super) fn dequeue(&mut self, id: RequestId) {
+    pub fn dequeue(&mut self, id: RequestId) {
         let request = &mut self.requests[id];
         match request.state {
             RequestState::Queued => {
@@ -251,7 +253,7 @@ impl<W> Engine<W> {
         request.state = RequestState::Blocked;
     }
 
-    pub(super) fn answer(&mut self, now: Instant, id: RequestId, outcome: Outcome) {
+    pub fn answer(&mut self, now: Instant, id: RequestId, outcome: Outcome) {
         self.dequeue(id);
         let request = &mut self.requests[id];
         let answer =
@@ -262,7 +264,7 @@ impl<W> Engine<W> {
     }
 
     /// Drops a request that has no client any more, once nothing of it can still land.
-    pub(super) fn retire(&mut self, now: Instant, id: RequestId) {
+    pub fn retire(&mut self, now: Instant, id: RequestId) {
         self.dequeue(id);
         if let Some(until) = self.requests[id].may_land_until.filter(|until| now < *until) {
             self.guard_assigned_ids(id);

@@ -6,29 +6,22 @@
 
 mod answer;
 mod batch;
-mod budget;
 mod building;
+mod capacity;
 mod caps;
-mod classify;
-mod client;
 mod counters;
 mod dispatch;
-mod failure;
 mod lifecycle;
-mod limiter;
 mod offenders;
 mod order;
 mod payload;
-mod progress;
 mod queue;
 mod resends;
 mod results;
-mod shape;
+mod retry;
 mod timers;
-mod verdict;
 
 use std::collections::{BTreeSet, VecDeque};
-use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -36,39 +29,27 @@ use slotmap::SlotMap;
 
 pub use self::answer::{Answer, Response};
 pub use self::batch::{Batch, BatchBody};
-pub use self::budget::{Ask, Budget, Grant, HolderId};
+pub use self::capacity::Signal;
+use self::capacity::{Limiter, Permit};
 use self::caps::Caps;
-pub use self::caps::{Cap, Share};
-pub use self::classify::{Delivery, Finding, Report, TargetFeedback};
-pub use self::client::{Client, ItemErrors, Profile};
 pub use self::counters::Counters;
 use self::dispatch::{PermitKind, Permits};
-pub use self::failure::{Failure, UNKNOWN_OUTCOME};
-pub use self::limiter::{AdjustReason, Signal};
-use self::limiter::{Limiter, Permit};
 use self::offenders::Offenders;
 use self::order::Order;
 pub use self::payload::{Original, Payload};
-use self::progress::Progress;
 use self::queue::{FinishTime, LaneKey, Queue};
 use self::resends::Resends;
-pub use self::verdict::UnknownCause;
+use self::retry::Progress;
+pub use self::retry::{Delivery, Report, TargetFeedback, UnknownCause};
 use crate::bulk::Digest;
+use crate::client::Cap;
+use crate::config::Limits;
+use crate::stats::{Snapshot, Wait};
 use crate::targets::{Minter, Steering};
 
 slotmap::new_key_type! {
     pub struct RequestId;
-    struct BatchId;
-}
-
-#[derive(Clone, Debug)]
-pub struct Limits {
-    /// The range in which the limiter seeks the number of batches in flight.
-    pub in_flight: RangeInclusive<usize>,
-    /// Likewise for the size up to which requests are merged. A larger request still goes whole.
-    pub batch_bytes: RangeInclusive<usize>,
-    /// For the ids that are remembered for re-sends.
-    pub resend_bytes: usize,
+    pub struct BatchId;
 }
 
 /// Ties the engine's time to the calendar, which ids are ordered by.
@@ -150,32 +131,6 @@ struct InFlightBatch {
     client: Digest,
     /// Its client and targets, if it is a request that shares no lane.
     unbatched_target: Option<u64>,
-}
-
-/// The engine's state at one moment.
-#[derive(Clone, Debug)]
-pub struct Snapshot {
-    pub counters: Counters,
-    pub limit: usize,
-    pub batch_bytes: usize,
-    pub last_adjustment: AdjustReason,
-    pub last_rejection: Option<Instant>,
-    pub batches_in_flight: usize,
-    /// Includes those that are kept, after their answer, only for the order of their documents.
-    pub open_requests: usize,
-    pub waiting_requests: usize,
-    pub oldest_wait: Duration,
-    pub lanes: usize,
-    pub ordered_documents: usize,
-    pub remembered_ids: usize,
-}
-
-/// What an unanswered request is waiting for.
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub enum Wait {
-    Cap,
-    Queue,
-    Cluster,
 }
 
 impl<W> Request<W> {

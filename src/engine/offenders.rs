@@ -13,7 +13,7 @@ const MAX_OFFENDERS: usize = 4096;
 
 /// Keyed by route too, so that taking another's name harms only those with the same credentials.
 #[derive(Default)]
-pub(super) struct Offenders(HashMap<(Digest, Digest), (u32, Instant)>);
+pub struct Offenders(HashMap<(Digest, Digest), (u32, Instant)>);
 
 impl Offenders {
     pub fn strike(&mut self, now: Instant, payload: &Payload) {

@@ -24,7 +24,7 @@ struct Member {
 }
 
 #[derive(Default)]
-pub(super) struct Order {
+pub struct Order {
     last: HashMap<u64, RequestId>,
     members: HashMap<RequestId, Member>,
 }

@@ -7,10 +7,9 @@ use bytes::Bytes;
 use foldhash::quality::FixedState;
 use http::{HeaderName, HeaderValue, Method};
 
-use super::caps::Share;
-use super::client::Client;
-use crate::accounts::RequestStats;
 use crate::bulk::{Action, Actions, Digest, Id, Identity, Route, Target};
+use crate::client::{Client, Share};
+use crate::stats::RequestStats;
 use crate::targets::{AddedRouting, IdBlock, IdPolicy, ShardSelection};
 
 pub struct Payload {
@@ -31,9 +30,9 @@ pub struct Payload {
     /// For a single-document call that has been put as a bulk.
     pub original: Option<Original>,
     /// Ids that an earlier send of the same actions used, sorted by position.
-    pub(super) borrowed: Vec<(usize, Id)>,
+    pub borrowed: Vec<(usize, Id)>,
     /// Set at the first send. From then on an id never changes.
-    pub(super) minted: OnceLock<Minted>,
+    pub minted: OnceLock<Minted>,
     fingerprints: OnceLock<Vec<Digest>>,
 }
 
@@ -45,7 +44,7 @@ pub struct Original {
     pub added_routing: AddedRouting,
 }
 
-pub(super) struct Minted {
+pub struct Minted {
     pub block: IdBlock,
     /// One for each target. Empty if none is steered.
     pub selections: Vec<Option<Arc<ShardSelection>>>,
@@ -117,17 +116,17 @@ impl Payload {
         })
     }
 
-    pub(super) fn target_of(&self, action: &Action) -> &Target {
+    pub fn target_of(&self, action: &Action) -> &Target {
         &self.actions.targets[action.target()]
     }
 
-    pub(super) fn borrowed_id(&self, position: usize) -> Option<Id> {
+    pub fn borrowed_id(&self, position: usize) -> Option<Id> {
         let found = self.borrowed.binary_search_by_key(&position, |(position, _)| *position);
         found.ok().map(|found| self.borrowed[found].1)
     }
 
     /// Whether [`Self::id`] has an id for this action, without the cost of making it.
-    pub(super) fn has_id(&self, position: usize) -> bool {
+    pub fn has_id(&self, position: usize) -> bool {
         self.is_minted(&self.actions.list[position]) || self.borrowed_id(position).is_some()
     }
 
@@ -138,7 +137,7 @@ impl Payload {
     }
 
     /// The id that the proxy has given to the action at `position`.
-    pub(super) fn id(&self, position: usize) -> Option<Id> {
+    pub fn id(&self, position: usize) -> Option<Id> {
         let action = &self.actions.list[position];
         self.borrowed_id(position).or_else(|| {
             let minted = self.minted.get().filter(|_| self.is_minted(action))?;
@@ -152,13 +151,13 @@ impl Payload {
 
     /// The documents on which this request has to wait its turn. Keys are per credential, so
     /// that nobody can hold up a document that they could not write.
-    pub(super) fn documents(&self) -> Vec<u64> {
+    pub fn documents(&self) -> Vec<u64> {
         let borrowed = self.borrowed.iter().map(|(_, id)| assigned_key(id));
         borrowed.chain(self.named_documents().map(|(_, key)| key)).collect()
     }
 
     /// The position and the order key of each action that has the client's own id.
-    pub(super) fn named_documents(&self) -> impl Iterator<Item = (usize, u64)> {
+    pub fn named_documents(&self) -> impl Iterator<Item = (usize, u64)> {
         // A wait for a refresh may never end, and would keep its documents from everyone.
         let is_ordered = self.actions.has_named && !self.route.endpoint.waits_for_refresh;
         let actions = if is_ordered { &*self.actions.list } else { &[] };
@@ -172,11 +171,11 @@ impl Payload {
 }
 
 /// The order key of an id that the proxy assigned.
-pub(super) fn assigned_key(id: &Id) -> u64 {
+pub fn assigned_key(id: &Id) -> u64 {
     hash(id)
 }
 
 /// For keys where a collision costs a wait or a retry, never data.
-pub(super) fn hash(value: impl std::hash::Hash) -> u64 {
+pub fn hash(value: impl std::hash::Hash) -> u64 {
     FixedState::default().hash_one(value)
 }

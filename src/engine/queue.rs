@@ -18,7 +18,7 @@ const SMALL_BESIDE: usize = 16;
 
 /// Requests with the same key may share a batch.
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
-pub(super) enum LaneKey {
+pub enum LaneKey {
     Shared {
         route: Digest,
         /// The saving is per shard, and a reply waits for its slowest shard. So a request merges
@@ -38,7 +38,7 @@ impl LaneKey {
 
 /// A place in line: when the request would be done if every client were served at the same rate.
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
-pub(super) struct FinishTime {
+pub struct FinishTime {
     virtual_finish: u128,
     serial: u64,
 }
@@ -54,7 +54,7 @@ struct Linger {
 }
 
 #[derive(Default)]
-pub(super) struct Lane {
+pub struct Lane {
     ready: BTreeMap<FinishTime, RequestId>,
     ready_bytes: usize,
     /// Its requests that are not answered yet, ready or not.
@@ -94,7 +94,7 @@ fn cost(payload: &Payload) -> u128 {
 }
 
 #[derive(Default)]
-pub(super) struct Queue {
+pub struct Queue {
     lanes: HashMap<LaneKey, Lane>,
     /// The first ready request of each lane.
     heads: BTreeSet<(FinishTime, LaneKey)>,

@@ -44,7 +44,7 @@ impl ClientEntries {
     }
 }
 
-pub(super) struct Resends {
+pub struct Resends {
     clients: BTreeMap<Digest, ClientEntries>,
     capacity: usize,
     next_serial: u64,

@@ -6,8 +6,8 @@ use memchr::memmem::Finder;
 
 use super::answer::Response;
 use super::payload::Payload;
-use crate::accounts::Count;
 use crate::bulk::{ErrorDetail, Item};
+use crate::stats::Count;
 
 const RESULT: &[u8] = b"\"result\":\"";
 

@@ -2,9 +2,11 @@
 
 use std::time::{Duration, Instant};
 
-use super::failure::Failure;
-use super::progress::Progress;
-use super::{Engine, RequestId, RequestState, shape};
+use super::RequestState;
+use super::retry::Progress;
+use super::retry::shape;
+use super::{Engine, RequestId};
+use crate::bulk::Failure;
 
 /// Holds and slow batches are checked in sweeps, so that a request needs no timer of its own.
 const SWEEP_INTERVAL: Duration = Duration::from_millis(50);
@@ -48,17 +50,17 @@ impl<W> Engine<W> {
         self.last_call = Some(last_call);
     }
 
-    pub(super) fn keep_sweeping(&mut self, now: Instant) {
+    pub fn keep_sweeping(&mut self, now: Instant) {
         let due = now + SWEEP_INTERVAL;
         self.next_sweep = Some(self.next_sweep.map_or(due, |next| next.min(due)));
     }
 
-    pub(super) fn is_troubled(&self, now: Instant) -> bool {
+    pub fn is_troubled(&self, now: Instant) -> bool {
         self.last_trouble.is_some_and(|at| now < at + TROUBLE_MEMORY)
     }
 
     /// A cluster that is merely slow is no reason to give up.
-    pub(super) fn is_out_of_time(&self, now: Instant, id: RequestId) -> bool {
+    pub fn is_out_of_time(&self, now: Instant, id: RequestId) -> bool {
         let request = &self.requests[id];
         let is_pressed = || {
             matches!(request.state, RequestState::Capped(_))
@@ -69,7 +71,7 @@ impl<W> Engine<W> {
             || (now >= request.arrived + request.payload.client.profile.hold && is_pressed())
     }
 
-    pub(super) fn give_up(&mut self, now: Instant, id: RequestId) {
+    pub fn give_up(&mut self, now: Instant, id: RequestId) {
         let obstacle = match self.requests[id].state {
             RequestState::Capped(_) => "a `rate` in bulkweir's settings left",
             _ => "the cluster had",

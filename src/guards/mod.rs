@@ -12,13 +12,13 @@ use http::{HeaderMap, Response, StatusCode};
 use parking_lot::Mutex;
 use tower::BoxError;
 
-pub use self::by_query::{ByQuery, Tasks};
+pub use self::by_query::{ByQuery, Tasks, TasksStatus};
 pub use self::search::{Leases, Searches};
-use crate::accounts::{Account, StatsTable};
 use crate::bulk::{Digest, Encoding, inflate_start};
+use crate::client::Client;
 use crate::config::Rules;
-use crate::engine::Client;
 use crate::message::{Body, own_failure};
+use crate::stats::{Account, StatsTable};
 
 const BODY_TIMEOUT: Duration = Duration::from_secs(60);
 

@@ -2,12 +2,12 @@
 
 use http::StatusCode;
 
-use super::{ALLOWANCE_PER_ACTION, Ingest, run_heavy};
+use super::Ingest;
 use crate::bulk::{WORTH_GZIP_BYTES, count_lines, gzip, gzip_tightly};
 use crate::engine::{Batch, BatchBody, Delivery};
+use crate::memory::ALLOWANCE_PER_ACTION;
+use crate::offload::{GZIP_WORK, run_heavy};
 
-/// Compressing a byte takes about as long as scanning this many.
-pub const GZIP_WORK: usize = 8;
 const TIGHT_GZIP_WORK: usize = 64;
 
 impl Ingest {

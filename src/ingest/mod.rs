@@ -1,8 +1,7 @@
 //! The tokio driver: feeds the engine, and carries out what it decides.
 
-mod cache;
+mod batch_log;
 mod deliver;
-mod memory;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
@@ -13,23 +12,20 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 use tokio_util::sync::CancellationToken;
 
-use self::cache::MetadataCache;
-pub use self::deliver::GZIP_WORK;
-pub use self::memory::{Memory, MemoryPermit};
-use crate::accounts::{RequestStats, StatsTable};
+use self::batch_log::BatchLog;
+use crate::bulk::Op;
 use crate::config::{Rules, Settings};
 use crate::engine::{
-    Answer, Batch, Delivery, Engine, Epoch, Original, Payload, RequestId, Response, Snapshot,
-    UnknownCause, Wait,
+    Answer, Batch, Delivery, Engine, Epoch, Original, Payload, RequestId, Response, TargetFeedback,
+    UnknownCause,
 };
-use crate::observe::BatchLog;
+use crate::memory::{ALLOWANCE_PER_ACTION, Memory};
+use crate::metadata::{MetadataCache, Write};
+use crate::offload::run_heavy;
+use crate::stats::{RequestStats, Snapshot, StatsTable, Wait};
 use crate::targets::{AddedRouting, Change, RecentWrites};
-use crate::upstream::Upstream;
+use crate::transport::Transport;
 
-/// What is reserved for each action: its place in the tables, and its item in the reply.
-pub const ALLOWANCE_PER_ACTION: usize = 256;
-/// Work on more bytes than this would hold up an I/O thread for too long.
-const INLINE_BYTES: usize = 1024 * 1024;
 /// The index in the account of a bulk that goes untouched.
 const UNREAD_TARGET: &str = "(not read)";
 const MAX_LOOKUP_WAIT: Duration = Duration::from_secs(15);
@@ -40,7 +36,7 @@ pub struct Ingest {
     /// Ends the attempts that are under way, at the end of a drain.
     abandon: CancellationToken,
     rules: Arc<ArcSwap<Rules>>,
-    upstream: Arc<Upstream>,
+    upstream: Arc<Transport>,
     compresses: bool,
     log: BatchLog,
     pub cache: Arc<MetadataCache>,
@@ -59,7 +55,7 @@ impl Ingest {
     pub fn start(
         settings: &Settings,
         rules: Arc<ArcSwap<Rules>>,
-        upstream: Arc<Upstream>,
+        upstream: Arc<Transport>,
     ) -> Arc<Self> {
         let since_unix = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         let epoch = Epoch { instant: Instant::now(), since_unix };
@@ -95,7 +91,21 @@ impl Ingest {
         payload.stats = self.request_stats(arrived, &payload);
         // Half of the hold is left for the write itself, and a drain is not outlasted.
         let patience = (payload.client.profile.hold / 2).min(MAX_LOOKUP_WAIT);
-        self.cache.protect(&mut payload, patience).await;
+        if !payload.is_unbatched() {
+            let needs_routing =
+                payload.original.is_some() && payload.actions.list[0].op != Op::Delete;
+            let write = Write {
+                client: payload.client.key,
+                route: &payload.route,
+                actions: &payload.actions,
+            };
+            let routing;
+            (payload.id_policies, routing) =
+                self.cache.resolve(write, needs_routing, patience).await;
+            if let Some(original) = &mut payload.original {
+                original.added_routing = routing;
+            }
+        }
         let is_routed = |it: &Original| matches!(it.added_routing, AddedRouting::ByPipeline);
         if payload.original.as_ref().is_some_and(is_routed) {
             *payload = payload.to_original()?;
@@ -235,7 +245,9 @@ impl Ingest {
         self.note_writes(&batch, &delivery);
         let work = reply_bytes.max(batch.actions() * ALLOWANCE_PER_ACTION);
         let mut report = run_heavy(work, move || batch.classify(delivery)).await;
-        report.target_feedback.drain(..).for_each(|feedback| self.cache.learn(feedback));
+        for TargetFeedback { payload, target, finding } in report.target_feedback.drain(..) {
+            self.cache.learn(&payload.route, &payload.actions.targets[target], finding);
+        }
         self.log.note_signal(report.signal());
         self.drive(|engine, now| engine.handle_report(now, report));
     }
@@ -326,21 +338,5 @@ impl Drop for Receipt<'_> {
         if !(*is_delivered && answer.is_all_stored()) {
             ingest.drive(|engine, now| engine.handle_delivery(now, answer, *is_delivered));
         }
-    }
-}
-
-/// Runs work on `bytes` bytes: at once if they are few, else on a thread that serves no client.
-pub async fn run_heavy<T: Send + 'static>(
-    bytes: usize,
-    work: impl FnOnce() -> T + Send + 'static,
-) -> T {
-    if bytes <= INLINE_BYTES {
-        return work();
-    }
-    match tokio::task::spawn_blocking(work).await {
-        Ok(result) => result,
-        Err(error) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),
-        // The runtime is shutting down, and will drop this task too.
-        Err(_) => std::future::pending().await,
     }
 }

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 use strum::{IntoStaticStr, VariantArray};
 
-use crate::accounts::{AccountStatus, Count, Counts};
-use crate::upstream::NodeLoad;
+use crate::metadata::NodeLoad;
+use crate::stats::{AccountStatus, Count, Counts};
 
 /// A write that takes longer is slow.
 const SLOW_SECONDS: f64 = 1.0;

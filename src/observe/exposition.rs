@@ -6,8 +6,11 @@ use std::time::Duration;
 use metrics::{counter, describe_counter, describe_gauge, describe_histogram, gauge};
 use metrics_exporter_prometheus::{BuildError, Matcher, PrometheusBuilder, PrometheusHandle};
 
-use super::{MemoryUsage, Status, series};
-use crate::engine::{AdjustReason, Counters, Snapshot};
+use super::series;
+use super::status::Status;
+use crate::engine::Counters;
+use crate::memory::MemoryUsage;
+use crate::stats::{AdjustReason, Snapshot};
 
 const SECONDS: [f64; 13] =
     [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 2.5, 10.0, 30.0, 120.0];

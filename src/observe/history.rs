@@ -4,8 +4,7 @@ use std::collections::VecDeque;
 
 use serde::Serialize;
 
-use crate::accounts::{Count, Counts};
-use crate::engine::Snapshot;
+use crate::stats::{Count, Counts, Snapshot};
 
 const SAMPLES: usize = 120;
 

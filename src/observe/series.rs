@@ -5,8 +5,9 @@ use metrics::{Label, counter, describe_counter, describe_gauge, gauge};
 use metrics_exporter_prometheus::PrometheusBuilder;
 use strum::VariantArray;
 
-use super::{State, Status};
-use crate::accounts::{AccountStatus, Count};
+use super::diagnosis::State;
+use super::status::Status;
+use crate::stats::{AccountStatus, Count};
 
 type Family = (Count, &'static str, &'static str);
 

@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::History;
 use super::diagnosis::Diagnosis;
-use crate::accounts::AccountStatus;
-use crate::targets::{IdPolicy, Takes, UnprotectedReason};
-use crate::upstream::NodeLoad;
+use super::history::History;
+use crate::guards::TasksStatus;
+use crate::memory::MemoryUsage;
+use crate::metadata::{NodeLoad, TargetStatus};
+use crate::stats::AccountStatus;
 
 #[derive(Serialize)]
 pub struct Status {
@@ -25,13 +26,6 @@ pub struct Status {
     pub tasks: TasksStatus,
     pub cluster: ClusterStatus,
     pub history: History,
-}
-
-#[derive(Serialize)]
-pub struct MemoryUsage {
-    pub budget: usize,
-    pub used: usize,
-    pub waiters: usize,
 }
 
 #[derive(Clone, Default, Serialize)]
@@ -51,64 +45,4 @@ pub enum Polling {
     Off,
     Forbidden,
     Failing,
-}
-
-#[derive(Serialize)]
-pub struct TasksStatus {
-    pub waiting: usize,
-    pub running: Vec<TaskStatus>,
-}
-
-#[derive(Serialize)]
-pub struct TaskStatus {
-    pub id: Option<String>,
-    pub kind: &'static str,
-    pub indices: Vec<String>,
-    /// `None` if it was not started through this process.
-    pub client: Option<Box<str>>,
-    pub guarded: bool,
-    pub rate: Option<f64>,
-    pub done: u64,
-    pub total: u64,
-    pub seconds: u64,
-}
-
-/// A target that has been sent actions without ids.
-#[derive(Serialize)]
-pub struct TargetStatus {
-    name: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pipeline: Option<String>,
-    pub(super) protected: bool,
-    steered: bool,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    cause: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    remedy: Option<&'static str>,
-}
-
-impl TargetStatus {
-    pub fn new(
-        name: &str,
-        pipeline: Option<&str>,
-        id_policy: Result<&IdPolicy, &UnprotectedReason>,
-        unsteered: Option<&UnprotectedReason>,
-    ) -> Self {
-        let (cause, remedy) = match id_policy {
-            Err(reason) => (Some(reason.to_string()), Some(reason.remedy())),
-            Ok(IdPolicy { takes: Takes::IdsOnCreate, .. }) => (
-                Some("it is append-only, so only `create` actions are protected".into()),
-                Some("have the shipper send `create`"),
-            ),
-            Ok(_) => (unsteered.map(|cause| format!("not steered: {cause}")), None),
-        };
-        Self {
-            name: name.into(),
-            pipeline: pipeline.map(Into::into),
-            protected: id_policy.is_ok(),
-            steered: id_policy.is_ok_and(|id_policy| id_policy.shards.is_some()),
-            cause,
-            remedy,
-        }
-    }
 }

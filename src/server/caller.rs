@@ -11,9 +11,9 @@ use http::{HeaderMap, HeaderName};
 
 use super::Proxy;
 use crate::bulk::{CallKind, Digest, Route, Shape, Single, is_signed};
+use crate::client::Client;
 use crate::config::Rules;
-use crate::engine::Client;
-use crate::observe::HeaderChurn;
+use crate::stats::HeaderChurn;
 
 const CLIENT_HEADER: HeaderName = HeaderName::from_static("x-bulkweir-client");
 const MAX_NAME_CHARS: usize = 200;

@@ -8,23 +8,22 @@ use http::header::{EXPECT, HOST, TRANSFER_ENCODING};
 use http::{Request, Response, StatusCode};
 use metrics::{Counter, counter};
 
-use crate::bulk::{is_signed, remove_hop_by_hop};
-use crate::engine::UNKNOWN_OUTCOME;
+use crate::bulk::{CallError, UNKNOWN_OUTCOME, is_signed, remove_hop_by_hop};
 use crate::message::{Body, Responding, own_failure};
-use crate::observe::RateLimitedLog;
-use crate::upstream::{Call, CallError, Upstream};
+use crate::stats::RateLimitedLog;
+use crate::transport::{Call, Transport};
 
 #[derive(Clone)]
 pub(super) struct Forward(Arc<Shared>);
 
 struct Shared {
-    upstream: Arc<Upstream>,
+    upstream: Arc<Transport>,
     calls: Counter,
     failures: RateLimitedLog,
 }
 
 impl Forward {
-    pub fn new(upstream: Arc<Upstream>) -> Self {
+    pub fn new(upstream: Arc<Transport>) -> Self {
         let calls = counter!("bulkweir_forwarded_total");
         Self(Arc::new(Shared { upstream, calls, failures: RateLimitedLog::default() }))
     }

@@ -15,8 +15,8 @@ use super::caller::Caller;
 use crate::bulk::{
     Encoding, InflateError, Inflated, Inflater, Target, first_target, inflate_start,
 };
-use crate::engine::{Ask, Grant};
-use crate::ingest::{Memory, MemoryPermit, run_heavy};
+use crate::memory::{Ask, Grant, Memory, MemoryPermit};
+use crate::offload::run_heavy;
 
 /// A body up to this size is in the connection's read buffer anyway.
 const UNRESERVED_BYTES: usize = 16 * 1024;

@@ -14,8 +14,9 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::handshake::Handshakes;
-use super::session::{self, Handler, Terms};
-use crate::observe::RateLimitedLog;
+use super::session;
+use super::session::{Handler, Terms};
+use crate::stats::RateLimitedLog;
 
 /// A client that takes nothing of its reply for this long is dropped, which frees its memory.
 #[cfg(target_os = "linux")]

@@ -1,6 +1,5 @@
 //! The HTTP side: listeners, routing, admission and forwarding.
 
-mod admin;
 mod caller;
 mod changes;
 mod credential_guard;
@@ -26,7 +25,6 @@ use metrics::{Histogram, histogram};
 use parking_lot::Mutex;
 use tower::{Service as _, ServiceBuilder};
 
-pub use self::admin::Admin;
 use self::caller::Callers;
 use self::changes::NoticeChanges;
 use self::credential_guard::CredentialGuard;
@@ -39,13 +37,13 @@ use crate::config::{Rules, Settings};
 use crate::guards::{ByQuery, Leases, Origin, Searches, Tasks};
 use crate::ingest::Ingest;
 use crate::message::{Body, Responding};
-use crate::observe::HeaderChurn;
-use crate::upstream::Upstream;
+use crate::stats::HeaderChurn;
+use crate::transport::Transport;
 
 /// What every connection shares.
 pub struct Proxy {
     ingest: Arc<Ingest>,
-    upstream: Arc<Upstream>,
+    upstream: Arc<Transport>,
     forward: Searches<NoticeChanges<ByQuery<KeepSniffers<Forward>>>>,
     credential_guard: Option<CredentialGuard>,
     rules: Arc<ArcSwap<Rules>>,
@@ -58,7 +56,7 @@ impl Proxy {
         settings: &Settings,
         rules: Arc<ArcSwap<Rules>>,
         ingest: Arc<Ingest>,
-        upstream: Arc<Upstream>,
+        upstream: Arc<Transport>,
         tasks: &Arc<Tasks>,
     ) -> Arc<Self> {
         let leases = Leases::new(ingest.recent_writes.clone(), upstream.clone());

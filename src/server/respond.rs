@@ -10,11 +10,14 @@ use metrics::counter;
 use super::caller::Caller;
 use super::intake::Refusal;
 use crate::bulk::{
-    Item, Reply, Shape, Single, Summary, WORTH_GZIP_BYTES, error_object, gzip, remove_hop_by_hop,
+    Item, Reply, Shape, Single, Summary, UNKNOWN_OUTCOME, WORTH_GZIP_BYTES, error_object, gzip,
+    remove_hop_by_hop,
 };
-use crate::engine::{self, Payload, UNKNOWN_OUTCOME};
-use crate::ingest::{ALLOWANCE_PER_ACTION, GZIP_WORK, run_heavy};
+use crate::engine;
+use crate::engine::Payload;
+use crate::memory::ALLOWANCE_PER_ACTION;
 use crate::message::{Body, HangUp, build, failure, own_failure};
+use crate::offload::{GZIP_WORK, run_heavy};
 use crate::targets::AddedRouting;
 
 /// Items are copied below this size, so that a slow client does not keep a whole batch's reply.

@@ -12,7 +12,7 @@ use tower::Service;
 
 use crate::bulk::{ReplyBuffer, is_signed};
 use crate::message::{Body, Responding, inflate, own_failure};
-use crate::upstream::read_whole;
+use crate::transport::read_whole;
 
 const MAX_LIST_BYTES: usize = 16 * 1024 * 1024;
 

@@ -16,8 +16,9 @@ use crate::bulk::{
     Action, Actions, Encoding, Route, Single, accepts_gzip, count_lines, read_actions,
 };
 use crate::engine::{Original, Payload};
-use crate::ingest::{ALLOWANCE_PER_ACTION, run_heavy};
+use crate::memory::ALLOWANCE_PER_ACTION;
 use crate::message::{Body, EchoedHeaders, HangUp};
+use crate::offload::run_heavy;
 
 /// What a request takes beside its body and its actions.
 const ALLOWANCE_PER_REQUEST: usize = 2048;

@@ -3,6 +3,7 @@
 
 mod change;
 mod definition;
+mod finding;
 mod id;
 mod id_policy;
 mod pipeline;
@@ -11,12 +12,13 @@ mod recent;
 mod steering;
 mod templates;
 
-pub use change::Change;
-pub use definition::{Definition, Index, SETTINGS};
-pub use id::{IdBlock, Minter, minted_at};
-pub use id_policy::{AddedRouting, IdPolicy, Takes};
-pub use pipeline::Pipeline;
-pub use reason::UnprotectedReason;
-pub use recent::{RecentWrites, Scope};
-pub use steering::{ShardMap, ShardSelection, Steering};
-pub use templates::TemplateCache;
+pub use self::change::Change;
+pub use self::definition::{Definition, Index, SETTINGS};
+pub use self::finding::Finding;
+pub use self::id::{IdBlock, Minter, minted_at};
+pub use self::id_policy::{AddedRouting, IdPolicy, Takes};
+pub use self::pipeline::Pipeline;
+pub use self::reason::UnprotectedReason;
+pub use self::recent::{RecentWrites, Scope};
+pub use self::steering::{ShardMap, ShardSelection, Steering};
+pub use self::templates::TemplateCache;

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use bulkweir::monitor::{read_listing, read_node_loads, read_writes};
+use bulkweir::metadata::monitor::{read_listing, read_node_loads, read_writes};
 use bulkweir::targets::{
     Index, Minter, Pipeline, RecentWrites, Scope, ShardMap, Steering, TemplateCache,
 };

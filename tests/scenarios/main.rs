@@ -5,7 +5,8 @@ mod world;
 
 use std::time::Duration;
 
-use bulkweir::engine::{Cap, Limits, Share};
+use bulkweir::client::{Cap, Share};
+use bulkweir::config::Limits;
 use bulkweir_loadtest::node::{IndexState, Settings};
 
 use self::world::{Setup, World, Writers};

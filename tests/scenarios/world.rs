@@ -5,10 +5,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bulkweir::bulk::{CallKind, Harmless, Reply, Route, read_actions};
-use bulkweir::config::Settings;
-use bulkweir::engine::{
-    Batch, Client, Delivery, Engine, Epoch, Limits, Payload, Profile, Response, Share,
-};
+use bulkweir::client::{Client, Profile, Share};
+use bulkweir::config::{Limits, Settings};
+use bulkweir::engine::{Batch, Delivery, Engine, Epoch, Payload, Response};
 use bulkweir::targets::{IdPolicy, ShardMap, Takes};
 use bulkweir_loadtest::message::{Outcome, Request};
 use bulkweir_loadtest::node::{self, Keep, Model, RequestId};

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use bulkweir::bulk::Digest;
-use bulkweir::engine::{Ask, Budget, Grant, HolderId};
+use bulkweir::memory::{Ask, Budget, Grant, HolderId};
 use fastrand::Rng;
 
 use crate::seeds::{self, Findings, one_in, pick};

@@ -4,8 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bulkweir::bulk::{CallKind, Digest, Harmless, Route, read_actions};
-use bulkweir::engine::ItemErrors::{Drops, Reports, Retries, Retries429};
-use bulkweir::engine::{Cap, Client, Payload, Profile, Share};
+use bulkweir::client::ItemErrors::{Drops, Reports, Retries, Retries429};
+use bulkweir::client::{Cap, Client, Profile, Share};
+use bulkweir::engine::Payload;
 use bulkweir_loadtest::node::Role;
 use fastrand::Rng;
 use http::header::{AUTHORIZATION, CONTENT_TYPE};

@@ -4,7 +4,8 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use bulkweir::engine::{Limits, Snapshot};
+use bulkweir::config::Limits;
+use bulkweir::stats::Snapshot;
 use bulkweir_loadtest::node;
 
 use crate::actions::{Action, Flaw, Tag, tag_of, tags_in};

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use bulkweir::config::Settings;
-use bulkweir::engine::{Answer, Engine, Epoch, Limits, RequestId};
+use bulkweir::config::{Limits, Settings};
+use bulkweir::engine::{Answer, Engine, Epoch, RequestId};
 use fastrand::Rng;
 
 use crate::clients::{Fashion, Shipper};

@@ -10,7 +10,7 @@ use serde_json::value::{RawValue, to_raw_value};
 use crate::bulk::is_signed;
 use crate::guards::query::{ALL, decode, parameter, segments, set_parameter};
 use crate::message::Body;
-use crate::upstream::TaskKind;
+use crate::metadata::TaskKind;
 
 const DEFAULT_BATCH: u64 = 1000;
 

@@ -10,10 +10,12 @@ use tokio::sync::{Notify, oneshot};
 use tokio::time::{sleep, timeout};
 
 use super::call::ByQueryCall;
+use super::status::TasksStatus;
 use super::table::{Owner, Rethrottle, TaskTable};
 use crate::config::{Rules, Settings};
-use crate::observe::{RateLimitedLog, TasksStatus};
-use crate::upstream::{Listing, Miss, RETRY_FORBIDDEN, Upstream};
+use crate::metadata::{Listing, Miss};
+use crate::stats::RateLimitedLog;
+use crate::transport::{RETRY_FORBIDDEN, Transport};
 
 const LEAST_PAUSE: Duration = Duration::from_millis(50);
 /// A place that is free and unnoticed lowers the rate.
@@ -28,7 +30,7 @@ pub struct Tasks {
     table: Mutex<TaskTable<Waiter>>,
     changed: Notify,
     rules: Arc<ArcSwap<Rules>>,
-    upstream: Arc<Upstream>,
+    upstream: Arc<Transport>,
     poll_interval: Option<Duration>,
     is_forbidden: AtomicBool,
     unthrottled: RateLimitedLog,
@@ -63,7 +65,7 @@ impl Tasks {
     pub fn start(
         settings: &Settings,
         rules: Arc<ArcSwap<Rules>>,
-        upstream: Arc<Upstream>,
+        upstream: Arc<Transport>,
     ) -> Arc<Self> {
         let tasks = Arc::new(Self {
             table: Mutex::default(),

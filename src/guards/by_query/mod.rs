@@ -3,6 +3,7 @@
 
 pub mod call;
 mod follow;
+mod status;
 mod table;
 
 use std::convert::Infallible;
@@ -18,13 +19,15 @@ use tower::Service;
 use self::call::ByQueryCall;
 use self::follow::TaskGuard;
 pub use self::follow::Tasks;
+pub use self::status::TasksStatus;
 use self::table::Owner;
-use super::{Origin, read_small, read_start};
-use crate::accounts::Count;
-use crate::bulk::{Encoding, members};
-use crate::engine::UNKNOWN_OUTCOME;
+use super::Origin;
+use super::read_small;
+use super::read_start;
+use crate::bulk::{Encoding, UNKNOWN_OUTCOME, members};
 use crate::message::{Body, Responding, own_failure};
-use crate::upstream::monitor::HANDLED;
+use crate::metadata::HANDLED;
+use crate::stats::Count;
 
 /// A longer body is streamed on unread.
 const BODY_BYTES: usize = 64 * 1024;

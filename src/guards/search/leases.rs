@@ -16,7 +16,7 @@ use crate::bulk::Digest;
 use crate::config::LeaseRule;
 use crate::message::Body;
 use crate::targets::{RecentWrites, Scope};
-use crate::upstream::Upstream;
+use crate::transport::Transport;
 
 const MAX_LEASES: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 const MAX_SCOPES: NonZeroUsize = NonZeroUsize::new(256).unwrap();
@@ -31,7 +31,7 @@ pub struct Leases {
     /// By credentials and the names that are searched.
     scopes: Mutex<LruCache<Digest, Arc<Scope>>>,
     writes: Arc<Mutex<RecentWrites>>,
-    upstream: Arc<Upstream>,
+    upstream: Arc<Transport>,
 }
 
 enum Lease {
@@ -64,7 +64,7 @@ pub(super) struct Leader {
 }
 
 impl Leases {
-    pub fn new(writes: Arc<Mutex<RecentWrites>>, upstream: Arc<Upstream>) -> Arc<Self> {
+    pub fn new(writes: Arc<Mutex<RecentWrites>>, upstream: Arc<Transport>) -> Arc<Self> {
         let (table, scopes) = (LruCache::new(MAX_LEASES).into(), LruCache::new(MAX_SCOPES).into());
         Arc::new(Self { table, scopes, writes, upstream })
     }

@@ -16,11 +16,12 @@ use tower::Service;
 use self::call::{Kind, Search};
 use self::head::Head;
 pub use self::leases::Leases;
-use super::{Origin, read_small};
-use crate::accounts::{Account, Count};
+use super::Origin;
+use super::read_small;
 use crate::bulk::{Encoding, Filter, inflate_start};
 use crate::message::{Body, EchoedHeaders, Responding, inflate, own_failure};
-use crate::upstream::Upstream;
+use crate::stats::{Account, Count};
+use crate::transport::Transport;
 
 const PARTIAL: HeaderName = HeaderName::from_static("x-bulkweir-partial");
 /// A longer search is streamed on unread. This much is in the connection's read buffer anyway.
@@ -32,7 +33,7 @@ const HEAD_BYTES: [usize; 2] = [4 * 1024, 256 * 1024];
 pub struct Searches<S> {
     pub inner: S,
     pub leases: Arc<Leases>,
-    pub upstream: Arc<Upstream>,
+    pub upstream: Arc<Transport>,
 }
 
 impl<S> Service<Request<Body>> for Searches<S>

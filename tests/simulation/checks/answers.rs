@@ -1,6 +1,6 @@
 //! True answers: one for each action, and each says what the node did.
 
-use bulkweir::engine::ItemErrors;
+use bulkweir::client::ItemErrors;
 
 use crate::actions::{Action, Flaw, Kind, tags_in};
 use crate::cluster;

@@ -2,7 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use bulkweir::engine::{ItemErrors, Snapshot};
+use bulkweir::client::ItemErrors;
+use bulkweir::stats::Snapshot;
 
 use crate::driver::{Return, Trip};
 use crate::faults::QUEUE_FULL;

@@ -5,8 +5,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bulkweir::bulk::{CallKind, Harmless, Route, Shape, Single, read_actions};
+use bulkweir::client::Client;
 use bulkweir::config::Settings;
-use bulkweir::engine::{Answer, Client, Engine, Epoch, Original, Payload, RequestId, Response};
+use bulkweir::engine::{Answer, Engine, Epoch, Original, Payload, RequestId, Response};
 use bulkweir_loadtest::message::{Outcome, Reply, Request};
 use bulkweir_loadtest::node::{self, Model};
 

@@ -12,13 +12,13 @@ use std::time::{Duration, Instant};
 
 use http::HeaderMap;
 
-pub(super) use self::plan::Rethrottle;
+pub use self::plan::Rethrottle;
 use self::plan::is_share;
 use super::call::ByQueryCall;
-use crate::accounts::{Account, Count};
+use super::status::{TaskStatus, TasksStatus};
 use crate::config::{ByQueryRule, Rules};
-use crate::observe::{TaskStatus, TasksStatus};
-use crate::upstream::{Listed, Listing, TaskKind};
+use crate::metadata::{Listed, Listing, TaskKind};
+use crate::stats::{Account, Count};
 
 /// A task that cannot be followed keeps its place for this long.
 const UNSEEN_LIFETIME: Duration = Duration::from_secs(60);

@@ -6,9 +6,12 @@ use std::time::Instant;
 
 use http::HeaderMap;
 
-use super::{Stage, Task, TaskTable, is_same};
+use super::Stage;
+use super::Task;
+use super::TaskTable;
+use super::is_same;
 use crate::config::{ByQueryRule, Rules};
-use crate::upstream::TaskKind;
+use crate::metadata::TaskKind;
 
 /// The part of a rule's rate that is shared out. It gives rates that no person would pick, so that
 /// the proxy can tell its own from those that were asked for.

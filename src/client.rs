@@ -1,0 +1,95 @@
+//! Who sent a request, and how that kind of client takes bad news.
+
+use std::time::Duration;
+
+use http::StatusCode;
+
+use crate::bulk::{Actions, Digest, Op};
+
+#[derive(Debug)]
+pub struct Client {
+    /// Supplied by the client, so it proves nothing and is never trusted with another's data.
+    pub name: Box<str>,
+    pub key: Digest,
+    pub profile: Profile,
+}
+
+impl Client {
+    pub fn new(name: &str, profile: Profile) -> Self {
+        Self { name: name.into(), key: Digest::of([name.as_bytes()]), profile }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub struct Profile {
+    /// How long a request is held under pressure. It has to end before the client's timeout.
+    pub hold: Duration,
+    /// The status of a whole-request refusal that this client retries.
+    pub refusal: StatusCode,
+    pub item_errors: ItemErrors,
+    /// The client sends one batch as several requests, and all of them again if one is refused.
+    pub splits_batches: bool,
+    /// The client drops a request that gets any error, but keeps one whose connection closes.
+    pub drops_refusals: bool,
+}
+
+/// What a client does about an item that has failed for a passing reason, inside a 200.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum ItemErrors {
+    /// Sends that action again.
+    Retries,
+    /// Sends it again after a 429, and gives it up after any other status.
+    Retries429,
+    /// Raises an error to its application, although it would retry a whole request.
+    Reports,
+    /// Takes the request for delivered.
+    Drops,
+    /// Drops if the actions are creates, and else retries. Fluentd has an output of each kind, and
+    /// only their actions tell them apart.
+    DropsForCreate,
+}
+
+impl ItemErrors {
+    /// What the client does in a request with these actions.
+    pub fn of(self, actions: &Actions) -> Self {
+        let creates = || actions.list.first().is_some_and(|action| action.op == Op::Create);
+        if self == Self::DropsForCreate && creates() { Self::Drops } else { self }
+    }
+}
+
+impl Default for Profile {
+    fn default() -> Self {
+        Self {
+            hold: Duration::from_secs(25),
+            refusal: StatusCode::TOO_MANY_REQUESTS,
+            item_errors: ItemErrors::Retries,
+            splits_batches: false,
+            drops_refusals: false,
+        }
+    }
+}
+
+/// What the operator's rules say about one request.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Share {
+    /// A client with twice the weight gets twice the bytes when both have work waiting.
+    pub weight: u32,
+    pub cap: Option<Cap>,
+}
+
+impl Default for Share {
+    fn default() -> Self {
+        Self { weight: 1, cap: None }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub struct Cap {
+    /// Stands for what the rule matches, so a rule keeps it across reloads wherever it moves.
+    /// Requests under the same rule share its rate.
+    pub rule: Digest,
+    /// Documents per second. Never 0.
+    pub rate: u32,
+    /// How many of the request's documents count against it.
+    pub documents: u32,
+}

@@ -1,0 +1,324 @@
+//! Seeks the smallest settings that give the best goodput, by trying their neighbours in turn.
+
+use std::ops::RangeInclusive;
+use std::time::{Duration, Instant};
+
+use super::meter::Reading;
+use super::trial::{Conclusion, Direction, Parameter, PerParameter, Step, Trial};
+use crate::stats::AdjustReason;
+
+/// In order of precedence. Each one's opposite is three places on.
+const KINDS: [(Parameter, Direction); 6] = [
+    (Parameter::Slots, Direction::Up),
+    (Parameter::Spread, Direction::Up),
+    (Parameter::BatchBytes, Direction::Up),
+    (Parameter::Slots, Direction::Down),
+    (Parameter::Spread, Direction::Down),
+    (Parameter::BatchBytes, Direction::Down),
+];
+const MORE_SLOTS: usize = 0;
+const MORE_SPREAD: usize = 1;
+/// A trial that failed is not repeated until it has cost at most this share of goodput, and has
+/// taken at most this share of the time.
+const LOSS_SHARE: f64 = 0.01;
+const TIME_SHARE: f64 = 0.2;
+const COOLDOWN: RangeInclusive<Duration> = Duration::from_secs(2)..=Duration::from_secs(60);
+/// A change in goodput of this much, beyond the noise, means that the world has changed.
+const SURPRISE: f64 = 0.2;
+const RELIEF: f64 = 0.05;
+/// A refresh, a flush or a collection lowers goodput for up to this long, and changes nothing.
+const LONGEST_DIP: Duration = Duration::from_secs(1);
+
+/// Goodput under the settled values, apart from dips.
+#[derive(Clone, Copy)]
+struct Baseline {
+    usual: f64,
+    latest: f64,
+    dip_began: Option<Instant>,
+}
+
+impl Baseline {
+    fn new(goodput: f64) -> Self {
+        Self { usual: goodput, latest: goodput, dip_began: None }
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Probe {
+    value: usize,
+    baseline: f64,
+}
+
+struct Running {
+    /// A position in [`KINDS`].
+    kind: usize,
+    trial: Trial,
+    began: Instant,
+    probe: Option<Probe>,
+}
+
+pub struct Search {
+    bounds: PerParameter<RangeInclusive<usize>>,
+    settled: PerParameter<usize>,
+    running: Option<Running>,
+    /// When each kind of trial may next run.
+    due: [Instant; KINDS.len()],
+    max_step_due: Instant,
+    last_run: [Instant; KINDS.len()],
+    /// The usual difference between two readings of the same settings.
+    noise: f64,
+    /// Over how many readings that is averaged. It starts short, to leave the first guess soon.
+    noise_memory: f64,
+    baseline: Option<Baseline>,
+    /// The goodput at which more slots last did not help.
+    last_refusal: Option<f64>,
+    /// After a full queue, slots and spread grow by at most this much at a time.
+    growth_cap: usize,
+}
+
+impl Search {
+    pub fn new(
+        now: Instant,
+        start: PerParameter<usize>,
+        bounds: PerParameter<RangeInclusive<usize>>,
+    ) -> Self {
+        Self {
+            settled: std::array::from_fn(|at| {
+                start[at].clamp(*bounds[at].start(), *bounds[at].end())
+            }),
+            bounds,
+            running: None,
+            due: [now; KINDS.len()],
+            max_step_due: now,
+            last_run: [now; KINDS.len()],
+            noise: 0.06,
+            noise_memory: 2.0,
+            baseline: None,
+            last_refusal: None,
+            growth_cap: usize::MAX,
+        }
+    }
+
+    pub fn value(&self, parameter: Parameter) -> usize {
+        let probe = self
+            .running
+            .as_ref()
+            .filter(|it| it.trial.parameter == parameter)
+            .and_then(|it| it.probe);
+        probe.map_or(self.settled[parameter as usize], |probe| probe.value)
+    }
+
+    pub fn values(&self) -> PerParameter<usize> {
+        [Parameter::Slots, Parameter::Spread, Parameter::BatchBytes]
+            .map(|parameter| self.value(parameter))
+    }
+
+    /// How many times longer than the shortest the next reading should be.
+    pub fn reading_length(&self) -> u32 {
+        self.running.as_ref().map_or(1, |it| it.trial.length())
+    }
+
+    /// Forgets the trial under way, whose readings no longer compare.
+    pub fn interrupt(&mut self) {
+        (self.running, self.baseline) = (None, None);
+    }
+
+    /// Ends every rest.
+    pub fn reconsider(&mut self, now: Instant) {
+        (self.running, self.due) = (None, [now; KINDS.len()]);
+    }
+
+    /// Sets the slots for a reason other than goodput.
+    pub fn set_slots(&mut self, now: Instant, slots: usize) {
+        let bounds = &self.bounds[Parameter::Slots as usize];
+        self.settled[Parameter::Slots as usize] = slots.clamp(*bounds.start(), *bounds.end());
+        self.due[MORE_SLOTS] = now;
+        self.interrupt();
+    }
+
+    /// The cluster's queue was full with `in_flight` batches of ours.
+    pub fn cut(&mut self, now: Instant, in_flight: usize, keep_away: Duration) {
+        let settled = self.settled[Parameter::Slots as usize];
+        match self
+            .running
+            .take()
+            .filter(|it| it.probe.is_some() && it.trial.direction == Direction::Up)
+        {
+            Some(to_blame) => self.due[to_blame.kind] = now + *COOLDOWN.start(),
+            None => self.set_slots(now, settled.min(in_flight) * 7 / 10),
+        }
+        let halfway = in_flight.saturating_sub(self.settled[Parameter::Slots as usize]) / 2;
+        (self.growth_cap, self.last_refusal) = (halfway.max(1), None);
+        if halfway == 0 {
+            (self.due[MORE_SLOTS], self.due[MORE_SPREAD]) = (now + keep_away, now + keep_away);
+        }
+    }
+
+    pub fn take(&mut self, now: Instant, reading: &Reading) -> Option<AdjustReason> {
+        let goodput = reading.goodput.max(1.0);
+        let Some((running, probe)) =
+            self.running.as_mut().and_then(|it| it.probe.take().map(|probe| (it, probe)))
+        else {
+            if let Some(baseline) = self.take_baseline(now, goodput) {
+                self.start_probe(now, reading, baseline);
+            }
+            return None;
+        };
+        let Running { kind, began, trial: Trial { step, .. }, .. } = *running;
+        let change = probe.value as f64 / self.settled[running.trial.parameter as usize] as f64;
+        let conclusion = running.trial.weigh((goodput / probe.baseline).ln(), change, self.noise);
+        if kind == MORE_SLOTS && matches!(conclusion, Conclusion::Drop(_)) {
+            self.last_refusal = Some(probe.baseline);
+        }
+        match conclusion {
+            Conclusion::Unclear => {}
+            Conclusion::Keep(gain) => {
+                self.due[opposite(kind)] = now + cooldown(now - began, 0.0);
+                return Some(self.keep(now, kind, probe.value, gain, reading));
+            }
+            Conclusion::Drop(_) if step == Step::Large => self.begin(now, kind, Step::Small),
+            Conclusion::Drop(gain) if step == Step::Max => {
+                self.max_step_due = now + cooldown(now - began, gain);
+                (self.due[kind], self.running) = (now + cooldown(now - began, 0.0), None);
+            }
+            Conclusion::Drop(gain)
+                if gain > 0.0 && kind == MORE_SLOTS && now >= self.max_step_due =>
+            {
+                self.begin(now, kind, Step::Max)
+            }
+            Conclusion::Drop(gain) => {
+                (self.due[kind], self.running) = (now + cooldown(now - began, gain), None);
+                // If more is much worse, less is likely to be better.
+                if KINDS[kind].1 == Direction::Up && gain < -SURPRISE {
+                    self.due[opposite(kind)] = now;
+                }
+            }
+        }
+        None
+    }
+
+    /// What a probe would have to beat. `None` in a dip, which would flatter any probe.
+    fn take_baseline(&mut self, now: Instant, goodput: f64) -> Option<f64> {
+        let Some(last) = self.baseline else {
+            self.baseline = Some(Baseline::new(goodput));
+            return Some(goodput);
+        };
+        let change = (goodput / last.usual).ln();
+        let dip_began = last.dip_began.unwrap_or(now);
+        if change < -SURPRISE && now < dip_began + LONGEST_DIP {
+            self.baseline = Some(Baseline { dip_began: Some(dip_began), ..last });
+            return None;
+        }
+        let is_new_level = change < -SURPRISE || change > SURPRISE + 3.0 * self.noise;
+        let usual = if is_new_level { goodput } else { last.usual.midpoint(goodput) };
+        self.baseline = Some(Baseline { usual, ..Baseline::new(goodput) });
+        if change.abs() > SURPRISE + 3.0 * self.noise {
+            self.reconsider(now);
+        }
+        let change = (goodput / last.latest).ln().abs();
+        let as_if_shortest = change.min(0.5) * f64::from(self.reading_length()).sqrt();
+        // The same slots giving more means a cluster with room, of which they may use too little.
+        let is_capped = self.growth_cap < usize::MAX;
+        if (goodput / *self.last_refusal.get_or_insert(goodput)).ln() > RELIEF + 2.0 * self.noise {
+            (self.due[MORE_SLOTS], self.last_refusal) = (now, None);
+            if is_capped {
+                self.growth_cap = self.growth_cap.max(self.settled[Parameter::Slots as usize] / 2);
+                self.begin(now, MORE_SLOTS, Step::Small);
+            }
+        }
+        self.noise +=
+            (as_if_shortest.min(4.0 * self.noise + 0.05) - self.noise) / self.noise_memory;
+        self.noise_memory = (self.noise_memory + 1.0).min(6.0);
+        Some(goodput.max(usual))
+    }
+
+    fn keep(
+        &mut self,
+        now: Instant,
+        kind: usize,
+        value: usize,
+        gain: f64,
+        reading: &Reading,
+    ) -> AdjustReason {
+        let (parameter, direction) = KINDS[kind];
+        let before = std::mem::replace(&mut self.settled[parameter as usize], value);
+        // Where goodput follows the setting closely, the best one is still far away.
+        let is_far = gain > (value as f64 / before as f64).ln().abs() / 2.0;
+        self.begin(now, kind, if is_far { Step::Large } else { Step::Small });
+        (self.baseline, self.last_refusal) = (None, None);
+        if direction == Direction::Up && parameter != Parameter::BatchBytes {
+            self.growth_cap =
+                if self.growth_cap > value { usize::MAX } else { self.growth_cap * 2 };
+        }
+        if is_far {
+            self.start_probe(now, reading, reading.goodput.max(1.0));
+        }
+        if direction == Direction::Up || is_far {
+            AdjustReason::GoodputRose
+        } else {
+            AdjustReason::GoodputFlat
+        }
+    }
+
+    fn begin(&mut self, now: Instant, kind: usize, step: Step) {
+        let (parameter, direction) = KINDS[kind];
+        self.running = Some(Running {
+            kind,
+            trial: Trial::new(parameter, direction, step),
+            began: now,
+            probe: None,
+        });
+    }
+
+    /// Goes on with the trial under way, or else begins one that is due and could matter. They take
+    /// turns, or on a noisy cluster only growth would ever be tried.
+    fn start_probe(&mut self, now: Instant, reading: &Reading, baseline: f64) {
+        let mut kinds: [usize; KINDS.len()] = std::array::from_fn(|kind| kind);
+        kinds.sort_by_key(|kind| self.last_run[*kind]);
+        let mut kinds = kinds.into_iter();
+        loop {
+            let value = self.running.as_ref().and_then(|it| self.neighbour(&it.trial, reading));
+            if let Some((running, value)) = self.running.as_mut().zip(value) {
+                running.probe = Some(Probe { value, baseline });
+                self.last_run[running.kind] = now;
+                return;
+            }
+            self.running = None;
+            let Some(kind) = kinds.find(|kind| self.due[*kind] <= now) else { return };
+            self.begin(now, kind, Step::Small);
+        }
+    }
+
+    /// `None` where a change could make no difference.
+    fn neighbour(&self, trial: &Trial, reading: &Reading) -> Option<usize> {
+        let at = trial.parameter as usize;
+        let (settled, bounds, usage) = (self.settled[at], &self.bounds[at], reading.usage[at]);
+        let higher = ((settled as f64 * trial.factor()) as usize).max(settled + 1);
+        let value = match (trial.direction, trial.parameter) {
+            // A limit that nothing reaches says nothing about a higher one.
+            (Direction::Up, _) | (_, Parameter::BatchBytes) if !usage.was_limited => return None,
+            // While work waits, more slots use idle threads at no cost in shards touched.
+            (Direction::Up, Parameter::Spread)
+                if reading.usage[Parameter::Slots as usize].was_limited =>
+            {
+                return None;
+            }
+            (Direction::Down, _) if usage.peak == 0 => return None,
+            (Direction::Down, _) => (settled.min(usage.peak) as f64 / trial.factor()) as usize,
+            (Direction::Up, Parameter::BatchBytes) => higher,
+            (Direction::Up, _) => higher.min(settled.saturating_add(self.growth_cap)),
+        };
+        Some(value.clamp(*bounds.start(), *bounds.end())).filter(|value| *value != settled)
+    }
+}
+
+fn opposite(kind: usize) -> usize {
+    (kind + KINDS.len() / 2) % KINDS.len()
+}
+
+/// How long to leave a trial that `took` this long and showed this `gain`.
+fn cooldown(took: Duration, gain: f64) -> Duration {
+    let loss = 1.0 - gain.min(0.0).exp();
+    took.mul_f64((loss / LOSS_SHARE).max(1.0 / TIME_SHARE))
+        .clamp(*COOLDOWN.start(), *COOLDOWN.end())
+}

@@ -1,0 +1,118 @@
+//! One question, whether a changed value is better, and the evidence on it so far.
+//!
+//! Readings under the settled value and under the changed one alternate, so that a drift in the
+//! load or in the cluster hits both alike. A clear difference decides at once; an unclear one is
+//! measured again, for longer.
+
+const MAX_PAIRS: u32 = 3;
+/// With more noise than this, one pair of readings moves nothing.
+const QUIET: f64 = 0.08;
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Parameter {
+    Slots,
+    /// The shards that a steered batch is spread over.
+    Spread,
+    BatchBytes,
+}
+
+/// One value for each [`Parameter`].
+pub type PerParameter<T> = [T; 3];
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Direction {
+    Up,
+    Down,
+}
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Step {
+    Small,
+    /// Follows a step that paid well.
+    Large,
+    /// Follows a step that paid too little: small gains can add up, as they do where distance rules.
+    Max,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Conclusion {
+    Unclear,
+    /// With the mean gain, as the natural logarithm of a ratio of goodputs.
+    Keep(f64),
+    Drop(f64),
+}
+
+#[derive(Debug)]
+pub struct Trial {
+    pub parameter: Parameter,
+    pub direction: Direction,
+    pub step: Step,
+    pairs: u32,
+    has_seen_outlier: bool,
+    /// Each pair counts by its length.
+    weighted_gain: f64,
+    weight: f64,
+}
+
+impl Trial {
+    pub fn new(parameter: Parameter, direction: Direction, step: Step) -> Self {
+        Self {
+            parameter,
+            direction,
+            step,
+            pairs: 0,
+            has_seen_outlier: false,
+            weighted_gain: 0.0,
+            weight: 0.0,
+        }
+    }
+
+    pub fn factor(&self) -> f64 {
+        match self.step {
+            Step::Small => 1.5,
+            Step::Large => 2.5,
+            Step::Max => 4.0,
+        }
+    }
+
+    /// How many times longer than the shortest its next readings should be.
+    pub fn length(&self) -> u32 {
+        self.pairs + 1
+    }
+
+    fn needed_gain(&self) -> f64 {
+        match (self.parameter, self.direction, self.step) {
+            // Neither size is a virtue, so it stays unless another is better.
+            (Parameter::BatchBytes, ..) => 0.02,
+            // Growth has to pay for its queueing, or proxies on one cluster would outbid each other.
+            (_, Direction::Up, Step::Max) => 0.06,
+            (_, Direction::Up, _) => 0.04,
+            (_, Direction::Down, _) => -0.015,
+        }
+    }
+
+    /// `change` is the ratio of the tried value to the settled one.
+    /// `noise` is the usual difference between two of the shortest readings of one setting.
+    pub fn weigh(&mut self, gain: f64, change: f64, noise: f64) -> Conclusion {
+        // Goodput hardly rises more than the setting has moved, so that has to be seen twice.
+        let most = change.ln().abs();
+        if gain > most * 1.5 && !std::mem::replace(&mut self.has_seen_outlier, true) {
+            return Conclusion::Unclear;
+        }
+        let gain = gain.clamp(-most, most);
+        self.weighted_gain += gain * f64::from(self.length());
+        self.weight += f64::from(self.length());
+        self.pairs += 1;
+        let gain = self.weighted_gain / self.weight;
+        let lead = gain - self.needed_gain();
+        let margin = 2.0 * noise / self.weight.sqrt();
+        // Doubt counts against growth, or noise alone would raise the settings.
+        let bar = if self.needed_gain() > 0.0 { margin / 2.0 } else { 0.0 };
+        match lead {
+            _ if self.pairs == 1 && noise > QUIET && lead > 0.0 => Conclusion::Unclear,
+            _ if lead.abs() < margin && self.pairs < MAX_PAIRS => Conclusion::Unclear,
+            _ if lead >= bar => Conclusion::Keep(gain),
+            _ => Conclusion::Drop(gain),
+        }
+    }
+}

@@ -1,0 +1,5 @@
+//! How much may be in flight.
+
+mod limiter;
+
+pub use self::limiter::{Limiter, Permit, Signal};

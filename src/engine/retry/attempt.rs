@@ -1,0 +1,241 @@
+//! Records one attempt in a request's progress, and sets the terms of the next.
+
+use std::cell::OnceCell;
+
+use foldhash::HashSet;
+
+use super::RequestResult;
+use super::progress::{ActionOutcome, ActionRef, FailedAs, Progress};
+use super::shape;
+use super::verdict::{RetryCause, UnknownCause, Verdict};
+use crate::bulk::Failure;
+use crate::client::ItemErrors;
+use crate::engine::RequestId;
+use crate::engine::answer::Outcome;
+use crate::engine::batch::{ActionRange, BatchEntry};
+use crate::engine::payload::Payload;
+use crate::stats::Count;
+
+/// How often a request that is alone may meet an unexplained server error.
+const MAX_SERVER_ERRORS: u32 = 3;
+/// From this many failures in a row, what is in the batch is as likely a cause as the cluster.
+const HALVE_FROM_FAILURES: u32 = 3;
+const SMALLEST_PART_BYTES: usize = 256 * 1024;
+
+pub struct Attempt<'a> {
+    request: RequestId,
+    range: &'a ActionRange,
+    pub progress: Box<Progress>,
+    /// The requests in the batch, this one included.
+    batch_requests: usize,
+    pub is_late: bool,
+    /// How many of its actions got no item that is known to be theirs.
+    unmatched: usize,
+    has_setback: bool,
+    waits_out_write_blocks: OnceCell<bool>,
+    /// The verdicts that call for another attempt, each once.
+    reasons: Vec<Verdict>,
+}
+
+impl<'a> Attempt<'a> {
+    /// One for each request of a batch.
+    pub fn all(entries: Vec<BatchEntry>, ranges: &'a [ActionRange]) -> Vec<Self> {
+        let new =
+            |(BatchEntry { request, progress, is_late }, range): (BatchEntry, &'a ActionRange)| {
+                let mut progress = progress.unwrap_or_else(|| Progress::new(&range.payload));
+                range
+                    .action_refs()
+                    .for_each(|action_ref| progress.states[action_ref.position].failed_as = None);
+                Self {
+                    request,
+                    range,
+                    progress,
+                    batch_requests: ranges.len(),
+                    is_late,
+                    unmatched: 0,
+                    has_setback: false,
+                    waits_out_write_blocks: OnceCell::new(),
+                    reasons: Vec::new(),
+                }
+            };
+        entries.into_iter().zip(ranges).map(new).collect()
+    }
+
+    pub fn payload(&self) -> &'a Payload {
+        &self.range.payload
+    }
+
+    pub fn waits_out_write_blocks(&self) -> bool {
+        let payload = self.payload();
+        *self.waits_out_write_blocks.get_or_init(|| {
+            payload.client.profile.item_errors.of(&payload.actions) == ItemErrors::Drops
+                && shape::is_safe_in_parts(payload)
+        })
+    }
+
+    /// Whether a smaller or later attempt could end otherwise.
+    pub fn is_worth_retrying(&self, verdict: Verdict) -> bool {
+        match verdict {
+            Verdict::Stored | Verdict::Refused => false,
+            Verdict::Suspect => self.batch_requests > 1,
+            Verdict::TooLarge => self.batch_requests > 1 || self.range.len() > 1,
+            Verdict::Unknown(UnknownCause::ServerError) => {
+                self.batch_requests > 1 || self.progress.server_errors + 1 < MAX_SERVER_ERRORS
+            }
+            Verdict::Unknown(UnknownCause::NoPrimary) => {
+                self.payload().route.endpoint.timeout.is_none()
+            }
+            Verdict::Unknown(UnknownCause::Unexplained) => false,
+            Verdict::NotWritten(_)
+            | Verdict::Unknown(_)
+            | Verdict::IdRefused
+            | Verdict::Unmatched => true,
+        }
+    }
+
+    pub fn note_reason(&mut self, verdict: Verdict) {
+        if !self.reasons.contains(&verdict) {
+            self.reasons.push(verdict);
+        }
+    }
+
+    /// Leaves an action open for another attempt.
+    pub fn retry(&mut self, position: usize, verdict: Verdict) {
+        self.note_reason(verdict);
+        self.unmatched += usize::from(verdict == Verdict::Unmatched);
+        if verdict == Verdict::IdRefused {
+            let state = &mut self.progress.states[position];
+            (state.without_id, state.was_id_refused) = (true, true);
+        }
+        let (stats, target) =
+            (&self.payload().stats, self.payload().actions.list[position].target());
+        match verdict {
+            Verdict::NotWritten(RetryCause::IndexBlocked) => stats.add(target, Count::Blocked, 1),
+            Verdict::NotWritten(RetryCause::Unavailable) => {}
+            Verdict::NotWritten(_) => stats.add(target, Count::Rejected, 1),
+            _ => {}
+        }
+    }
+
+    /// Records that an action has failed for a passing reason, whether or not it is retried.
+    pub fn note_setback(
+        &mut self,
+        position: usize,
+        shape: FailedAs,
+        failure: impl FnOnce() -> Failure,
+    ) {
+        if !std::mem::replace(&mut self.has_setback, true) {
+            self.progress.setbacks.clear();
+        }
+        self.progress.states[position].failed_as = Some(shape);
+        let target = self.payload().actions.list[position].target();
+        self.progress.setbacks.entry(target).or_insert_with(failure);
+    }
+
+    /// Ends an action with an item in the proxy's words.
+    pub fn fail(&mut self, position: usize, verdict: Verdict, failure: &Failure) {
+        let payload = self.payload();
+        if verdict == Verdict::TooLarge {
+            // Logstash retries a 413 or 429 for ever, and sends a 400 to its dead-letter queue.
+            let size = payload.actions.list[position].span().len();
+            let reason = format!("the cluster refuses this action of {size} bytes for its size");
+            let own = Failure::own(400, "bulkweir_too_large_exception", &reason, Some(failure));
+            return self.progress.fail(payload, position, ActionOutcome::Refused, &own);
+        }
+        self.progress.fail(payload, position, ActionOutcome::Refused, failure);
+    }
+
+    pub fn answer(self, outcome: Outcome) -> RequestResult {
+        let (request, progress) = (self.request, Some(self.progress));
+        RequestResult { request, progress, outcome: Some(outcome), done_with: HashSet::default() }
+    }
+
+    /// `failed_whole` tells that the batch got no items.
+    pub fn conclude(mut self, failed_whole: bool) -> RequestResult {
+        let retry_cause = |verdict: &Verdict| match verdict {
+            Verdict::NotWritten(retry_cause) => Some(*retry_cause),
+            Verdict::Unknown(_) => Some(RetryCause::Unavailable),
+            _ => None,
+        };
+        self.progress.retry_cause = self.reasons.iter().filter_map(retry_cause).max();
+        self.progress.failures =
+            if self.progress.retry_cause.is_some() { self.progress.failures + 1 } else { 0 };
+        self.progress.was_unmatched |= self.unmatched > 0;
+        // Groups grow again for as long as their items can be told apart.
+        self.progress.max_actions =
+            self.progress.max_actions.filter(|_| !self.is_late).map(|max| max.saturating_mul(2));
+        for verdict in std::mem::take(&mut self.reasons) {
+            self.narrow(verdict, failed_whole);
+        }
+        let payload = self.payload();
+        if payload.actions.list.is_empty() || self.progress.plan_next(payload) {
+            let done_with = self.finished_documents();
+            return RequestResult {
+                request: self.request,
+                progress: Some(self.progress),
+                outcome: None,
+                done_with,
+            };
+        }
+        let outcome = shape::choose(payload, &self.progress, None);
+        self.answer(outcome)
+    }
+
+    /// A request that waits on a blocked index must not keep others from its other documents.
+    fn finished_documents(&self) -> HashSet<u64> {
+        let (payload, states) = (self.payload(), &self.progress.states);
+        let has_ended = |action_ref: ActionRef| states[action_ref.position].outcome.is_some();
+        if self.progress.retry_cause.is_none() || !self.range.action_refs().any(has_ended) {
+            return HashSet::default();
+        }
+        let mut finished: HashSet<u64> = payload.named_documents().map(|(_, key)| key).collect();
+        for (position, key) in payload.named_documents() {
+            if states[position].outcome.is_none() || states[position].maybe_written {
+                finished.remove(&key);
+            }
+        }
+        finished
+    }
+
+    fn narrow(&mut self, verdict: Verdict, failed_whole: bool) {
+        let keeps_failing = failed_whole && self.progress.failures >= HALVE_FROM_FAILURES;
+        match verdict {
+            Verdict::TooLarge => self.shrink(),
+            Verdict::Suspect if failed_whole => self.halve_batch(),
+            Verdict::Unmatched if self.batch_requests == 1 => {
+                self.progress.max_actions = Some(self.unmatched / 2);
+                self.progress.max_batch_requests = 1;
+            }
+            Verdict::Suspect | Verdict::Unmatched => self.progress.max_batch_requests = 1,
+            Verdict::Unknown(UnknownCause::ServerError) if self.batch_requests == 1 => {
+                self.progress.server_errors += 1;
+            }
+            Verdict::Unknown(UnknownCause::ServerError) => self.halve_batch(),
+            Verdict::Unknown(_) if keeps_failing => self.halve_batch(),
+            Verdict::NotWritten(RetryCause::Memory) if keeps_failing => {
+                // A breaker that stays open rejects any size, and must not leave crumbs behind.
+                if self.progress.next_bytes > 2 * SMALLEST_PART_BYTES
+                    && shape::is_safe_in_parts(self.payload())
+                {
+                    self.shrink()
+                } else {
+                    self.halve_batch()
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn halve_batch(&mut self) {
+        self.progress.max_batch_requests = (self.batch_requests / 2).max(1);
+    }
+
+    /// A request is cut only once it has been refused alone.
+    fn shrink(&mut self) {
+        self.halve_batch();
+        if self.batch_requests == 1 {
+            self.progress.max_bytes =
+                Some(self.range.encoded_bytes().min(self.progress.next_bytes) / 2);
+        }
+    }
+}

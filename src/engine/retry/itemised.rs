@@ -1,0 +1,233 @@
+//! Rulings for a batch that got one item for each action.
+
+use std::sync::Arc;
+
+use super::attempt::Attempt;
+use super::decisions::{RetryDecision, Sent, make_safe};
+use super::matching::match_items;
+use super::progress::{ActionOutcome, FailedAs};
+use super::verdict::{
+    RetryCause, UnknownCause, Verdict, classify_item, is_blocked, is_existing_document,
+};
+use super::{Report, TargetFeedback};
+use crate::bulk::{ErrorDetail, Failure, Identity, Item, Items, Reply, write_created};
+use crate::engine::batch::Batch;
+use crate::engine::capacity::Signal;
+use crate::targets::{Finding, minted_at};
+
+const SUPERSEDED: &str =
+    "not written, and not retried: a later action has already replaced this document";
+const UNMATCHED: &str = "the cluster's reply did not show which of its errors was for this action";
+
+pub fn classify(batch: Batch, reply: &Reply, items: &Items) -> Report {
+    let (summary, headers) = (items.summary, Arc::new(batch.shareable(&reply.headers)));
+    let mut report = Report::new(&batch, Signal::Served);
+    report.learn_from_last(&batch, &items.list[items.list.len() - 1]);
+
+    let mut attempts = Attempt::all(batch.entries, &batch.ranges);
+    let mut sent = Sent::all(&batch.ranges, Verdict::Stored);
+    let matching = match_items(&sent, items);
+    for (it, &position) in sent.iter_mut().zip(&matching.items) {
+        let item = &items.list[position];
+        it.item = Some(item);
+        it.verdict = verdict_for(it, item, &attempts[it.part]);
+    }
+    for group in &matching.ambiguous {
+        mark_unmatched(&mut sent, group, &attempts);
+    }
+    for it in &mut sent {
+        let is_retried = attempts[it.part].is_worth_retrying(it.verdict);
+        it.decision = if is_retried { RetryDecision::Retry } else { RetryDecision::End };
+    }
+    make_safe(&mut sent);
+
+    for (it, &position) in sent.iter().zip(&matching.items) {
+        let item = &items.list[position];
+        let attempt = &mut attempts[it.part];
+        if let Some(finding) = finding(it, item, attempt) {
+            let payload = batch.ranges[it.part].payload.clone();
+            note(
+                &mut report.target_feedback,
+                TargetFeedback { payload, target: it.action().target(), finding },
+            );
+        }
+        record(attempt, it, item);
+    }
+    let retry_cause = |it: &Sent| match it.verdict {
+        Verdict::NotWritten(retry_cause) => Some(retry_cause),
+        _ => None,
+    };
+    report.signal = match sent.iter().filter_map(retry_cause).max() {
+        None => Signal::Served,
+        Some(RetryCause::QueueFull) => Signal::QueueFull,
+        Some(RetryCause::Memory) => Signal::MemoryPressure,
+        Some(_) => Signal::Nothing,
+    };
+    report.served = sent.iter().filter(|it| it.decision == RetryDecision::End).count() as f64
+        / sent.len() as f64;
+    for mut attempt in attempts {
+        let progress = &mut attempt.progress;
+        progress.headers = headers.clone();
+        progress.summary.took = progress.summary.took.saturating_add(summary.took);
+        progress.summary.ingest_took = summary.ingest_took.or(progress.summary.ingest_took);
+        report.results.push(attempt.conclude(false));
+    }
+    report
+}
+
+fn verdict_for(it: &Sent, item: &Item, attempt: &Attempt) -> Verdict {
+    let maybe_written = attempt.progress.states[it.action_ref.position].maybe_written;
+    match classify_item(item) {
+        // Nobody else can have used an id that the proxy made. Even a first attempt can meet its
+        // own copy, since the cluster repeats writes in a failover.
+        Verdict::Refused if is_existing_document(item) && has_assigned_id(it, item) => {
+            Verdict::Stored
+        }
+        // A block that an operator has set is a 403, which other clients retry or report. It may
+        // last for ever, so it is waited out only where the re-sends make no copies.
+        Verdict::Refused if is_blocked(item) && attempt.waits_out_write_blocks() => {
+            Verdict::NotWritten(RetryCause::IndexBlocked)
+        }
+        Verdict::IdRefused if !it.action_ref.with_id || maybe_written => Verdict::Refused,
+        // The client has said how long it will wait for shards, and the cluster has waited.
+        Verdict::NotWritten(RetryCause::Unavailable)
+            if it.payload.route.endpoint.timeout.is_some() =>
+        {
+            Verdict::Refused
+        }
+        verdict => verdict,
+    }
+}
+
+/// Has the actions of an ambiguous `group` sent again apart, since none of them was written.
+///
+/// Within one request, the cluster's order stands if the items differ only in their wording, or
+/// if the client cannot wait any longer. Writing direct, it would get that order too.
+fn mark_unmatched(sent: &mut [Sent], group: &[usize], attempts: &[Attempt]) {
+    let gist = |it: &Sent| {
+        let error = |item: &Item| Some(ErrorDetail::read(item.error?)?.kind.into_owned());
+        it.item.map(|item| (item.op, item.status, error(item)))
+    };
+    let members = || group.iter().map(|position| &sent[*position]);
+    let first = &sent[group[0]];
+    let first_gist = gist(first);
+    if members().all(|it| it.part == first.part)
+        && (attempts[first.part].is_late || members().all(|it| gist(it) == first_gist))
+    {
+        return;
+    }
+    let verdict = match members().any(|it| matches!(it.verdict, Verdict::Unknown(_))) {
+        true => Verdict::Unknown(UnknownCause::ServerError),
+        false => Verdict::Unmatched,
+    };
+    for &position in group {
+        sent[position].verdict = verdict;
+        sent[position].is_unmatched = true;
+    }
+}
+
+fn finding(it: &Sent, item: &Item, attempt: &Attempt) -> Option<Finding> {
+    let position = it.action_ref.position;
+    // An error can quote a document, so only a success without the id proves that it was the id.
+    if it.verdict == Verdict::Stored && attempt.progress.states[position].was_id_refused {
+        return Some(Finding::RefusedId);
+    }
+    let is_repeat = attempt.progress.states[position].maybe_written
+        || it.payload.borrowed_id(position).is_some();
+    if !is_repeat || item.result != Some("created") {
+        return None;
+    }
+    let minted = minted_at(&it.payload.id(position)?);
+    Some(Finding::RepeatCreated { index: item.index_name()?, minted, count: 1 })
+}
+
+/// Folds a run of like lessons into one.
+fn note(target_feedback: &mut Vec<TargetFeedback>, feedback: TargetFeedback) {
+    let is_same_target = |last: &&mut TargetFeedback| {
+        Arc::ptr_eq(&last.payload, &feedback.payload) && last.target == feedback.target
+    };
+    match (
+        target_feedback.last_mut().filter(is_same_target).map(|last| &mut last.finding),
+        &feedback.finding,
+    ) {
+        (Some(Finding::RefusedId), Finding::RefusedId) => {}
+        (Some(Finding::RepeatCreated { count, .. }), Finding::RepeatCreated { .. }) => *count += 1,
+        _ => target_feedback.push(feedback),
+    }
+}
+
+fn has_assigned_id(it: &Sent, item: &Item) -> bool {
+    it.assigned_id().is_some_and(|id| item.has_id(&id))
+}
+
+fn record(attempt: &mut Attempt, it: &Sent, item: &Item) {
+    let position = it.action_ref.position;
+    let failure = || match it.is_unmatched {
+        true => Failure::own(503, "bulkweir_unmatched_exception", UNMATCHED, None),
+        false => Failure::relayed(item.status, item.error.map_or("{}", |error| error.get())),
+    };
+    let state = &mut attempt.progress.states[position];
+    let was_in_doubt = state.maybe_written;
+    state.maybe_written |= matches!(it.verdict, Verdict::Unknown(_));
+    state.is_overtaken = it.is_overtaken;
+    let is_in_doubt = state.maybe_written;
+    let is_passing = match it.verdict {
+        Verdict::Stored | Verdict::Unknown(UnknownCause::Unexplained) => false,
+        Verdict::NotWritten(_) | Verdict::Unknown(_) => true,
+        // One that is refused now is in doubt only for an attempt that the client may repeat.
+        _ => was_in_doubt || matches!(classify_item(item), Verdict::NotWritten(_)),
+    };
+    if is_passing && it.decision != RetryDecision::Superseded {
+        attempt.note_setback(position, FailedAs::Item, failure);
+    }
+    let mut relay = |outcome| attempt.progress.end(position, outcome, item.raw.as_bytes().into());
+    match (it.decision, it.verdict) {
+        (RetryDecision::Retry, verdict) => attempt.retry(position, verdict),
+        (_, Verdict::Stored) => {
+            attempt.progress.end(position, ActionOutcome::Stored, success(it, item))
+        }
+        (RetryDecision::Superseded, _) => {
+            let own =
+                Failure::own(409, "bulkweir_superseded_exception", SUPERSEDED, Some(&failure()));
+            attempt.progress.fail(it.payload, position, ActionOutcome::Refused, &own);
+        }
+        (_, Verdict::Unknown(UnknownCause::Unexplained))
+            if !was_in_doubt && item.error.is_some() =>
+        {
+            relay(ActionOutcome::Unknown);
+        }
+        (_, verdict) if is_in_doubt || it.is_unmatched || verdict == Verdict::TooLarge => {
+            attempt.fail(position, verdict, &failure());
+        }
+        (_, Verdict::NotWritten(_)) => relay(ActionOutcome::NotWritten),
+        _ => attempt.progress.end(position, ActionOutcome::Refused, refusal(it, item)),
+    }
+}
+
+/// Whether an action got an id tells something about its index, which a client that may not write
+/// there must not learn from a look-up under the proxy's credentials.
+fn refusal(it: &Sent, item: &Item) -> Box<[u8]> {
+    let is_forbidden = item.status == 403 && it.verdict == Verdict::Suspect;
+    match (it.action().identity, item.id) {
+        (Identity::Unnamed { .. }, Some(id)) if is_forbidden => {
+            item.raw.replacen(&format!("\"_id\":{id}"), "\"_id\":null", 1).into_bytes().into()
+        }
+        _ => item.raw.as_bytes().into(),
+    }
+}
+
+/// A repeat that meets its own first attempt is, to the client, one document created.
+fn success(it: &Sent, item: &Item) -> Box<[u8]> {
+    if item.error.is_some() {
+        let mut created = Vec::new();
+        let id = it.payload.id(it.action_ref.position).unwrap_or_default();
+        let index = item.index_name().unwrap_or_default();
+        write_created(&mut created, it.action().op, &index, &String::from_utf8_lossy(&id));
+        return created.into();
+    }
+    if item.result == Some("updated") && has_assigned_id(it, item) {
+        let created = item.raw.replacen(r#""result":"updated""#, r#""result":"created""#, 1);
+        return created.replacen(r#""status":200"#, r#""status":201"#, 1).into_bytes().into();
+    }
+    item.raw.as_bytes().into()
+}

@@ -1,0 +1,232 @@
+//! Where each action of a request stands. A request whose first attempt goes well never has one.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use http::HeaderMap;
+
+use super::verdict::RetryCause;
+use crate::bulk::{Document, Failure, Summary, write_failed};
+use crate::client::ItemErrors;
+use crate::engine::payload::Payload;
+
+/// Items that the proxy words for one request give their causes up to this many.
+const DETAILED_ITEMS: usize = 16;
+
+/// How an action ends.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum ActionOutcome {
+    Stored,
+    Refused,
+    NotWritten,
+    Unknown,
+}
+
+/// The shape in which an attempt failed.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum FailedAs {
+    /// The action's item had an error, inside a 200.
+    Item,
+    /// The whole batch got an error, or no reply.
+    Request,
+}
+
+#[derive(Clone, Default)]
+pub struct ActionState {
+    /// With the item for the client.
+    pub outcome: Option<(ActionOutcome, Box<[u8]>)>,
+    /// Some attempt's outcome is unknown. From then on the action ends only as stored or unknown.
+    pub maybe_written: bool,
+    /// Set if its latest attempt failed for a passing reason, so that sending it again could help.
+    pub failed_as: Option<FailedAs>,
+    pub without_id: bool,
+    /// An error said that the target takes no id from the proxy.
+    pub was_id_refused: bool,
+    /// Sending it again could undo a later action on its document.
+    pub is_overtaken: bool,
+}
+
+impl ActionState {
+    pub fn is_stored(&self) -> bool {
+        matches!(self.outcome, Some((ActionOutcome::Stored, _)))
+    }
+
+    pub fn may_be_stored(&self) -> bool {
+        self.maybe_written || self.is_stored()
+    }
+}
+
+/// One action of an attempt.
+#[derive(Clone, Copy)]
+pub struct ActionRef {
+    pub position: usize,
+    pub with_id: bool,
+}
+
+pub struct Progress {
+    pub states: Vec<ActionState>,
+    pub summary: Summary,
+    pub headers: Arc<HeaderMap>,
+    /// The latest setback for each target, for the answer if the hold runs out.
+    pub setbacks: BTreeMap<usize, Failure>,
+    /// What the latest attempt ran into.
+    pub retry_cause: Option<RetryCause>,
+    /// Attempts in a row that met pressure or doubt. Sets the back-off.
+    pub failures: u32,
+    /// Attempts that ended in an error that may come every time.
+    pub server_errors: u32,
+    /// The most requests that may be in its next batch, itself included.
+    pub max_batch_requests: usize,
+    /// Set once the cluster has refused the request for its size.
+    pub max_bytes: Option<usize>,
+    /// Set while actions go in small groups, to find out which item is whose.
+    pub max_actions: Option<usize>,
+    /// Some attempt has left items unmatched.
+    pub was_unmatched: bool,
+    pub next: Arc<[ActionRef]>,
+    pub next_bytes: usize,
+    /// Every action before this has ended.
+    first_open: usize,
+    worded_items: usize,
+}
+
+impl Progress {
+    pub fn new(payload: &Payload) -> Box<Self> {
+        Box::new(Self {
+            states: vec![ActionState::default(); payload.actions.list.len()],
+            summary: Summary::default(),
+            headers: Arc::default(),
+            setbacks: BTreeMap::new(),
+            retry_cause: None,
+            failures: 0,
+            server_errors: 0,
+            max_batch_requests: usize::MAX,
+            max_bytes: None,
+            max_actions: None,
+            was_unmatched: false,
+            next: Arc::default(),
+            next_bytes: payload.body.len(),
+            first_open: 0,
+            worded_items: 0,
+        })
+    }
+
+    /// No action has been answered for, and none may have been written.
+    pub fn is_untouched(&self) -> bool {
+        self.states.iter().all(|state| state.outcome.is_none() && !state.maybe_written)
+    }
+
+    pub fn may_have_written(&self) -> bool {
+        self.states.iter().any(ActionState::may_be_stored)
+    }
+
+    pub fn end(&mut self, position: usize, outcome: ActionOutcome, item: Box<[u8]>) {
+        self.summary.errors |= outcome != ActionOutcome::Stored;
+        self.states[position].outcome = Some((outcome, item));
+    }
+
+    /// Ends an action with an item in the proxy's words.
+    pub fn fail(
+        &mut self,
+        payload: &Payload,
+        position: usize,
+        outcome: ActionOutcome,
+        failure: &Failure,
+    ) {
+        let outcome =
+            if self.states[position].maybe_written { ActionOutcome::Unknown } else { outcome };
+        let mut item = Vec::new();
+        let is_passing = self.states[position].failed_as.is_some();
+        let failure = if is_passing { &retriable(payload, failure) } else { failure };
+        self.write_failed(&mut item, payload, position, failure, self.worded_items);
+        self.worded_items += 1;
+        self.end(position, outcome, item.into());
+    }
+
+    /// All items, joined by commas. An action that is still open fails with its last setback.
+    pub fn items(&self, payload: &Payload, otherwise: &Failure) -> Vec<u8> {
+        let mut items = Vec::new();
+        let mut worded = self.worded_items;
+        for (position, state) in self.states.iter().enumerate() {
+            if let Some((_, item)) = &state.outcome {
+                items.extend_from_slice(item);
+            } else {
+                let failure = self
+                    .setbacks
+                    .get(&payload.actions.list[position].target())
+                    .unwrap_or(otherwise);
+                self.write_failed(
+                    &mut items,
+                    payload,
+                    position,
+                    &retriable(payload, failure),
+                    worded,
+                );
+                worded += 1;
+            }
+            items.push(b',');
+        }
+        items.pop();
+        items
+    }
+
+    fn write_failed(
+        &self,
+        out: &mut Vec<u8>,
+        payload: &Payload,
+        position: usize,
+        failure: &Failure,
+        nth: usize,
+    ) {
+        let (state, action) = (&self.states[position], &payload.actions.list[position]);
+        let is_detailed = nth < DETAILED_ITEMS;
+        let failure = if state.maybe_written {
+            &Failure::unknown(is_detailed.then_some(failure))
+        } else {
+            failure
+        };
+        let assigned = payload.id(position).filter(|_| state.maybe_written && !state.without_id);
+        let id = match &assigned {
+            Some(id) => Some(String::from_utf8_lossy(id)),
+            None => Document::of(&payload.body[action.span()]).map(|document| document.id),
+        };
+        let error = if is_detailed { &failure.error } else { &failure.brief };
+        write_failed(
+            out,
+            action.op,
+            (&payload.target_of(action).name, id.as_deref()),
+            failure.status,
+            error,
+        );
+    }
+
+    /// Chooses the actions of the next attempt, and tells whether there are any. They are always
+    /// the first that are open, so the parts of a cut request keep their order.
+    pub fn plan_next(&mut self, payload: &Payload) -> bool {
+        let mut action_refs = Vec::new();
+        let mut bytes = 0;
+        for (position, state) in self.states.iter().enumerate().skip(self.first_open) {
+            if state.outcome.is_some() {
+                continue;
+            }
+            let size = payload.actions.list[position].span().len();
+            let is_full = self.max_bytes.is_some_and(|max| bytes + size > max)
+                || self.max_actions.is_some_and(|max| action_refs.len() >= max);
+            if is_full && !action_refs.is_empty() {
+                break;
+            }
+            bytes += size;
+            action_refs.push(ActionRef { position, with_id: !state.without_id });
+        }
+        self.first_open =
+            action_refs.first().map_or(self.first_open, |action_ref| action_ref.position);
+        (self.next, self.next_bytes) = (action_refs.into(), bytes);
+        !self.next.is_empty()
+    }
+}
+
+/// A passing failure, with a status on which this client sends an item again.
+fn retriable(payload: &Payload, failure: &Failure) -> Failure {
+    let retries_only_429 = payload.client.profile.item_errors == ItemErrors::Retries429;
+    Failure { status: if retries_only_429 { 429 } else { failure.status }, ..failure.clone() }
+}

@@ -1,0 +1,286 @@
+//! A cache of which targets take ids. It is kept for each credential apart, so that no client is
+//! served by what another was allowed to read, or can tell where another has been writing.
+
+mod entry;
+mod refresh;
+
+use std::hash::BuildHasher;
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use arc_swap::ArcSwap;
+use foldhash::HashSet;
+use foldhash::quality::RandomState;
+use lru::LruCache;
+use metrics::{Counter, counter};
+use parking_lot::Mutex;
+use tokio::sync::{Semaphore, watch};
+
+use self::entry::{Entry, Key};
+use self::refresh::Tenant;
+use super::lookup::SharedTemplates;
+use super::status::TargetStatus;
+use crate::bulk::Actions;
+use crate::bulk::{Digest, Identity, Route, Target};
+use crate::config::{Ids, Rules};
+use crate::stats::RateLimitedLog;
+use crate::targets::{AddedRouting, Change, Finding, IdPolicy};
+use crate::transport::Transport;
+
+const MAX_TARGETS: NonZeroUsize = NonZeroUsize::new(8192).unwrap();
+const MAX_TENANTS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
+const MAX_NEWCOMERS: usize = 256;
+const NEWCOMER_PERIOD: Duration = Duration::from_secs(30);
+const MAX_LOOKUPS_AT_ONCE: usize = 16;
+/// No index has a longer name, even in date math, and no pipeline in practice.
+const MAX_NAME_BYTES: usize = 512;
+
+pub struct MetadataCache {
+    state: Mutex<State>,
+    hasher: RandomState,
+    rules: Arc<ArcSwap<Rules>>,
+    upstream: Arc<Transport>,
+    own_templates: SharedTemplates,
+    lookups: Semaphore,
+    warnings: RateLimitedLog,
+    rollover_repeats: Counter,
+}
+
+/// The write that needs metadata.
+#[derive(Clone, Copy)]
+pub struct Write<'a> {
+    pub client: Digest,
+    pub route: &'a Arc<Route>,
+    pub actions: &'a Actions,
+}
+
+struct State {
+    /// By the hash of the key, so that a write can find its entry without allocating.
+    entries: LruCache<u64, Entry>,
+    tenants: LruCache<Digest, Arc<Tenant>>,
+    /// For each client, since when it has brought how many new credentials.
+    newcomers: LruCache<Digest, (Instant, usize)>,
+    templates_changed: Instant,
+}
+
+impl State {
+    /// A header that changes with each request makes each a new tenant, and would cost the
+    /// cluster's master a look-up for every write.
+    fn admits(&mut self, now: Instant, write: Write) -> bool {
+        if self.tenants.contains(&write.route.credentials) {
+            return true;
+        }
+        let (since, count) = self.newcomers.get_or_insert_mut(write.client, || (now, 0));
+        if now >= *since + NEWCOMER_PERIOD {
+            (*since, *count) = (now, 0);
+        }
+        *count += 1;
+        *count <= MAX_NEWCOMERS
+    }
+}
+
+impl MetadataCache {
+    pub fn new(rules: Arc<ArcSwap<Rules>>, upstream: Arc<Transport>) -> Arc<Self> {
+        let (mut entries, mut tenants) = (LruCache::unbounded(), LruCache::unbounded());
+        // Made with their bounds, they would take all of that memory at once.
+        entries.resize(MAX_TARGETS);
+        tenants.resize(MAX_TENANTS);
+        Arc::new(Self {
+            state: Mutex::new(State {
+                entries,
+                tenants,
+                newcomers: LruCache::new(MAX_TENANTS),
+                templates_changed: Instant::now(),
+            }),
+            hasher: RandomState::default(),
+            rules,
+            own_templates: SharedTemplates::default(),
+            upstream,
+            lookups: Semaphore::new(MAX_LOOKUPS_AT_ONCE),
+            warnings: RateLimitedLog::default(),
+            rollover_repeats: counter!("bulkweir_rollover_repeats_total"),
+        })
+    }
+
+    /// The id policy of each target that has actions without ids, or none if there are no such
+    /// actions. With `needs_routing`, also the routing that the cluster adds on the one target.
+    /// Waits for look-ups, up to `patience`.
+    pub async fn resolve(
+        self: &Arc<Self>,
+        write: Write<'_>,
+        needs_routing: bool,
+        patience: Duration,
+    ) -> (Vec<IdPolicy>, AddedRouting) {
+        let actions = write.actions;
+        if !(actions.has_unnamed || needs_routing) {
+            return Default::default();
+        }
+        let mut is_asked = vec![!actions.has_named || needs_routing; actions.targets.len()];
+        if actions.has_named {
+            for action in
+                actions.list.iter().filter(|it| matches!(it.identity, Identity::Unnamed { .. }))
+            {
+                is_asked[action.target()] = true;
+            }
+        }
+        let (mut waits, mut routing) = (Vec::new(), AddedRouting::None);
+        let mut id_policies = vec![IdPolicy::default(); is_asked.len()];
+        // Every look-up is started before any is awaited.
+        for (at, target) in actions.targets.iter().enumerate().filter(|(at, _)| is_asked[*at]) {
+            let wait;
+            (id_policies[at], routing, wait) = self.consult(write, target);
+            waits.extend(wait.map(|_| at));
+        }
+        let mut deadline = None;
+        for at in waits {
+            let deadline = *deadline.get_or_insert_with(|| Instant::now() + patience);
+            loop {
+                let wait;
+                (id_policies[at], routing, wait) = self.consult(write, &actions.targets[at]);
+                let Some((mut looking, until)) = wait.filter(|_| Instant::now() < deadline) else {
+                    break;
+                };
+                _ = tokio::time::timeout_at(until.min(deadline).into(), looking.changed()).await;
+            }
+        }
+        (if actions.has_unnamed { id_policies } else { Vec::new() }, routing)
+    }
+
+    /// What is known now, and the look-up that is worth waiting for, if any.
+    fn consult(
+        self: &Arc<Self>,
+        write: Write,
+        target: &Target,
+    ) -> (IdPolicy, AddedRouting, Option<(watch::Receiver<()>, Instant)>) {
+        let route = write.route;
+        let pipeline = pipeline_of(route, target);
+        if target.name.len().max(pipeline.map_or(0, str::len)) > MAX_NAME_BYTES {
+            return Default::default();
+        }
+        let (slot, now) = (self.slot(route, target), Instant::now());
+        let is_its = |entry: &&mut Entry| {
+            let key = &entry.key;
+            key.credentials == route.credentials
+                && key.target == target.name
+                && key.pipeline.as_deref() == pipeline
+        };
+        let state = &mut *self.state.lock();
+        let entry = match state.entries.get_mut(&slot).filter(is_its) {
+            Some(entry) => entry,
+            None => {
+                if !state.admits(now, write) {
+                    return Default::default();
+                }
+                let key = Key {
+                    credentials: route.credentials,
+                    target: target.name.clone(),
+                    pipeline: pipeline.map(Into::into),
+                };
+                state.entries.pop(&slot);
+                state.entries.get_or_insert_mut(slot, || Entry::new(key, now))
+            }
+        };
+        entry.needs_ids |= write.actions.has_unnamed;
+        if entry.needs_look(now) {
+            let (done, looking) = watch::channel(());
+            entry.looking = Some(looking);
+            tokio::spawn(self.clone().look_up(slot, entry.key.clone(), route.clone(), done));
+        }
+        (
+            entry.id_policy(now).cloned().unwrap_or_default(),
+            entry.metadata().routing.clone(),
+            entry.wait(now),
+        )
+    }
+
+    fn slot(&self, route: &Route, target: &Target) -> u64 {
+        self.hasher.hash_one((route.credentials, &target.name, pipeline_of(route, target)))
+    }
+
+    pub fn learn(&self, route: &Route, target: &Target, finding: Finding) {
+        let now = Instant::now();
+        let mut state = self.state.lock();
+        let Some(entry) = state.entries.peek_mut(&self.slot(route, target)) else {
+            return;
+        };
+        match finding {
+            // With `always`, a pipeline that replaces some ids is the operator's choice.
+            Finding::ReplacedId if self.rules.load().ids(&target.name) == Ids::Always => {}
+            Finding::ReplacedId | Finding::RefusedId => {
+                entry.note_rejection(now);
+                self.warn_if_unprotected(entry);
+            }
+            Finding::WroteTo(index) => entry.note_write(now, index),
+            Finding::RepeatCreated { index, minted, count } => {
+                entry.note_write(now, index);
+                if entry.has_rolled_over_since(SystemTime::UNIX_EPOCH + minted) {
+                    self.rollover_repeats.increment(count);
+                }
+            }
+        }
+    }
+
+    pub fn note_change(&self, change: &Change) {
+        let now = Instant::now();
+        let mut state = self.state.lock();
+        if change.concerns_all() {
+            state.templates_changed = now;
+        }
+        for (_, entry) in &mut state.entries {
+            if entry.is_concerned_by(change) {
+                entry.redefine(now);
+            } else if change.creates_index && entry.may_be_alias() {
+                entry.outdate(now);
+            }
+        }
+    }
+
+    /// The rules have changed.
+    pub fn outdate_all(&self) {
+        let now = Instant::now();
+        self.state.lock().entries.iter_mut().for_each(|(_, entry)| entry.outdate(now));
+    }
+
+    /// The targets that `change` reaches, whichever of their names it uses.
+    pub fn concerned_by(&self, change: &Change) -> HashSet<Box<str>> {
+        let state = self.state.lock();
+        let concerned = state.entries.iter().filter(|(_, entry)| entry.is_concerned_by(change));
+        concerned.map(|(_, entry)| entry.key.target.clone()).collect()
+    }
+
+    /// The most recently used first.
+    pub fn targets(&self) -> Vec<TargetStatus> {
+        let now = Instant::now();
+        let describe = |(_, entry): (_, &Entry)| {
+            let (key, unsteered) = (&entry.key, entry.metadata().unsteered.as_ref());
+            TargetStatus::new(&key.target, key.pipeline.as_deref(), entry.id_policy(now), unsteered)
+        };
+        self.state
+            .lock()
+            .entries
+            .iter()
+            .filter(|(_, entry)| entry.needs_ids)
+            .map(describe)
+            .collect()
+    }
+
+    fn warn_if_unprotected(&self, entry: &Entry) {
+        if entry.needs_ids
+            && let Err(cause) = entry.id_policy(Instant::now())
+            && let Some(targets) = self.warnings.note()
+        {
+            let (latest, remedy) = (&*entry.key.target, cause.remedy());
+            tracing::warn!(
+                targets,
+                ?latest,
+                remedy,
+                "a target is unprotected from duplicates: {cause}"
+            );
+        }
+    }
+}
+
+fn pipeline_of<'a>(route: &'a Route, target: &'a Target) -> Option<&'a str> {
+    target.pipeline.as_deref().or(route.endpoint.pipeline.as_deref())
+}

@@ -1,0 +1,137 @@
+//! Gathers what the admin port shows: samples the accounts, and polls the cluster.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use foldhash::HashMap;
+use parking_lot::Mutex;
+
+use super::diagnosis::Signs;
+use super::history::History;
+use super::poll::poll;
+use super::status::{ClusterStatus, Polling, Status};
+use crate::config::Settings;
+use crate::guards::Tasks;
+use crate::ingest::Ingest;
+use crate::stats::{Account, HeaderChurn, Snapshot, Wait};
+use crate::transport::Transport;
+
+const SAMPLE_INTERVAL: Duration = Duration::from_secs(1);
+/// For this long after a rejection, the cluster counts as overloaded.
+const REJECTION_MEMORY: Duration = Duration::from_secs(10);
+
+pub struct Watch {
+    ingest: Arc<Ingest>,
+    upstream: Arc<Transport>,
+    tasks: Arc<Tasks>,
+    header_churn: Arc<HeaderChurn>,
+    history: Mutex<History>,
+    cluster: Arc<Mutex<ClusterStatus>>,
+}
+
+impl Watch {
+    pub fn start(
+        settings: &Settings,
+        ingest: Arc<Ingest>,
+        upstream: Arc<Transport>,
+        tasks: Arc<Tasks>,
+        header_churn: Arc<HeaderChurn>,
+    ) -> Arc<Self> {
+        let watch = Arc::new(Self {
+            ingest,
+            upstream,
+            tasks,
+            header_churn,
+            history: Mutex::default(),
+            cluster: Arc::default(),
+        });
+        tokio::spawn(watch.clone().sample());
+        tokio::spawn(watch.clone().confirm_outages());
+        if let Some(interval) = settings.poll_interval {
+            watch.cluster.lock().polling = Polling::On;
+            let table = watch.ingest.stats_table.clone();
+            let written = move || table.lock().written();
+            tokio::spawn(poll(watch.upstream.clone(), interval, written, watch.cluster.clone()));
+        }
+        watch
+    }
+
+    pub fn status(&self) -> (Status, Snapshot) {
+        let (now, snapshot) = (Instant::now(), self.ingest.snapshot());
+        let mut oldest: HashMap<*const Account, Duration> = HashMap::default();
+        let (mut capped_writes, mut oldest_open) = (0, Duration::ZERO);
+        self.ingest.for_each_open(|payload, age, wait| {
+            match wait {
+                Wait::Cap => capped_writes += 1,
+                // Time under a cap is part of its age, and says nothing about the cluster.
+                _ if payload.share.cap.is_some() => {}
+                _ => oldest_open = oldest_open.max(age),
+            }
+            if let Some(account) = payload.stats.account(0).filter(|_| wait != Wait::Cluster) {
+                let oldest = oldest.entry(Arc::as_ptr(account)).or_default();
+                *oldest = age.max(*oldest);
+            }
+        });
+        let oldest_wait = |account: &Account| {
+            oldest.get(&std::ptr::from_ref(account)).copied().unwrap_or_default()
+        };
+        let accounts = self.ingest.stats_table.lock().statuses(now, oldest_wait);
+        let (memory, tasks) = (self.ingest.memory.usage(), self.tasks.status());
+        let cluster = self.cluster.lock();
+        let signs = Signs {
+            accounts: &accounts,
+            nodes: &cluster.nodes,
+            is_unreachable: self.upstream.is_unreachable(),
+            foreign_nodes: &self.upstream.foreign_nodes(),
+            was_rejected: snapshot.last_rejection.is_some_and(|at| now < at + REJECTION_MEMORY),
+            rejected_by_nodes: cluster.newly_rejected,
+            oldest_open_seconds: oldest_open.as_secs_f64(),
+            capped_writes,
+            waiting_for_memory: memory.waiters,
+            waiting_tasks: tasks.waiting,
+            running_tasks: tasks.running.len(),
+        };
+        let status = Status {
+            diagnosis: signs.diagnose(),
+            limit: snapshot.limit,
+            batches_in_flight: snapshot.batches_in_flight,
+            waiting_requests: snapshot.waiting_requests,
+            oldest_wait_seconds: snapshot.oldest_wait.as_secs_f64(),
+            memory,
+            splitting_headers: self.header_churn.headers(),
+            targets: self.ingest.cache.targets(),
+            accounts,
+            tasks,
+            cluster: cluster.clone(),
+            history: self.history.lock().clone(),
+        };
+        (status, snapshot)
+    }
+
+    async fn sample(self: Arc<Self>) {
+        let (mut since, mut answered_before) = (Instant::now(), 0);
+        loop {
+            tokio::time::sleep(SAMPLE_INTERVAL).await;
+            let (now, snapshot) = (Instant::now(), self.ingest.snapshot());
+            let (seconds, answered) =
+                ((now - since).as_secs_f64(), snapshot.counters.requests.answered());
+            let rates = self.ingest.stats_table.lock().sample(now).per(seconds);
+            self.history.lock().push(
+                &rates,
+                (answered - answered_before) as f64 / seconds,
+                &snapshot,
+            );
+            (since, answered_before) = (now, answered);
+        }
+    }
+
+    /// Without calls, nobody would notice that the cluster is back.
+    async fn confirm_outages(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(SAMPLE_INTERVAL).await;
+            if self.upstream.is_unreachable() {
+                self.upstream.probe().await;
+            }
+        }
+    }
+}

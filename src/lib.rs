@@ -17,6 +17,7 @@ mod observe;
 mod offload;
 mod open_files;
 mod reload;
+pub mod request;
 mod server;
 pub mod stats;
 pub mod targets;

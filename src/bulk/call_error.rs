@@ -11,4 +11,6 @@ pub enum CallError {
     TimedOut(String),
     #[error("cannot take the answer of {0}")]
     TooLarge(String),
+    #[error("bulkweir shut down before the reply came")]
+    ShutDown,
 }

@@ -3,33 +3,33 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use http::{HeaderName, HeaderValue};
+use http::header::{CONTENT_ENCODING, CONTENT_LENGTH, DATE, SET_COOKIE};
+use http::{HeaderMap, HeaderName, HeaderValue};
 
-use super::payload::Payload;
-use super::retry::{ActionRef, Progress};
-use super::{BatchId, RequestId};
-use crate::bulk::{BatchWriter, Route};
-use crate::stats::Count;
+use super::progress::{ActionRef, Progress};
+use crate::bulk::{BatchWriter, Route, remove_hop_by_hop};
+use crate::request::Payload;
+
+slotmap::new_key_type! {
+    pub struct RequestId;
+    pub struct BatchId;
+}
 
 /// The actions that one request has in a batch.
 pub struct ActionRange {
     pub payload: Arc<Payload>,
     /// `None` for all of them.
-    pub action_refs: Option<Arc<[ActionRef]>>,
+    pub refs: Option<Arc<[ActionRef]>>,
 }
 
 impl ActionRange {
     pub fn len(&self) -> usize {
-        self.action_refs
-            .as_ref()
-            .map_or(self.payload.actions.list.len(), |action_refs| action_refs.len())
+        self.refs.as_ref().map_or(self.payload.actions.list.len(), |refs| refs.len())
     }
 
     /// Here `with_id` only allows an id.
     pub fn action_ref(&self, nth: usize) -> ActionRef {
-        self.action_refs
-            .as_ref()
-            .map_or(ActionRef { position: nth, with_id: true }, |action_refs| action_refs[nth])
+        self.refs.as_ref().map_or(ActionRef { position: nth, with_id: true }, |refs| refs[nth])
     }
 
     /// Here `with_id` tells whether the action really carries an id of the proxy's.
@@ -49,7 +49,7 @@ impl ActionRange {
     }
 }
 
-/// A request's progress travels with its batch, so that a reply is judged outside the lock.
+/// A request's progress travels with its batch, so that a reply is classified outside the lock.
 pub struct BatchEntry {
     pub request: RequestId,
     pub progress: Option<Box<Progress>>,
@@ -58,10 +58,12 @@ pub struct BatchEntry {
 }
 
 pub struct Batch {
-    pub id: BatchId,
+    pub(super) id: BatchId,
     /// Never empty, and in step with `entries`.
-    pub ranges: Arc<[ActionRange]>,
-    pub entries: Vec<BatchEntry>,
+    pub(super) ranges: Arc<[ActionRange]>,
+    pub(super) entries: Vec<BatchEntry>,
+    /// Over how many shards of a steered index its new ids are spread.
+    pub(super) spread: usize,
 }
 
 impl Batch {
@@ -88,24 +90,23 @@ impl Batch {
         self.ranges.iter().map(|range| &*range.payload)
     }
 
-    pub fn record_offered(&self) {
-        for ActionRange { payload, action_refs } in &*self.ranges {
-            let offer = |(target, actions)| payload.stats.add(target, Count::Offered, actions);
-            match action_refs {
-                None => payload.actions.runs().for_each(offer),
-                Some(action_refs) => action_refs
-                    .iter()
-                    .map(|it| (payload.actions.list[it.position].target(), 1))
-                    .for_each(offer),
-            }
+    /// A reply's headers, less those about its own transfer, and any cookie that is meant for one client.
+    pub(super) fn shareable(&self, headers: &HeaderMap) -> HeaderMap {
+        let mut headers = headers.clone();
+        remove_hop_by_hop(&mut headers);
+        for name in [CONTENT_LENGTH, CONTENT_ENCODING, DATE] {
+            headers.remove(name);
         }
+        if self.requests() > 1 {
+            headers.remove(SET_COOKIE);
+        }
+        headers
     }
 
     /// Whether the body is byte for byte what one client sent.
     pub fn is_as_received(&self) -> bool {
         let [only] = &*self.ranges else { return false };
-        only.len() == only.payload.actions.list.len()
-            && only.action_refs().all(|action_ref| !action_ref.with_id)
+        only.len() == only.payload.actions.list.len() && only.action_refs().all(|it| !it.with_id)
     }
 
     pub fn body(&self) -> BatchBody {

@@ -1,72 +1,115 @@
-//! The engine's counters. They are plain numbers, read when someone asks for metrics.
+//! The totals of requests, actions and batches on the metrics page.
 
-use super::answer::{Answer, Outcome};
-use super::retry::ActionOutcome;
+use metrics::Counter;
 
-#[derive(Clone, Debug, Default)]
+use super::batch::{ActionRange, Batch};
+use super::finished::Finished;
+use super::progress::ActionOutcome;
+use crate::request::{Payload, Response};
+use crate::stats::Count;
+
+/// Every request that is received ends in exactly one outcome, and so does each of its actions.
 pub struct Counters {
-    pub requests: Requests,
-    pub actions: Actions,
-    pub batches: u64,
-    /// Requests that were sent in a batch with others, once for each attempt.
-    pub merged_requests: u64,
-    pub sent_actions: u64,
-    pub retried_actions: u64,
-    pub rejected_batches: u64,
-    pub borrowed_ids: u64,
-    /// Ids that were forgotten early for lack of room.
-    pub evicted_ids: u64,
+    received_requests: Counter,
+    received_actions: Counter,
+    /// In the order of `Response`'s variants, and then for a client that has left.
+    requests: [Counter; 5],
+    /// In the order of `ActionOutcome`'s variants, and then for a client that has left.
+    actions: [Counter; 5],
+    batches: Counter,
+    merged_requests: Counter,
+    sent_actions: Counter,
+    retried_actions: Counter,
 }
 
-/// Every request that has been received ends in exactly one of the other counts.
-#[derive(Clone, Debug, Default)]
-pub struct Requests {
-    pub received: u64,
-    pub itemised: u64,
-    pub relayed: u64,
-    pub refused: u64,
-    pub unknown: u64,
-    pub departed: u64,
+/// Makes a counter, with its line of help on the metrics page.
+pub fn counter(name: &'static str, help: &'static str) -> Counter {
+    metrics::describe_counter!(name, help);
+    metrics::counter!(name)
 }
 
-/// Likewise. Opaque requests have no actions to count.
-#[derive(Clone, Debug, Default)]
-pub struct Actions {
-    pub received: u64,
-    pub stored: u64,
-    pub refused: u64,
-    pub not_written: u64,
-    pub unknown: u64,
-    pub departed: u64,
-}
-
-impl Requests {
-    pub fn answered(&self) -> u64 {
-        self.itemised + self.relayed + self.refused + self.unknown
+impl Default for Counters {
+    fn default() -> Self {
+        let by_outcome = |name: &'static str, help: &'static str, outcomes: [&'static str; 5]| {
+            metrics::describe_counter!(name, help);
+            outcomes.map(|outcome| metrics::counter!(name, "outcome" => outcome))
+        };
+        Self {
+            received_requests: counter(
+                "bulkweir_received_requests_total",
+                "Bulk requests taken in",
+            ),
+            received_actions: counter("bulkweir_received_actions_total", "Actions taken in"),
+            requests: by_outcome(
+                "bulkweir_requests_total",
+                "Bulk requests that have ended, by outcome",
+                ["itemised", "relayed", "refused", "unknown", "departed"],
+            ),
+            actions: by_outcome(
+                "bulkweir_actions_total",
+                "Actions that have ended, by outcome",
+                ["stored", "refused", "not_written", "unknown", "departed"],
+            ),
+            batches: counter("bulkweir_batches_total", "Batches sent, retries included"),
+            merged_requests: counter(
+                "bulkweir_merged_requests_total",
+                "Requests sent in a batch with others",
+            ),
+            sent_actions: counter("bulkweir_sent_actions_total", "Actions sent, retries included"),
+            retried_actions: counter("bulkweir_retried_actions_total", "Actions sent again"),
+        }
     }
 }
 
 impl Counters {
-    /// The one place where a request ends. `None` if its client has left.
-    pub fn close(&mut self, actions: usize, answer: Option<&Answer>) {
-        let Some(answer) = answer else {
-            self.requests.departed += 1;
-            self.actions.departed += actions as u64;
-            return;
+    pub fn record_request(&self, payload: &Payload) {
+        self.received_requests.increment(1);
+        self.received_actions.increment(payload.actions.list.len() as u64);
+    }
+
+    /// Also counts the batch's actions as offered in their accounts.
+    pub fn record_batch(&self, batch: &Batch) {
+        self.batches.increment(1);
+        self.sent_actions.increment(batch.actions() as u64);
+        if batch.requests() > 1 {
+            self.merged_requests.increment(batch.requests() as u64);
+        }
+        for ActionRange { payload, refs } in &*batch.ranges {
+            let offer = |(target, actions)| payload.stats.add(target, Count::Offered, actions);
+            let Some(refs) = refs else {
+                payload.actions.runs().for_each(offer);
+                continue;
+            };
+            self.retried_actions.increment(refs.len() as u64);
+            refs.iter().map(|it| (payload.actions.list[it.position].target(), 1)).for_each(offer);
+        }
+    }
+
+    /// The one place where a request's end is counted. Returns its response.
+    pub fn record_end(&self, finished: &Finished) -> Option<Response> {
+        let (response, actions) = (finished.response(), finished.payload.actions.list.len());
+        let outcome = match response {
+            Some(Response::Items { .. }) => 0,
+            Some(Response::Relayed(_)) => 1,
+            Some(Response::Refused(_)) => 2,
+            Some(Response::Unknown(_)) => 3,
+            None => 4,
         };
-        *match answer.outcome {
-            Outcome::AllStored { .. } | Outcome::Itemised { .. } => &mut self.requests.itemised,
-            Outcome::Relayed(_) => &mut self.requests.relayed,
-            Outcome::Refused(_) => &mut self.requests.refused,
-            Outcome::Unknown(_) => &mut self.requests.unknown,
-        } += 1;
-        answer.action_outcomes(|outcome, count| {
-            *match outcome {
-                ActionOutcome::Stored => &mut self.actions.stored,
-                ActionOutcome::Refused => &mut self.actions.refused,
-                ActionOutcome::NotWritten => &mut self.actions.not_written,
-                ActionOutcome::Unknown => &mut self.actions.unknown,
-            } += count as u64;
-        });
+        self.requests[outcome].increment(1);
+        let count = |outcome: ActionOutcome, actions| {
+            self.actions[outcome as usize].increment(actions as u64)
+        };
+        match (&response, &finished.progress) {
+            (None, _) => self.actions[outcome].increment(actions as u64),
+            _ if finished.is_all_stored() => count(ActionOutcome::Stored, actions),
+            (Some(Response::Relayed(_)), _) if !finished.payload.is_passthrough() => {
+                count(ActionOutcome::Refused, actions)
+            }
+            (_, None) => count(ActionOutcome::NotWritten, actions),
+            (_, Some(progress)) => {
+                progress.states.iter().for_each(|it| count(it.outcome_so_far(), 1))
+            }
+        }
+        response
     }
 }

@@ -1,218 +1,306 @@
-//! Every decision about a write: lanes, order, verdicts, re-sends, the limit and fairness.
+//! Every decision about a write: lanes, order, retries, ids, the limit and fairness.
 //!
-//! The engine has no socket, task or clock. A driver feeds it through `handle_*`, and after each
-//! such call drains `poll_batch` and `poll_answer` and sets its timer by `poll_timeout`.
+//! The engine has no socket, task or clock. A driver feeds [`Engine`] through `handle_*`, and after
+//! each such call drains `poll_batch` and `poll_answer` and sets its timer by `poll_timeout`. Work
+//! for each action is done outside [`Engine`], and so outside the driver's lock: by [`IdAssigner`],
+//! [`classify`], [`Finished`] and [`Counters`].
 #![deny(clippy::disallowed_methods)]
 
-mod answer;
 mod batch;
-mod building;
 mod capacity;
-mod caps;
 mod counters;
-mod dispatch;
-mod lifecycle;
-mod offenders;
-mod order;
-mod payload;
-mod queue;
-mod resends;
-mod results;
+mod finished;
+mod ids;
+mod progress;
+mod requests;
 mod retry;
-mod timers;
+mod scheduler;
+mod verdict;
 
-use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use slotmap::SlotMap;
-
-pub use self::answer::{Answer, Response};
-pub use self::batch::{Batch, BatchBody};
-pub use self::capacity::Signal;
-use self::capacity::{Limiter, Permit};
-use self::caps::Caps;
+pub use self::batch::{Batch, BatchBody, RequestId};
+use self::capacity::Capacity;
 pub use self::counters::Counters;
-use self::dispatch::{PermitKind, Permits};
-use self::offenders::Offenders;
-use self::order::Order;
-pub use self::payload::{Original, Payload};
-use self::queue::{FinishTime, LaneKey, Queue};
-use self::resends::Resends;
-use self::retry::Progress;
-pub use self::retry::{Delivery, Report, TargetFeedback, UnknownCause};
-use crate::bulk::Digest;
+use self::finished::End;
+pub use self::finished::Finished;
+pub use self::ids::{Epoch, IdAssigner};
+use self::requests::{RequestState, Requests};
+use self::retry::{Next, RequestResult};
+pub use self::retry::{Report, TargetFeedback, classify};
+use self::scheduler::{Scheduler, Selection};
 use crate::client::Cap;
 use crate::config::Limits;
-use crate::stats::{Snapshot, Wait};
-use crate::targets::{Minter, Steering};
+use crate::request::Payload;
+use crate::stats::Snapshot;
 
-slotmap::new_key_type! {
-    pub struct RequestId;
-    pub struct BatchId;
-}
+/// Holds and slow batches are checked in sweeps, so that a request needs no timer of its own.
+const SWEEP_INTERVAL: Duration = Duration::from_millis(50);
 
-/// Ties the engine's time to the calendar, which ids are ordered by.
-#[derive(Clone, Copy, Debug)]
-pub struct Epoch {
-    pub instant: Instant,
-    pub since_unix: Duration,
-}
-
-/// `W` is whatever the driver needs to deliver an answer.
+/// Routes events between its three parts. `W` is whatever the driver needs to deliver an answer.
 pub struct Engine<W> {
-    limits: Limits,
-    epoch: Epoch,
-    rng: fastrand::Rng,
-    requests: SlotMap<RequestId, Request<W>>,
-    in_flight: SlotMap<BatchId, InFlightBatch>,
-    queue: Queue,
-    /// Lanes of one request that waits for a refresh.
-    refreshing: VecDeque<LaneKey>,
-    permits: Permits,
-    caps: Caps,
-    order: Order,
-    limiter: Limiter,
-    resends: Resends,
-    offenders: Offenders,
-    minter: Minter,
-    steering: Steering,
-    paused: BTreeSet<(Instant, RequestId)>,
-    linger_until: Option<Instant>,
+    requests: Requests<W>,
+    scheduler: Scheduler,
+    capacity: Capacity,
     next_sweep: Option<Instant>,
-    /// The last two credentials that had a batch served, and when.
-    served: [Option<(Digest, Instant)>; 2],
-    last_rejection: Option<Instant>,
-    /// When the cluster last rejected a batch or was out of reach, or memory was short.
-    last_trouble: Option<Instant>,
-    /// Set while draining: no hold lasts longer.
-    last_call: Option<Instant>,
-    answers: VecDeque<(W, Answer)>,
-    counters: Counters,
-}
-
-struct Request<W> {
-    /// `None` once the client has been answered or has left.
-    waiter: Option<W>,
-    payload: Arc<Payload>,
-    lane: LaneKey,
-    finish: FinishTime,
-    arrived: Instant,
-    /// When it had been read, and had passed any cap.
-    entered: Instant,
-    state: RequestState,
-    was_sent: bool,
-    /// With the batch while it is in flight.
-    progress: Option<Box<Progress>>,
-    /// An attempt may land until then, so later writes to its documents have to wait.
-    may_land_until: Option<Instant>,
-    /// When it was first sent again to tell its items apart.
-    matching_since: Option<Instant>,
-}
-
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
-enum RequestState {
-    /// Held by one of the operator's caps.
-    Capped(Cap),
-    /// Behind an earlier request on one of its documents.
-    Blocked,
-    Queued,
-    InFlight,
-    Paused {
-        until: Instant,
-    },
-}
-
-struct InFlightBatch {
-    lane: LaneKey,
-    permit: Permit,
-    kind: PermitKind,
-    /// Of its first request.
-    client: Digest,
-    /// Its client and targets, if it is a request that shares no lane.
-    unbatched_target: Option<u64>,
-}
-
-impl<W> Request<W> {
-    /// The size of its next attempt.
-    fn bytes(&self) -> usize {
-        self.progress.as_ref().map_or(self.payload.body.len(), |progress| progress.next_bytes)
-    }
+    /// For the jitter of back-offs.
+    rng: fastrand::Rng,
 }
 
 impl<W> Engine<W> {
-    /// `seed` must be random outside tests: it keeps the ids of replicas apart.
-    pub fn new(limits: Limits, epoch: Epoch, seed: u64) -> Self {
-        let mut rng = fastrand::Rng::with_seed(seed);
+    pub fn new(now: Instant, limits: &Limits, seed: u64) -> Self {
         Self {
-            requests: SlotMap::with_key(),
-            in_flight: SlotMap::with_key(),
-            queue: Queue::default(),
-            refreshing: VecDeque::new(),
-            permits: Permits::default(),
-            caps: Caps::default(),
-            order: Order::default(),
-            limiter: Limiter::new(epoch.instant, &limits),
-            resends: Resends::new(limits.resend_bytes / resends::BYTES_PER_ENTRY),
-            offenders: Offenders::default(),
-            minter: Minter::new(rng.u64(..)),
-            steering: Steering::default(),
-            paused: BTreeSet::new(),
-            linger_until: None,
+            requests: Requests::new(),
+            scheduler: Scheduler::default(),
+            capacity: Capacity::new(now, limits),
             next_sweep: None,
-            served: [None; 2],
-            last_rejection: None,
-            last_trouble: None,
-            last_call: None,
-            answers: VecDeque::new(),
-            counters: Counters::default(),
-            limits,
-            epoch,
-            rng,
+            rng: fastrand::Rng::with_seed(seed),
         }
     }
 
-    pub fn poll_answer(&mut self) -> Option<(W, Answer)> {
-        self.answers.pop_front()
+    /// `payload` has been through [`IdAssigner::assign`]. `arrived` is when the client began to
+    /// send, which is when its timeout began to run.
+    pub fn handle_request(
+        &mut self,
+        now: Instant,
+        arrived: Instant,
+        payload: Payload,
+        waiter: W,
+    ) -> RequestId {
+        let cap = payload.share.cap;
+        let id = self.requests.insert(arrived, payload, waiter);
+        self.scheduler.add(now, id, self.requests.payload(id));
+        self.handle_caps(now, [(id, cap)]);
+        self.next_sweep.get_or_insert(now + SWEEP_INTERVAL);
+        id
     }
 
-    /// If so, [`Payload::fingerprints`] is about to be needed.
-    pub fn expects_resend(&self, payload: &Payload) -> bool {
-        self.resends.expects(payload)
+    /// The requests that wait under a cap. When the rules change, each needs its new cap.
+    pub fn capped(&self) -> Vec<(RequestId, Arc<Payload>)> {
+        let capped = self.scheduler.capped().into_iter();
+        capped.map(|id| (id, self.requests.payload(id).clone())).collect()
     }
 
-    /// Documents of these targets have been deleted, so their ids prove nothing any more.
-    pub fn handle_deletion(&mut self, is_gone: impl Fn(&str) -> bool) {
-        self.resends.forget(is_gone);
+    /// Sets the caps of requests that have not passed one yet, and admits those that are due.
+    pub fn handle_caps(
+        &mut self,
+        now: Instant,
+        caps: impl IntoIterator<Item = (RequestId, Option<Cap>)>,
+    ) {
+        for (id, cap) in caps {
+            if self.requests.state(id) == Some(RequestState::Capped) {
+                self.scheduler.set_cap(now, id, cap);
+                if cap.is_none() {
+                    self.admit(id);
+                }
+            }
+        }
+        while let Some(id) = self.scheduler.poll_uncapped(now) {
+            self.admit(id);
+        }
     }
 
-    /// With the age of each.
-    pub fn unanswered(&self, now: Instant) -> impl Iterator<Item = (&Payload, Duration, Wait)> {
-        self.requests.values().filter(|request| request.waiter.is_some()).map(move |request| {
-            let wait = match request.state {
-                RequestState::Capped(_) => Wait::Cap,
-                RequestState::InFlight => Wait::Cluster,
-                _ => Wait::Queue,
-            };
-            (&*request.payload, now.duration_since(request.arrived), wait)
-        })
+    /// The client has left. Returns `None` if its answer had been given out already.
+    pub fn handle_cancel(&mut self, now: Instant, id: RequestId) -> Option<Finished> {
+        self.requests.cancel(id).inspect(|_| self.remove(now, id))
+    }
+
+    /// A batch is back.
+    pub fn handle_report(&mut self, now: Instant, report: Report) {
+        let linger = self.capacity.on_response(now, &report);
+        self.scheduler.on_response(&report, now, now + linger, self.capacity.limiter().slots());
+        // One draw for the batch, so that its requests come back together and merge again.
+        let jitter = 0.5 + self.rng.f64() / 2.0;
+        for RequestResult { request: id, progress, next, is_offence } in report.results {
+            self.requests.end_attempt(now, id, progress, report.verdict);
+            if self.requests.state(id).is_none() {
+                self.remove(now, id);
+                continue;
+            }
+            if is_offence {
+                self.scheduler.note_offence(now, self.requests.payload(id));
+            }
+            match next {
+                Next::Answer(response) => self.answer(now, id, End::Answered(response)),
+                Next::Retry { backoff, done_with } => {
+                    self.requests.release(id, done_with);
+                    self.retry(now, id, backoff.map(|it| it.mul_f64(jitter)));
+                }
+                Next::Restart(payload) => {
+                    self.scheduler.remove(id, self.requests.payload(id));
+                    self.scheduler.add(now, id, &payload);
+                    self.requests.replace(id, *payload);
+                    self.enqueue(id);
+                }
+            }
+        }
+    }
+
+    pub fn handle_timeout(&mut self, now: Instant) {
+        while let Some(id) = self.requests.poll_resumed(now) {
+            match self.requests.state(id) {
+                Some(_) => self.enqueue(id),
+                None => self.remove(now, id),
+            }
+        }
+        self.handle_caps(now, []);
+        if self.next_sweep.is_some_and(|due| due <= now) {
+            for id in self.requests.ids().collect::<Vec<_>>() {
+                self.try_expire(now, id);
+            }
+            self.scheduler.sweep(now, &mut self.capacity);
+            self.next_sweep = (self.requests.len() > 0).then(|| now + SWEEP_INTERVAL);
+        }
+    }
+
+    /// Clients are waiting for memory, so requests whose hold has run out should make room.
+    pub fn handle_memory_shortage(&mut self, now: Instant) {
+        self.capacity.health().note_trouble(now);
+    }
+
+    /// From `last_call` on, whatever is not in flight is answered without another attempt.
+    pub fn handle_drain(&mut self, last_call: Instant) {
+        self.requests.drain_by(last_call);
+    }
+
+    /// The batch needs [`IdAssigner::steer`] before it is sent.
+    pub fn poll_batch(&mut self, now: Instant) -> Option<Batch> {
+        for id in self.requests.step_order(now) {
+            if self.requests.state(id) == Some(RequestState::Blocked) {
+                self.enqueue(id);
+            }
+        }
+        let Selection { requests, bytes, kind, is_unbatched } =
+            self.scheduler.select(now, &self.requests, &mut self.capacity)?;
+        let id = self.capacity.acquire(
+            now,
+            kind,
+            self.requests.payload(requests[0]),
+            is_unbatched,
+            bytes,
+        );
+        let (ranges, entries): (Vec<_>, _) =
+            requests.into_iter().map(|id| self.requests.start_attempt(now, id)).unzip();
+        let steered = ranges.iter().map(|range| &range.payload).filter(|it| it.needs_steering());
+        let shards = steered.map(|payload| payload.ids.steered_shards).max();
+        let spread = shards.map_or(1, |shards| self.capacity.limiter().spread(shards));
+        Some(Batch { id, ranges: ranges.into(), entries, spread })
+    }
+
+    pub fn poll_answer(&mut self) -> Option<(W, Finished)> {
+        self.requests.poll_answer()
+    }
+
+    /// What is left of the requests that have ended, for the driver to drop outside its lock.
+    pub fn take_garbage(&mut self) -> impl Sized + use<W> {
+        self.requests.take_removed()
+    }
+
+    pub fn poll_timeout(&self) -> Option<Instant> {
+        [self.requests.poll_timeout(), self.scheduler.poll_timeout(), self.next_sweep]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     pub fn snapshot(&self, now: Instant) -> Snapshot {
-        let waiting = || self.unanswered(now).filter(|(.., wait)| *wait != Wait::Cluster);
         Snapshot {
-            counters: self.counters.clone(),
-            limit: self.limiter.slots(),
-            batch_bytes: self.limiter.batch_bytes(now),
-            last_adjustment: self.limiter.last_adjustment,
-            last_rejection: self.last_rejection,
-            batches_in_flight: self.in_flight.len(),
             open_requests: self.requests.len(),
-            waiting_requests: waiting().count(),
-            oldest_wait: waiting().map(|(_, age, _)| age).max().unwrap_or_default(),
-            lanes: self.queue.lanes(),
-            ordered_documents: self.order.documents(),
-            remembered_ids: self.resends.len(),
+            unanswered: self.requests.unanswered(now),
+            ordered_documents: self.requests.order().documents(),
+            lanes: self.scheduler.lanes(),
+            ..self.capacity.snapshot(now)
         }
+    }
+
+    /// A request joins the order of its documents only after its cap, so that a slow maintenance
+    /// pass holds up nobody else's writes to them.
+    fn admit(&mut self, id: RequestId) {
+        self.requests.join_order(id);
+        self.enqueue(id);
+    }
+
+    fn enqueue(&mut self, id: RequestId) {
+        if self.requests.try_queue(id) {
+            self.scheduler.enqueue(id, self.requests.payload(id), self.requests.next_bytes(id));
+        }
+    }
+
+    fn retry(&mut self, now: Instant, id: RequestId, backoff: Option<Duration>) {
+        let is_expired = backoff.is_some() && self.try_expire(now, id);
+        if !is_expired && !self.requests.pause(now, id, backoff) {
+            self.enqueue(id);
+        }
+    }
+
+    /// Answers the request if its hold has run out, and tells whether it has.
+    fn try_expire(&mut self, now: Instant, id: RequestId) -> bool {
+        let failure = self.requests.expiry(now, id, self.capacity.health().is_troubled(now));
+        failure.map(|failure| self.answer(now, id, End::Expired(failure))).is_some()
+    }
+
+    fn answer(&mut self, now: Instant, id: RequestId, end: End) {
+        self.requests.answer(id, end);
+        self.remove(now, id);
+    }
+
+    /// For a request that has no client any more. It stays while an attempt may take effect.
+    fn remove(&mut self, now: Instant, id: RequestId) {
+        self.scheduler.withdraw(id);
+        if let Some(payload) = self.requests.try_remove(now, id) {
+            self.scheduler.remove(id, payload);
+        }
+    }
+}
+
+#[cfg(test)]
+#[allow(clippy::disallowed_methods)]
+mod tests {
+    use super::*;
+    use crate::bulk::{Digest, Reply, Route, Single};
+    use crate::client::{Client, Profile};
+    use crate::request::Kind;
+
+    fn update(index: &str, id: usize) -> Payload {
+        let request = http::Request::post(format!("/{index}/_update/{id}")).body(());
+        let head = request.unwrap().into_parts().0;
+        let actions = Single::read(&head.method, &head.uri).unwrap().as_action(b"{}");
+        let client = Arc::new(Client::new(index, Profile::default()));
+        let route = Route::passthrough(&head, Digest::default()).into();
+        Payload::new(client, route, Kind::PassthroughSingle, "{}".into(), actions)
+    }
+
+    #[test]
+    fn unbatched_calls_to_a_stalled_index_leave_the_slot_to_others() {
+        let mut now = Instant::now();
+        let limits = Limits { in_flight: 1..=512, batch_bytes: 1024..=1024, resend_bytes: 1 << 20 };
+        let mut engine = Engine::new(now, &limits, 1);
+        for id in 0..100 {
+            engine.handle_request(now, now, update("red", id), ());
+        }
+        engine.handle_request(now, now, update("green", 0), ());
+        let mut served = 0;
+        for _ in 0..90 {
+            now += Duration::from_millis(10);
+            // In trouble, no slots are opened for lanes that wait.
+            engine.handle_memory_shortage(now);
+            engine.handle_timeout(now);
+            let batches: Vec<_> = std::iter::from_fn(|| engine.poll_batch(now)).collect();
+            for batch in batches
+                .into_iter()
+                .filter(|it| it.route().endpoint.path_and_query.contains("green"))
+            {
+                let reply = Reply {
+                    status: http::StatusCode::OK,
+                    headers: Default::default(),
+                    body: "{}".into(),
+                };
+                engine.handle_report(now, classify(batch, Ok(reply)));
+                served += 1;
+                engine.handle_request(now, now, update("green", served), ());
+            }
+        }
+        assert!(served > 20, "{served}");
     }
 }

@@ -5,7 +5,9 @@ use std::time::Duration;
 use metrics::{Histogram, histogram};
 use tracing::{debug, warn};
 
-use crate::engine::{Batch, Delivery, Payload, Signal};
+use crate::bulk::{CallError, Reply};
+use crate::engine::{Batch, Report};
+use crate::request::Payload;
 use crate::stats::RateLimitedLog;
 
 pub struct BatchLog {
@@ -27,20 +29,20 @@ impl BatchLog {
         }
     }
 
-    pub fn note_delivery(&self, batch: &Batch, delivery: &Delivery, took: Duration) {
+    pub fn note_result(&self, batch: &Batch, result: &Result<Reply, CallError>, took: Duration) {
         let (requests, actions) = (batch.requests(), batch.actions());
         self.seconds.record(took);
         self.actions.record(actions as f64);
-        match delivery {
-            Delivery::NeverSent(cause) | Delivery::MaybeSent(_, cause) => {
+        match result {
+            Err(cause) => {
                 if let Some(batches) = self.undelivered.note() {
                     warn!(batches, "batches got no reply: {cause}");
                 }
             }
-            Delivery::Replied(reply) => {
+            Ok(reply) => {
                 let status = reply.status.as_u16();
                 debug!(requests, actions, status, ?took, "batch");
-                // A single-document call that went alone can end in any status.
+                // A passthrough single-document call can end in any status.
                 let is_single = batch.payloads().any(Payload::is_passthrough_single);
                 if !matches!(status, 200 | 429)
                     && (!is_single || status >= 500)
@@ -52,11 +54,11 @@ impl BatchLog {
         }
     }
 
-    pub fn note_signal(&self, signal: Signal) {
-        if signal.is_rejection()
+    pub fn note_report(&self, report: &Report) {
+        if let Some(verdict) = report.verdict.filter(|it| it.is_rejection())
             && let Some(batches) = self.rejected.note()
         {
-            warn!(batches, latest = ?signal, "the cluster is rejecting writes; holding and retrying");
+            warn!(batches, latest = ?verdict, "the cluster is rejecting writes; holding and retrying");
         }
     }
 }

@@ -4,37 +4,47 @@ mod batch_log;
 mod deliver;
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant, SystemTime};
 
 use arc_swap::ArcSwap;
 use http::StatusCode;
 use parking_lot::Mutex;
+use tokio::runtime::Handle;
 use tokio::sync::{Notify, oneshot};
 use tokio_util::sync::CancellationToken;
 
 use self::batch_log::BatchLog;
-use crate::bulk::Op;
+use crate::bulk::{CallError, Op, Reply};
 use crate::config::{Rules, Settings};
 use crate::engine::{
-    Answer, Batch, Delivery, Engine, Epoch, Original, Payload, RequestId, Response, TargetFeedback,
-    UnknownCause,
+    Batch, Counters, Engine, Epoch, Finished, IdAssigner, RequestId, TargetFeedback, classify,
 };
 use crate::memory::{ALLOWANCE_PER_ACTION, Memory};
 use crate::metadata::{MetadataCache, Write};
 use crate::offload::run_heavy;
-use crate::stats::{RequestStats, Snapshot, StatsTable, Wait};
+use crate::request::{Kind, Payload, Response};
+use crate::stats::{RequestStats, Snapshot, StatsTable};
 use crate::targets::{AddedRouting, Change, RecentWrites};
 use crate::transport::Transport;
 
-/// The index in the account of a bulk that goes untouched.
+/// The index in the account of a passthrough bulk.
 const UNREAD_TARGET: &str = "(not read)";
 const MAX_LOOKUP_WAIT: Duration = Duration::from_secs(15);
+const ID_EXPIRY_INTERVAL: Duration = Duration::from_secs(10);
+
+type Waiter = oneshot::Sender<Finished>;
 
 pub struct Ingest {
     state: Mutex<State>,
     timer_moved: Notify,
+    ids: IdAssigner,
+    counters: Counters,
+    answered: AtomicU64,
     /// Ends the attempts that are under way, at the end of a drain.
     abandon: CancellationToken,
+    /// For spawning from a guard, which may be dropped on any thread.
+    runtime: Handle,
     rules: Arc<ArcSwap<Rules>>,
     upstream: Arc<Transport>,
     compresses: bool,
@@ -46,7 +56,7 @@ pub struct Ingest {
 }
 
 struct State {
-    engine: Engine<oneshot::Sender<Answer>>,
+    engine: Engine<Waiter>,
     /// When the timer task will next wake by itself.
     alarm: Option<Instant>,
 }
@@ -61,13 +71,15 @@ impl Ingest {
         let epoch = Epoch { instant: Instant::now(), since_unix };
         // The standard hasher's keys come from the operating system's random source.
         let seed = std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), ());
+        let engine = Engine::new(epoch.instant, &settings.limits, seed);
         let ingest = Arc::new(Self {
-            state: Mutex::new(State {
-                engine: Engine::new(settings.limits.clone(), epoch, seed),
-                alarm: None,
-            }),
+            state: Mutex::new(State { engine, alarm: None }),
             timer_moved: Notify::new(),
+            ids: IdAssigner::new(&settings.limits, epoch, seed),
+            counters: Counters::default(),
+            answered: 0.into(),
             abandon: CancellationToken::new(),
+            runtime: Handle::current(),
             cache: MetadataCache::new(rules.clone(), upstream.clone()),
             rules,
             upstream,
@@ -78,60 +90,68 @@ impl Ingest {
             memory: Memory::new(settings.request_memory),
         });
         tokio::spawn(ingest.clone().run_timer());
+        tokio::spawn(ingest.clone().expire_ids());
         ingest
     }
 
-    /// Dropping the future, or the receipt before it is confirmed, tells the engine that the client
-    /// has left.
+    /// Dropping the future, or the receipt before it is confirmed, means that the client has left.
     pub async fn write(
         self: &Arc<Self>,
         arrived: Instant,
         mut payload: Box<Payload>,
-    ) -> Option<(Receipt<'_>, Response)> {
+    ) -> Option<(Receipt, Response)> {
         payload.stats = self.request_stats(arrived, &payload);
+        self.look_up(&mut payload).await;
+        let work = payload.actions.list.len() * ALLOWANCE_PER_ACTION;
+        let (cost, ingest) = (work.max(self.ids.resend_cost(&payload).unwrap_or(0)), self.clone());
+        let mut guard = run_heavy(cost, move || ingest.submit(arrived, payload)).await;
+        let finished = Arc::new((&mut guard.receiver).await.ok()?);
+        guard.id = None;
+        let mut receipt =
+            Receipt { ingest: self.clone(), finished, has_items: false, is_delivered: false };
+        run_heavy(work, move || {
+            let response = receipt.ingest.counters.record_end(&receipt.finished)?;
+            response.record_results(receipt.payload());
+            receipt.payload().stats.settle(arrived.elapsed());
+            receipt.ingest.answered.fetch_add(1, Relaxed);
+            receipt.has_items = matches!(response, Response::Items { .. });
+            Some((receipt, response))
+        })
+        .await
+    }
+
+    /// Finds out which of the request's targets take ids, and what routing the cluster adds.
+    async fn look_up(&self, payload: &mut Payload) {
+        if payload.is_unbatched() {
+            return;
+        }
         // Half of the hold is left for the write itself, and a drain is not outlasted.
         let patience = (payload.client.profile.hold / 2).min(MAX_LOOKUP_WAIT);
-        if !payload.is_unbatched() {
-            let needs_routing =
-                payload.original.is_some() && payload.actions.list[0].op != Op::Delete;
-            let write = Write {
-                client: payload.client.key,
-                route: &payload.route,
-                actions: &payload.actions,
-            };
-            let routing;
-            (payload.id_policies, routing) =
-                self.cache.resolve(write, needs_routing, patience).await;
-            if let Some(original) = &mut payload.original {
-                original.added_routing = routing;
-            }
+        let needs_routing =
+            payload.original().is_some() && payload.actions.list[0].op != Op::Delete;
+        let write =
+            Write { client: payload.client.key, route: &payload.route, actions: &payload.actions };
+        let (id_policies, routing) = self.cache.resolve(write, needs_routing, patience).await;
+        payload.id_policies = id_policies;
+        // Only the cluster's own reply can show what a pipeline does to the routing.
+        if matches!(routing, AddedRouting::ByPipeline)
+            && let Some(original) = payload.to_original()
+        {
+            *payload = original;
+        } else if let Kind::Single(original) = &mut payload.kind {
+            original.added_routing = routing;
         }
-        let is_routed = |it: &Original| matches!(it.added_routing, AddedRouting::ByPipeline);
-        if payload.original.as_ref().is_some_and(is_routed) {
-            *payload = payload.to_original()?;
-        }
-        if payload.actions.has_unnamed && self.state.lock().engine.expects_resend(&payload) {
-            payload = run_heavy(payload.body.len(), move || {
-                payload.fingerprints();
-                payload
-            })
-            .await;
-        }
+    }
+
+    /// Completes the request and hands it to the engine, in one step, so that a client which leaves
+    /// meanwhile cannot lose the ids that its request has borrowed.
+    fn submit(self: Arc<Self>, arrived: Instant, mut payload: Box<Payload>) -> CancelGuard {
         payload.share = self.rules.load().share(&payload.client.name, &payload.actions);
+        self.ids.assign(arrived, &mut payload);
+        self.counters.record_request(&payload);
         let (sender, receiver) = oneshot::channel();
         let id = self.drive(|engine, now| engine.handle_request(now, arrived, *payload, sender));
-        let mut guard = CancelGuard { ingest: self, id: Some(id), receiver };
-        let answer = Arc::new((&mut guard.receiver).await.ok()?);
-        guard.id = None;
-        let receipt = Receipt { ingest: self, answer: answer.clone(), is_delivered: false };
-        let work = answer.payload.actions.list.len() * ALLOWANCE_PER_ACTION;
-        let conclude = move || {
-            let response = answer.response();
-            response.record_results(&answer.payload);
-            answer.payload.stats.settle(arrived.elapsed());
-            response
-        };
-        Some((receipt, run_heavy(work, conclude).await))
+        CancelGuard { ingest: self, id: Some(id), receiver }
     }
 
     fn request_stats(&self, now: Instant, payload: &Payload) -> RequestStats {
@@ -148,24 +168,24 @@ impl Ingest {
         RequestStats::open(targets, payload.body.len())
     }
 
-    pub fn for_each_open(&self, mut visit: impl FnMut(&Payload, Duration, Wait)) {
-        let state = self.state.lock();
-        state
-            .engine
-            .unanswered(Instant::now())
-            .for_each(|(payload, age, wait)| visit(payload, age, wait));
+    pub fn snapshot(&self) -> Snapshot {
+        let snapshot = self.state.lock().engine.snapshot(Instant::now());
+        Snapshot { remembered_ids: self.ids.remembered(), ..snapshot }
     }
 
-    pub fn snapshot(&self) -> Snapshot {
-        self.state.lock().engine.snapshot(Instant::now())
+    /// How many requests have been answered so far.
+    pub fn answered(&self) -> u64 {
+        self.answered.load(Relaxed)
     }
 
     /// Puts new rules in force, also for the requests that wait under a cap.
     pub fn set_rules(self: &Arc<Self>, rules: &Arc<Rules>) {
         self.rules.store(rules.clone());
         self.cache.outdate_all();
-        let cap_of = |payload: &Payload| rules.share(&payload.client.name, &payload.actions).cap;
-        self.drive(|engine, now| engine.handle_new_rules(now, cap_of));
+        let capped = self.state.lock().engine.capped();
+        let cap = |payload: &Payload| rules.share(&payload.client.name, &payload.actions).cap;
+        let caps: Vec<_> = capped.iter().map(|(id, payload)| (*id, cap(payload))).collect();
+        self.drive(|engine, now| engine.handle_caps(now, caps));
     }
 
     /// A forwarded call has changed the cluster.
@@ -183,7 +203,7 @@ impl Ingest {
         if change.deletes_documents {
             let known = self.cache.concerned_by(change);
             let is_gone = |target: &str| change.concerns(target) || known.contains(target);
-            self.state.lock().engine.handle_deletion(is_gone);
+            self.ids.forget(now, is_gone);
         }
     }
 
@@ -194,24 +214,20 @@ impl Ingest {
         self.abandon.cancel();
     }
 
-    /// Makes one call to the engine, and carries out all that follows from it.
-    fn drive<T>(
-        self: &Arc<Self>,
-        call: impl FnOnce(&mut Engine<oneshot::Sender<Answer>>, Instant) -> T,
-    ) -> T {
+    /// Makes one call to the engine, under its lock, and carries out all that follows from it.
+    fn drive<T>(self: &Arc<Self>, call: impl FnOnce(&mut Engine<Waiter>, Instant) -> T) -> T {
         let mut state = self.state.lock();
         let State { engine, alarm } = &mut *state;
         let now = Instant::now();
         let result = call(engine, now);
         // The cluster gets its next batch before the clients get their answers.
         while let Some(batch) = engine.poll_batch(now) {
-            tokio::spawn(self.clone().attempt(batch));
+            self.runtime.spawn(self.clone().attempt(batch));
         }
         // Sent under the lock, so that a client which leaves finds either its request or its answer.
-        while let Some((waiter, answer)) = engine.poll_answer() {
-            if let Err(answer) = waiter.send(answer) {
-                engine.handle_delivery(now, &answer, false);
-            }
+        // Its guard takes the lock before it drops the receiver, so sending cannot fail.
+        while let Some((waiter, finished)) = engine.poll_answer() {
+            _ = waiter.send(finished);
         }
         if let Some(due) = engine.poll_timeout()
             && alarm.is_none_or(|alarm| due < alarm)
@@ -219,47 +235,49 @@ impl Ingest {
             *alarm = Some(due);
             self.timer_moved.notify_one();
         }
+        let _garbage = engine.take_garbage();
+        drop(state);
         result
+    }
+
+    /// Keeps the ids that the client's re-send would need.
+    fn remember_ids(self: &Arc<Self>, finished: &Arc<Finished>, got_items: bool) {
+        if self.ids.remember(finished, got_items) {
+            let ingest = self.clone();
+            self.runtime.spawn_blocking(move || ingest.ids.update(Instant::now()));
+        }
     }
 
     async fn attempt(self: Arc<Self>, batch: Batch) {
         let started = Instant::now();
-        batch.record_offered();
-        let delivery = self.abandon.run_until_cancelled(self.deliver(&batch)).await;
-        let mut delivery = delivery.unwrap_or_else(|| {
-            Delivery::MaybeSent(
-                UnknownCause::StillRunning,
-                "bulkweir shut down before the reply came".into(),
-            )
-        });
-        let mut reply_bytes = 0;
-        if let Delivery::Replied(reply) = &mut delivery {
-            reply_bytes = reply.body.len();
-            if let Some(excess) = reply_bytes.checked_sub(batch.actions() * ALLOWANCE_PER_ACTION) {
-                reply.body = self.memory.charge(std::mem::take(&mut reply.body), excess);
-            }
+        self.ids.steer(&batch);
+        self.counters.record_batch(&batch);
+        let result = self.abandon.run_until_cancelled(self.deliver(&batch)).await;
+        let mut result = result.unwrap_or(Err(CallError::ShutDown));
+        let mut work = batch.actions() * ALLOWANCE_PER_ACTION;
+        if let Ok(reply) = &mut result
+            && let Some(excess) = reply.body.len().checked_sub(work)
+        {
+            work += excess;
+            reply.body = self.memory.charge(std::mem::take(&mut reply.body), excess);
         }
         let took = started.elapsed();
         batch.payloads().for_each(|payload| payload.stats.note_attempt(took));
-        self.log.note_delivery(&batch, &delivery, took);
-        self.note_writes(&batch, &delivery);
-        let work = reply_bytes.max(batch.actions() * ALLOWANCE_PER_ACTION);
-        let mut report = run_heavy(work, move || batch.classify(delivery)).await;
+        self.log.note_result(&batch, &result, took);
+        self.note_writes(&batch, &result);
+        let mut report = run_heavy(work, move || classify(batch, result)).await;
         for TargetFeedback { payload, target, finding } in report.target_feedback.drain(..) {
             self.cache.learn(&payload.route, &payload.actions.targets[target], finding);
         }
-        self.log.note_signal(report.signal());
+        self.log.note_report(&report);
         self.drive(|engine, now| engine.handle_report(now, report));
     }
 
     /// The requests of a batch all have the same targets.
-    fn note_writes(&self, batch: &Batch, delivery: &Delivery) {
-        let was_kept_out = match delivery {
-            Delivery::NeverSent(_) => true,
-            Delivery::MaybeSent(..) => false,
-            Delivery::Replied(reply) => {
-                reply.refuses_credentials() || reply.status == StatusCode::FORBIDDEN
-            }
+    fn note_writes(&self, batch: &Batch, result: &Result<Reply, CallError>) {
+        let was_kept_out = match result {
+            Ok(reply) => reply.refuses_credentials() || reply.status == StatusCode::FORBIDDEN,
+            Err(error) => matches!(error, CallError::NeverSent(_)),
         };
         // Or anyone could end the leases of others.
         if was_kept_out {
@@ -291,40 +309,47 @@ impl Ingest {
             }
         }
     }
+
+    async fn expire_ids(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(ID_EXPIRY_INTERVAL).await;
+            let (ingest, work) = (self.clone(), self.ids.remembered() * ALLOWANCE_PER_ACTION);
+            run_heavy(work, move || ingest.ids.update(Instant::now())).await;
+        }
+    }
 }
 
-/// A client's wait for its answer.
-struct CancelGuard<'a> {
-    ingest: &'a Arc<Ingest>,
+/// Tells the engine if a client leaves while it waits for its answer.
+struct CancelGuard {
+    ingest: Arc<Ingest>,
     /// `None` once it has the answer.
     id: Option<RequestId>,
-    receiver: oneshot::Receiver<Answer>,
+    receiver: oneshot::Receiver<Finished>,
 }
 
-impl Drop for CancelGuard<'_> {
+impl Drop for CancelGuard {
     fn drop(&mut self) {
         let Some(id) = self.id else { return };
-        self.ingest.drive(|engine, now| {
-            if !engine.handle_cancel(now, id)
-                && let Ok(answer) = self.receiver.try_recv()
-            {
-                engine.handle_delivery(now, &answer, false);
-            }
-        });
+        let cancelled = self.ingest.drive(|engine, now| engine.handle_cancel(now, id));
+        if let Some(finished) = cancelled.or_else(|| self.receiver.try_recv().ok()).map(Arc::new) {
+            self.ingest.remember_ids(&finished, false);
+            self.ingest.counters.record_end(&finished);
+        }
     }
 }
 
 /// An answer on its way to its client. Until the reply is handed to the connection, the client can
 /// still leave without it, and its re-send then needs the ids.
-pub struct Receipt<'a> {
-    ingest: &'a Arc<Ingest>,
-    answer: Arc<Answer>,
+pub struct Receipt {
+    ingest: Arc<Ingest>,
+    finished: Arc<Finished>,
+    has_items: bool,
     is_delivered: bool,
 }
 
-impl Receipt<'_> {
+impl Receipt {
     pub fn payload(&self) -> &Arc<Payload> {
-        &self.answer.payload
+        &self.finished.payload
     }
 
     pub fn confirm(mut self) {
@@ -332,11 +357,8 @@ impl Receipt<'_> {
     }
 }
 
-impl Drop for Receipt<'_> {
+impl Drop for Receipt {
     fn drop(&mut self) {
-        let Self { ingest, answer, is_delivered } = self;
-        if !(*is_delivered && answer.is_all_stored()) {
-            ingest.drive(|engine, now| engine.handle_delivery(now, answer, *is_delivered));
-        }
+        self.ingest.remember_ids(&self.finished, self.has_items && self.is_delivered);
     }
 }

@@ -1,14 +1,13 @@
-//! The Prometheus page. The engine's counts are copied in when it is asked for, so that a write
-//! makes no metric call for them.
+//! The Prometheus page. Counters are kept by those who count. Gauges are set here, on each scrape.
 
 use std::time::Duration;
 
-use metrics::{counter, describe_counter, describe_gauge, describe_histogram, gauge};
+use metrics::{describe_counter, describe_gauge, describe_histogram, gauge};
 use metrics_exporter_prometheus::{BuildError, Matcher, PrometheusBuilder, PrometheusHandle};
+use strum::VariantArray;
 
 use super::series;
 use super::status::Status;
-use crate::engine::Counters;
 use crate::memory::MemoryUsage;
 use crate::stats::{AdjustReason, Snapshot};
 
@@ -16,16 +15,6 @@ const SECONDS: [f64; 13] =
     [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 2.5, 10.0, 30.0, 120.0];
 const ACTIONS: [f64; 8] = [1.0, 4.0, 16.0, 64.0, 256.0, 1024.0, 4096.0, 16384.0];
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(2);
-
-const REASONS: [(AdjustReason, &str); 7] = [
-    (AdjustReason::Start, "start"),
-    (AdjustReason::GoodputRose, "goodput_rose"),
-    (AdjustReason::GoodputFlat, "goodput_flat"),
-    (AdjustReason::QueueFull, "queue_full"),
-    (AdjustReason::MemoryPressure, "memory_pressure"),
-    (AdjustReason::TooLarge, "too_large"),
-    (AdjustReason::Starving, "starving"),
-];
 
 pub struct Exposition(PrometheusHandle);
 
@@ -71,66 +60,8 @@ impl Exposition {
         describe_gauge!("bulkweir_unprotected_targets", "Targets whose id-less actions get no ids");
         gauge!("bulkweir_unprotected_targets")
             .set(status.targets.iter().filter(|it| !it.protected).count() as f64);
-        publish_counters(&snapshot.counters);
-        publish_outcomes(&snapshot.counters);
         publish_gauges(snapshot, &status.memory);
         self.0.render() + &series::render(status)
-    }
-}
-
-fn publish_counters(counters: &Counters) {
-    for (name, help, value) in [
-        ("bulkweir_received_requests_total", "Bulk requests taken in", counters.requests.received),
-        ("bulkweir_received_actions_total", "Actions taken in", counters.actions.received),
-        ("bulkweir_batches_total", "Batches sent, retries included", counters.batches),
-        (
-            "bulkweir_rejected_batches_total",
-            "Batches that met a 429 for load",
-            counters.rejected_batches,
-        ),
-        (
-            "bulkweir_merged_requests_total",
-            "Requests sent in a batch with others",
-            counters.merged_requests,
-        ),
-        ("bulkweir_sent_actions_total", "Actions sent, retries included", counters.sent_actions),
-        ("bulkweir_retried_actions_total", "Actions sent again", counters.retried_actions),
-        (
-            "bulkweir_borrowed_ids_total",
-            "Re-sent actions that got their earlier id",
-            counters.borrowed_ids,
-        ),
-        (
-            "bulkweir_evicted_ids_total",
-            "Ids forgotten early for lack of memory",
-            counters.evicted_ids,
-        ),
-    ] {
-        describe_counter!(name, help);
-        counter!(name).absolute(value);
-    }
-}
-
-fn publish_outcomes(Counters { requests, actions, .. }: &Counters) {
-    describe_counter!("bulkweir_requests_total", "Bulk requests that have ended, by outcome");
-    for (outcome, value) in [
-        ("itemised", requests.itemised),
-        ("relayed", requests.relayed),
-        ("refused", requests.refused),
-        ("unknown", requests.unknown),
-        ("departed", requests.departed),
-    ] {
-        counter!("bulkweir_requests_total", "outcome" => outcome).absolute(value);
-    }
-    describe_counter!("bulkweir_actions_total", "Actions that have ended, by outcome");
-    for (outcome, value) in [
-        ("stored", actions.stored),
-        ("refused", actions.refused),
-        ("not_written", actions.not_written),
-        ("unknown", actions.unknown),
-        ("departed", actions.departed),
-    ] {
-        counter!("bulkweir_actions_total", "outcome" => outcome).absolute(value);
     }
 }
 
@@ -143,7 +74,11 @@ fn publish_gauges(snapshot: &Snapshot, memory: &MemoryUsage) {
             snapshot.batch_bytes,
         ),
         ("bulkweir_batches_in_flight", "Batches with the cluster", snapshot.batches_in_flight),
-        ("bulkweir_waiting_requests", "Requests that wait in the proxy", snapshot.waiting_requests),
+        (
+            "bulkweir_waiting_requests",
+            "Requests that wait in the proxy",
+            snapshot.waiting().count(),
+        ),
         ("bulkweir_lanes", "Groups of requests that may share a batch", snapshot.lanes),
         ("bulkweir_remembered_ids", "Ids kept for re-sends", snapshot.remembered_ids),
         ("bulkweir_memory_budget_bytes", "Memory for requests and replies", memory.budget),
@@ -154,10 +89,10 @@ fn publish_gauges(snapshot: &Snapshot, memory: &MemoryUsage) {
         gauge!(name).set(value as f64);
     }
     describe_gauge!("bulkweir_oldest_wait_seconds", "Age of the oldest waiting request");
-    gauge!("bulkweir_oldest_wait_seconds").set(snapshot.oldest_wait);
+    gauge!("bulkweir_oldest_wait_seconds").set(snapshot.oldest_wait());
     describe_gauge!("bulkweir_limit_last_move", "1 for the reason of the limiter's last move");
-    for (step, reason) in REASONS {
-        gauge!("bulkweir_limit_last_move", "reason" => reason)
-            .set(u8::from(step == snapshot.last_adjustment));
+    for reason in AdjustReason::VARIANTS {
+        gauge!("bulkweir_limit_last_move", "reason" => <&str>::from(reason))
+            .set(u8::from(*reason == snapshot.last_adjustment));
     }
 }

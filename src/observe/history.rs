@@ -29,7 +29,7 @@ impl History {
             (&mut self.limit, snapshot.limit as f64),
             (&mut self.proxy_seconds, mean(Count::ProxySeconds)),
             (&mut self.cluster_seconds, mean(Count::ClusterSeconds)),
-            (&mut self.oldest_wait_seconds, snapshot.oldest_wait.as_secs_f64()),
+            (&mut self.oldest_wait_seconds, snapshot.oldest_wait().as_secs_f64()),
         ] {
             series.push_back(value as f32);
             series.drain(..series.len().saturating_sub(SAMPLES));

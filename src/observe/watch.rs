@@ -13,7 +13,7 @@ use super::status::{ClusterStatus, Polling, Status};
 use crate::config::Settings;
 use crate::guards::Tasks;
 use crate::ingest::Ingest;
-use crate::stats::{Account, HeaderChurn, Snapshot, Wait};
+use crate::stats::{Account, HeaderChurn, Snapshot, Unanswered, Wait};
 use crate::transport::Transport;
 
 const SAMPLE_INTERVAL: Duration = Duration::from_secs(1);
@@ -59,19 +59,15 @@ impl Watch {
     pub fn status(&self) -> (Status, Snapshot) {
         let (now, snapshot) = (Instant::now(), self.ingest.snapshot());
         let mut oldest: HashMap<*const Account, Duration> = HashMap::default();
-        let (mut capped_writes, mut oldest_open) = (0, Duration::ZERO);
-        self.ingest.for_each_open(|payload, age, wait| {
-            match wait {
-                Wait::Cap => capped_writes += 1,
-                // Time under a cap is part of its age, and says nothing about the cluster.
-                _ if payload.share.cap.is_some() => {}
-                _ => oldest_open = oldest_open.max(age),
-            }
-            if let Some(account) = payload.stats.account(0).filter(|_| wait != Wait::Cluster) {
-                let oldest = oldest.entry(Arc::as_ptr(account)).or_default();
-                *oldest = age.max(*oldest);
-            }
-        });
+        for Unanswered { account, age, .. } in snapshot.waiting() {
+            let Some(account) = account else { continue };
+            let oldest = oldest.entry(Arc::as_ptr(account)).or_default();
+            *oldest = (*age).max(*oldest);
+        }
+        let capped_writes = snapshot.waiting().filter(|it| it.wait == Wait::Cap).count();
+        // Time under a cap is part of a request's age, and says nothing about the cluster.
+        let uncapped = snapshot.unanswered.iter().filter(|it| !it.has_cap && it.wait != Wait::Cap);
+        let oldest_open = uncapped.map(|it| it.age).max().unwrap_or_default();
         let oldest_wait = |account: &Account| {
             oldest.get(&std::ptr::from_ref(account)).copied().unwrap_or_default()
         };
@@ -95,8 +91,8 @@ impl Watch {
             diagnosis: signs.diagnose(),
             limit: snapshot.limit,
             batches_in_flight: snapshot.batches_in_flight,
-            waiting_requests: snapshot.waiting_requests,
-            oldest_wait_seconds: snapshot.oldest_wait.as_secs_f64(),
+            waiting_requests: snapshot.waiting().count(),
+            oldest_wait_seconds: snapshot.oldest_wait().as_secs_f64(),
             memory,
             splitting_headers: self.header_churn.headers(),
             targets: self.ingest.cache.targets(),
@@ -113,8 +109,7 @@ impl Watch {
         loop {
             tokio::time::sleep(SAMPLE_INTERVAL).await;
             let (now, snapshot) = (Instant::now(), self.ingest.snapshot());
-            let (seconds, answered) =
-                ((now - since).as_secs_f64(), snapshot.counters.requests.answered());
+            let (seconds, answered) = ((now - since).as_secs_f64(), self.ingest.answered());
             let rates = self.ingest.stats_table.lock().sample(now).per(seconds);
             self.history.lock().push(
                 &rates,

@@ -78,9 +78,7 @@ impl Shared {
         }
         let (kind, reason) = match error {
             CallError::NeverSent(_) => ("bulkweir_unreachable_exception", error.to_string()),
-            CallError::MaybeSent(_) | CallError::TimedOut(_) | CallError::TooLarge(_) => {
-                (UNKNOWN_OUTCOME, format!("the call may have taken effect: {error}"))
-            }
+            _ => (UNKNOWN_OUTCOME, format!("the call may have taken effect: {error}")),
         };
         own_failure(StatusCode::BAD_GATEWAY, kind, &reason)
     }

@@ -13,11 +13,11 @@ use crate::bulk::{
     Item, Reply, Shape, Single, Summary, UNKNOWN_OUTCOME, WORTH_GZIP_BYTES, error_object, gzip,
     remove_hop_by_hop,
 };
-use crate::engine;
-use crate::engine::Payload;
 use crate::memory::ALLOWANCE_PER_ACTION;
 use crate::message::{Body, HangUp, build, failure, own_failure};
 use crate::offload::{GZIP_WORK, run_heavy};
+use crate::request;
+use crate::request::Payload;
 use crate::targets::AddedRouting;
 
 /// Items are copied below this size, so that a slow client does not keep a whole batch's reply.
@@ -26,7 +26,7 @@ const COPY_BELOW_BYTES: usize = 2 * 1024 * 1024;
 pub(super) async fn to_answer(
     caller: &Arc<Caller>,
     single: Option<Single>,
-    answer: Option<(Arc<Payload>, engine::Response)>,
+    answer: Option<(Arc<Payload>, request::Response)>,
 ) -> Response<Body> {
     let Some((payload, answer)) = answer else {
         let reason = "the write may have happened: bulkweir stopped before it knew";
@@ -40,31 +40,31 @@ fn render(
     caller: &Caller,
     single: Option<&Single>,
     payload: &Payload,
-    answer: engine::Response,
+    answer: request::Response,
 ) -> Response<Body> {
     match answer {
-        engine::Response::Items { ref items, ref headers, .. }
+        request::Response::Items { ref items, ref headers, .. }
             if let Some(single) = single
                 && let Some(item) = str::from_utf8(items).ok().and_then(Item::read) =>
         {
             from_item(single, payload, &caller.shape, &item, (**headers).clone())
         }
-        engine::Response::Items { summary, items, headers } => {
+        request::Response::Items { summary, items, headers } => {
             let body = items_body(&caller.shape, &summary, items, payload.body.clone());
             build(StatusCode::OK, (*headers).clone(), body)
         }
-        // An opaque request went with its own `pretty`.
-        engine::Response::Relayed(reply) if payload.is_passthrough() => {
+        // A passthrough request went with its own `pretty`.
+        request::Response::Relayed(reply) if payload.is_passthrough() => {
             relay(&reply, reply.body.clone())
         }
-        engine::Response::Relayed(reply) => {
+        request::Response::Relayed(reply) => {
             relay(&reply, caller.shape.render_error(&reply.body).into_owned().into())
         }
-        engine::Response::Closed(_) => hang_up(),
-        engine::Response::Refused(cause) => {
+        _ if answer.closes_connection(payload) => hang_up(),
+        request::Response::Refused(cause) => {
             failure(caller.client.profile.refusal, &cause.error, &caller.shape)
         }
-        engine::Response::Unknown(cause) => {
+        request::Response::Unknown(cause) => {
             failure(StatusCode::INTERNAL_SERVER_ERROR, &cause.error, &caller.shape)
         }
     }
@@ -89,7 +89,7 @@ fn from_item(
         response.headers_mut().extend(headers);
         return response;
     }
-    let alias_routing = match payload.original.as_ref().map(|it| &it.added_routing) {
+    let alias_routing = match payload.original().map(|it| &it.added_routing) {
         Some(AddedRouting::ByAlias(routing)) => Some(&**routing),
         _ => None,
     };

@@ -15,10 +15,10 @@ use super::respond;
 use crate::bulk::{
     Action, Actions, Encoding, Route, Single, accepts_gzip, count_lines, read_actions,
 };
-use crate::engine::{Original, Payload};
 use crate::memory::ALLOWANCE_PER_ACTION;
 use crate::message::{Body, EchoedHeaders, HangUp};
 use crate::offload::run_heavy;
+use crate::request::{Kind, Original, Payload};
 
 /// What a request takes beside its body and its actions.
 const ALLOWANCE_PER_REQUEST: usize = 2048;
@@ -65,11 +65,11 @@ pub(super) async fn handle(
     Ok(response)
 }
 
-/// A body that may join a batch.
-struct Understood {
+/// A body as it was read.
+struct Parsed {
     route: Arc<Route>,
     actions: Actions,
-    original: Option<Original>,
+    kind: Kind,
 }
 
 async fn admit(
@@ -83,16 +83,16 @@ async fn admit(
     let mut intake =
         Intake::new(&proxy.ingest.memory, caller, Encoding::of(&head.headers), arrived);
     let mut body = intake.read(body).await?;
-    let (mut understood, mut was_inflated) = (None, false);
+    let (mut parsed, mut was_inflated) = (None, false);
     if let Some(route) = caller.route.clone() {
         match intake.inflate(&mut body).await? {
             Inflation::NotNeeded => {
-                understood = read(&mut intake, route, single, &head, &mut body).await?
+                parsed = read(&mut intake, route, single, &head, &mut body).await?
             }
             Inflation::Done(mut plain) => {
-                understood = read(&mut intake, route, single, &head, &mut plain).await?;
+                parsed = read(&mut intake, route, single, &head, &mut plain).await?;
                 // What is not understood goes as it came, since a gateway may take it only compressed.
-                was_inflated = understood.is_some();
+                was_inflated = parsed.is_some();
                 if was_inflated {
                     body = plain;
                 }
@@ -100,10 +100,10 @@ async fn admit(
             Inflation::Impossible => {}
         }
     }
-    let Understood { route, actions, original } = understood.unwrap_or_else(|| Understood {
+    let Parsed { route, actions, kind } = parsed.unwrap_or_else(|| Parsed {
         route: Route::passthrough(&head, caller.credentials).into(),
         actions: single.map(|single| single.as_action(&body)).unwrap_or_default(),
-        original: None,
+        kind: if single.is_some() { Kind::PassthroughSingle } else { Kind::PassthroughBulk },
     });
     let allowance = ALLOWANCE_PER_REQUEST
         + actions.list.len() * ALLOWANCE_PER_ACTION
@@ -111,9 +111,8 @@ async fn admit(
     let bytes = body.len() + allowance;
     let body = intake.finish(body, bytes, actions.targets.first()).await?;
 
-    let mut payload = Box::new(Payload::new(caller.client.clone(), route, body, actions));
+    let mut payload = Box::new(Payload::new(caller.client.clone(), route, kind, body, actions));
     payload.was_inflated = was_inflated;
-    payload.original = original;
     if !payload.is_passthrough() {
         payload.tracing_headers = tracing_headers(&head);
     }
@@ -126,7 +125,7 @@ async fn read(
     single: Option<&Single>,
     head: &Parts,
     plain: &mut Vec<u8>,
-) -> Result<Option<Understood>, Refusal> {
+) -> Result<Option<Parsed>, Refusal> {
     match single {
         Some(single) => Ok(read_single(route, single, head, plain)),
         None => read_bulk(intake, route, plain).await,
@@ -137,21 +136,19 @@ async fn read_bulk(
     intake: &mut Intake<'_>,
     route: Arc<Route>,
     body: &mut Vec<u8>,
-) -> Result<Option<Understood>, Refusal> {
+) -> Result<Option<Parsed>, Refusal> {
     let most_actions = count_lines(body).min(body.len() / SHORTEST_ACTION);
     intake.reserve_for_plain(body, most_actions * size_of::<Action>()).await?;
     let whole = std::mem::take(body);
-    let understood = run_heavy(whole.len(), move || {
-        let understood = read_actions(&whole, route.endpoint.default_index.as_deref())
-            .inspect_err(|cause| {
-                tracing::debug!("a bulk request goes alone and untouched: {cause}")
-            })
-            .map(|actions| Understood { route, actions, original: None });
-        (whole, understood.ok())
+    let parsed = run_heavy(whole.len(), move || {
+        let parsed = read_actions(&whole, route.endpoint.default_index.as_deref())
+            .inspect_err(|cause| tracing::debug!("a bulk request is passed through: {cause}"))
+            .map(|actions| Parsed { route, actions, kind: Kind::Bulk });
+        (whole, parsed.ok())
     });
-    let (whole, understood) = understood.await;
+    let (whole, parsed) = parsed.await;
     *body = whole;
-    Ok(understood)
+    Ok(parsed)
 }
 
 /// Replaces `body` with that of a bulk, if one does the same.
@@ -160,7 +157,7 @@ fn read_single(
     single: &Single,
     head: &Parts,
     body: &mut Vec<u8>,
-) -> Option<Understood> {
+) -> Option<Parsed> {
     if route.endpoint.waits_for_refresh {
         return None;
     }
@@ -171,13 +168,13 @@ fn read_single(
         return None;
     };
     let path_and_query = head.uri.path_and_query().map_or("/", |both| both.as_str()).into();
-    let original = Some(Original {
+    let kind = Kind::Single(Original {
         method: head.method.clone(),
         path_and_query,
         source_start,
         added_routing: Default::default(),
     });
-    Some(Understood { route, actions, original })
+    Some(Parsed { route, actions, kind })
 }
 
 fn tracing_headers(head: &Parts) -> Vec<(HeaderName, HeaderValue)> {

@@ -1,13 +1,14 @@
 //! A copy of the engine's state, for the admin port.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::engine::Counters;
+use strum::{IntoStaticStr, VariantArray};
 
-/// The engine's state at one moment.
-#[derive(Clone, Debug)]
+use super::account::Account;
+
+#[derive(Clone, Debug, Default)]
 pub struct Snapshot {
-    pub counters: Counters,
     pub limit: usize,
     pub batch_bytes: usize,
     pub last_adjustment: AdjustReason,
@@ -15,11 +16,31 @@ pub struct Snapshot {
     pub batches_in_flight: usize,
     /// Includes those that are kept, after their answer, only for the order of their documents.
     pub open_requests: usize,
-    pub waiting_requests: usize,
-    pub oldest_wait: Duration,
+    pub unanswered: Vec<Unanswered>,
     pub lanes: usize,
     pub ordered_documents: usize,
     pub remembered_ids: usize,
+}
+
+#[derive(Clone, Debug)]
+pub struct Unanswered {
+    /// That of its first target.
+    pub account: Option<Arc<Account>>,
+    pub age: Duration,
+    pub wait: Wait,
+    /// It is under a cap, or has been.
+    pub has_cap: bool,
+}
+
+impl Snapshot {
+    /// The requests that wait in the proxy, and not for the cluster.
+    pub fn waiting(&self) -> impl Iterator<Item = &Unanswered> {
+        self.unanswered.iter().filter(|request| request.wait != Wait::Cluster)
+    }
+
+    pub fn oldest_wait(&self) -> Duration {
+        self.waiting().map(|request| request.age).max().unwrap_or_default()
+    }
 }
 
 /// What an unanswered request is waiting for.
@@ -30,9 +51,11 @@ pub enum Wait {
     Cluster,
 }
 
-/// Why the limiter last moved.
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+/// Why the limiter last changed a limit.
+#[derive(Clone, Copy, Debug, Default, Eq, IntoStaticStr, PartialEq, VariantArray)]
+#[strum(serialize_all = "snake_case")]
 pub enum AdjustReason {
+    #[default]
     Start,
     GoodputRose,
     GoodputFlat,

@@ -27,7 +27,7 @@ use self::nodes::{Node, Nodes, Pending};
 use self::upstream_headers::UpstreamHeaders;
 use crate::bulk::{CallError, Endpoint, Reply, ReplyBuffer, ReplyTooLarge};
 use crate::config::Settings;
-use crate::engine::{Batch, BatchBody, Delivery, UnknownCause};
+use crate::engine::{Batch, BatchBody};
 use crate::keys::Keys;
 use crate::message::{Body, inflate};
 
@@ -161,7 +161,7 @@ impl Transport {
         batch: &Batch,
         gzipped: Option<Bytes>,
         expected_bytes: usize,
-    ) -> Delivery {
+    ) -> Result<Reply, CallError> {
         let route = batch.route();
         let mut headers = route.headers.clone();
         headers.extend(batch.tracing_headers().iter().cloned());
@@ -192,18 +192,9 @@ impl Transport {
                     _ => self.proven_bytes.load(Relaxed),
                 };
                 self.proven_bytes.store(proven, Relaxed);
-                Delivery::Replied(reply)
+                Ok(reply)
             }
-            Err(error @ CallError::NeverSent(_)) => Delivery::NeverSent(error.to_string()),
-            Err(error @ CallError::MaybeSent(_)) => {
-                Delivery::MaybeSent(UnknownCause::ReplyLost, error.to_string())
-            }
-            Err(error @ CallError::TimedOut(_)) => {
-                Delivery::MaybeSent(UnknownCause::StillRunning, error.to_string())
-            }
-            Err(error @ CallError::TooLarge(_)) => {
-                Delivery::MaybeSent(UnknownCause::Unexplained, error.to_string())
-            }
+            Err(error) => Err(error),
         }
     }
 

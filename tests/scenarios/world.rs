@@ -4,10 +4,11 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use bulkweir::bulk::{CallKind, Harmless, Reply, Route, read_actions};
+use bulkweir::bulk::{CallError, CallKind, Harmless, Reply, Route, read_actions};
 use bulkweir::client::{Client, Profile, Share};
 use bulkweir::config::{Limits, Settings};
-use bulkweir::engine::{Batch, Delivery, Engine, Epoch, Payload, Response};
+use bulkweir::engine::{Batch, Engine, Epoch, IdAssigner, classify};
+use bulkweir::request::{Kind, Payload, Response};
 use bulkweir::targets::{IdPolicy, ShardMap, Takes};
 use bulkweir_loadtest::message::{Outcome, Request};
 use bulkweir_loadtest::node::{self, Keep, Model, RequestId};
@@ -103,6 +104,8 @@ pub struct World {
     setup: Setup,
     protection: IdPolicy,
     engines: Vec<Engine<usize>>,
+    /// One for each engine.
+    ids: Vec<IdAssigner>,
     writers: Vec<Writer>,
     due: BTreeSet<(Instant, usize)>,
     in_flight: HashMap<RequestId, Sender>,
@@ -115,9 +118,9 @@ impl World {
         let now = Instant::now();
         let mut rng = fastrand::Rng::with_seed(setup.seed);
         let epoch = Epoch { instant: now, since_unix: Duration::from_secs(1_800_000_000) };
-        let engines = (0..setup.proxies)
-            .map(|_| Engine::new(setup.limits.clone(), epoch, rng.u64(..)))
-            .collect();
+        let seeds: Vec<_> = (0..setup.proxies).map(|_| rng.u64(..)).collect();
+        let engines = seeds.iter().map(|seed| Engine::new(now, &setup.limits, *seed)).collect();
+        let ids = seeds.iter().map(|seed| IdAssigner::new(&setup.limits, epoch, *seed)).collect();
         let members = setup
             .groups
             .iter()
@@ -135,6 +138,7 @@ impl World {
             setup: setup.clone(),
             protection: IdPolicy { takes: Takes::Ids, shards },
             engines,
+            ids,
             due: (0..writers.len())
                 .map(|at| (now + Duration::from_micros(rng.u64(..5000)), at))
                 .collect(),
@@ -192,8 +196,7 @@ impl World {
                 Sender::Proxy(proxy, batch) => {
                     let status = reply.status.try_into().unwrap();
                     let reply = Reply { status, headers: reply.headers, body: reply.body };
-                    self.engines[proxy]
-                        .handle_report(self.now, batch.classify(Delivery::Replied(reply)));
+                    self.engines[proxy].handle_report(self.now, classify(batch, Ok(reply)));
                     self.drain(proxy);
                 }
             }
@@ -210,28 +213,34 @@ impl World {
             return;
         };
         let actions = read_actions(&body, None).unwrap();
-        let mut payload = Payload::new(writer.client.clone(), writer.route.clone(), body, actions);
+        let mut payload =
+            Payload::new(writer.client.clone(), writer.route.clone(), Kind::Bulk, body, actions);
         payload.id_policies = vec![self.protection.clone()];
         payload.share = self.setup.groups[writer.group].share;
+        self.ids[proxy].assign(self.now, &mut payload);
         engine.handle_request(self.now, self.now, payload, at);
         self.drain(proxy);
     }
 
     fn drain(&mut self, proxy: usize) {
         while let Some(batch) = self.engines[proxy].poll_batch(self.now) {
+            self.ids[proxy].steer(&batch);
             if self.is_reachable {
                 let body = batch.body().collect::<Vec<_>>().concat();
                 let id = self.node.handle_request(self.now, Request::bulk(body));
                 self.in_flight.insert(id, Sender::Proxy(proxy, batch));
             } else {
-                self.engines[proxy]
-                    .handle_report(self.now, batch.classify(Delivery::NeverSent("refused".into())));
+                self.engines[proxy].handle_report(
+                    self.now,
+                    classify(batch, Err(CallError::NeverSent("refused".into()))),
+                );
             }
         }
+        self.engines[proxy].take_garbage();
         while let Some((writer, answer)) = self.engines[proxy].poll_answer() {
             self.finish(
                 writer,
-                matches!(answer.response(), Response::Items { summary, .. } if !summary.errors),
+                matches!(answer.response(), Some(Response::Items { summary, .. }) if !summary.errors),
             );
         }
     }

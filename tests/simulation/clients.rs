@@ -6,7 +6,7 @@ use std::time::Duration;
 use bulkweir::bulk::{CallKind, Digest, Harmless, Route, read_actions};
 use bulkweir::client::ItemErrors::{Drops, Reports, Retries, Retries429};
 use bulkweir::client::{Cap, Client, Profile, Share};
-use bulkweir::engine::Payload;
+use bulkweir::request::{Kind, Payload};
 use bulkweir_loadtest::node::Role;
 use fastrand::Rng;
 use http::header::{AUTHORIZATION, CONTENT_TYPE};
@@ -159,11 +159,16 @@ impl Shipper {
         });
         let mut body = String::new();
         actions.iter().for_each(|action| action.write(default_index, &mut body));
-        let (route, actions) = match (&self.route, read_actions(body.as_bytes(), default_index)) {
-            (Some(route), Ok(actions)) => (route.clone(), actions),
-            _ => (Arc::new(Route::passthrough(&self.head, Default::default())), Default::default()),
-        };
-        let mut payload = Payload::new(self.client.clone(), route, body.into(), actions);
+        let (route, kind, actions) =
+            match (&self.route, read_actions(body.as_bytes(), default_index)) {
+                (Some(route), Ok(actions)) => (route.clone(), Kind::Bulk, actions),
+                _ => (
+                    Arc::new(Route::passthrough(&self.head, Default::default())),
+                    Kind::PassthroughBulk,
+                    Default::default(),
+                ),
+            };
+        let mut payload = Payload::new(self.client.clone(), route, kind, body.into(), actions);
         payload.share = Share { weight: self.weight, cap };
         if is_looked_up && payload.actions.has_unnamed && !payload.is_unbatched() {
             let targets = payload.actions.targets.iter();

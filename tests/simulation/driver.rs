@@ -2,14 +2,21 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use bulkweir::bulk;
-use bulkweir::engine::{Batch, Delivery, Engine, UnknownCause};
+use bulkweir::bulk::{self, CallError};
+use bulkweir::config::Limits;
+use bulkweir::engine::{Batch, Counters, Engine, Epoch, Finished, IdAssigner, RequestId, classify};
+use bulkweir::request::{Payload, Response};
+use bulkweir::stats::Snapshot;
 use bulkweir_loadtest::message::{Outcome, Reply, Request};
 use bulkweir_loadtest::node::{self, Fault, Model};
 use http::StatusCode;
 
+use crate::metrics::Metrics;
+
+const ID_LIFETIME: Duration = Duration::from_secs(10 * 60);
 const CONNECT_TIME: Duration = Duration::from_millis(1);
 
 /// What goes wrong with one batch.
@@ -80,28 +87,88 @@ impl fmt::Display for Return {
     }
 }
 
+pub struct Answer {
+    pub finished: Arc<Finished>,
+    pub response: Response,
+}
+
 pub struct Driver<W> {
     pub engine: Engine<W>,
     pub node: Model,
     pub trips: Vec<Trip>,
+    pub metrics: Metrics,
+    ids: IdAssigner,
+    counters: Counters,
+    ids_expire: Option<Instant>,
     attempt_timeout: Duration,
     /// By position in `trips`, each with the time at which the driver stops waiting.
     out: BTreeMap<usize, (Batch, Instant)>,
 }
 
 impl<W> Driver<W> {
-    pub fn new(engine: Engine<W>, node: Model, attempt_timeout: Duration) -> Self {
-        Self { engine, node, trips: Vec::new(), attempt_timeout, out: BTreeMap::new() }
+    pub fn new(
+        now: Instant,
+        limits: &Limits,
+        seed: u64,
+        node: Model,
+        attempt_timeout: Duration,
+    ) -> Self {
+        let epoch = Epoch { instant: now, since_unix: Duration::from_secs(1_800_000_000) };
+        let metrics = Metrics::default();
+        let (ids, counters) = ::metrics::with_local_recorder(&metrics, || {
+            (IdAssigner::new(limits, epoch, seed), Counters::default())
+        });
+        let (engine, trips, out) = (Engine::new(now, limits, seed), Vec::new(), BTreeMap::new());
+        Self { engine, node, trips, metrics, ids, counters, ids_expire: None, attempt_timeout, out }
+    }
+
+    pub fn write(&mut self, now: Instant, mut payload: Payload, waiter: W) -> RequestId {
+        self.ids.assign(now, &mut payload);
+        self.counters.record_request(&payload);
+        self.engine.handle_request(now, now, payload, waiter)
+    }
+
+    pub fn poll_answer(&mut self) -> Option<(W, Answer)> {
+        let (waiter, finished) = self.engine.poll_answer()?;
+        let response = self.counters.record_end(&finished).unwrap();
+        Some((waiter, Answer { finished: finished.into(), response }))
+    }
+
+    /// The client has left. Returns false if its answer had been given out already.
+    pub fn cancel(&mut self, now: Instant, id: RequestId) -> bool {
+        let Some(finished) = self.engine.handle_cancel(now, id) else { return false };
+        self.counters.record_end(&finished);
+        self.remember(now, &finished.into(), false);
+        true
+    }
+
+    pub fn deliver(&mut self, now: Instant, answer: &Answer, was_delivered: bool) {
+        let has_items = matches!(answer.response, Response::Items { .. });
+        self.remember(now, &answer.finished, was_delivered && has_items);
+    }
+
+    fn remember(&mut self, now: Instant, finished: &Arc<Finished>, got_items: bool) {
+        if self.ids.remember(finished, got_items) {
+            self.ids.update(now);
+            self.ids_expire = Some(now + ID_LIFETIME);
+        }
+    }
+
+    pub fn snapshot(&self, now: Instant) -> Snapshot {
+        Snapshot { remembered_ids: self.ids.remembered(), ..self.engine.snapshot(now) }
     }
 
     pub fn poll_timeout(&self) -> Option<Instant> {
-        let deadlines = self.out.values().map(|(_, deadline)| *deadline);
+        let deadlines = self.out.values().map(|(_, deadline)| *deadline).chain(self.ids_expire);
         deadlines.chain(self.engine.poll_timeout()).chain(self.node.poll_timeout()).min()
     }
 
     /// Does all that is due. Call it after each call to the engine, then drain its answers.
     pub fn advance(&mut self, now: Instant, mut mishap: impl FnMut(&Request) -> Option<Mishap>) {
         self.node.handle_timeout(now);
+        if self.ids_expire.take_if(|due| *due <= now).is_some() {
+            self.ids.update(now);
+        }
         if self.engine.poll_timeout().is_some_and(|due| due <= now) {
             self.engine.handle_timeout(now);
         }
@@ -120,6 +187,8 @@ impl<W> Driver<W> {
         batch: Batch,
         mishap: impl FnOnce(&Request) -> Option<Mishap>,
     ) {
+        self.ids.steer(&batch);
+        self.counters.record_batch(&batch);
         let (route, pieces) = (batch.route(), batch.body());
         let announced = pieces.remaining_bytes();
         let request = Request {
@@ -162,11 +231,11 @@ impl<W> Driver<W> {
     }
 
     fn land(&mut self, now: Instant, trip: usize, how: Return) {
-        let delivery = match &how {
-            Return::NeverSent => Delivery::NeverSent("connection refused".into()),
-            Return::Lost => Delivery::MaybeSent(UnknownCause::ReplyLost, "connection reset".into()),
-            Return::TimedOut => Delivery::MaybeSent(UnknownCause::StillRunning, "no reply".into()),
-            Return::Replied(reply) => Delivery::Replied(bulk::Reply {
+        let result = match &how {
+            Return::NeverSent => Err(CallError::NeverSent("connection refused".into())),
+            Return::Lost => Err(CallError::MaybeSent("connection reset".into())),
+            Return::TimedOut => Err(CallError::TimedOut("the node".into())),
+            Return::Replied(reply) => Ok(bulk::Reply {
                 status: StatusCode::from_u16(reply.status).unwrap(),
                 headers: reply.headers.clone(),
                 body: reply.body.clone(),
@@ -174,6 +243,6 @@ impl<W> Driver<W> {
         };
         self.trips[trip].back = Some((now, how));
         let (batch, _) = self.out.remove(&trip).unwrap();
-        self.engine.handle_report(now, batch.classify(delivery));
+        self.engine.handle_report(now, classify(batch, result));
     }
 }

@@ -11,6 +11,7 @@ use bulkweir_loadtest::node;
 use crate::actions::{Action, Flaw, Tag, tag_of, tags_in};
 use crate::clients::Shipper;
 use crate::driver::Trip;
+use crate::metrics::Metrics;
 use crate::told::{Claim, Told};
 
 /// One request of a client's.
@@ -107,10 +108,11 @@ pub struct History {
     pub peak_remembered_ids: usize,
     pub came_to_rest: bool,
     pub last_snapshot: Snapshot,
+    pub metrics: Metrics,
 }
 
 impl History {
-    pub fn new(start: Instant, limits: Limits, shippers: Vec<Shipper>, first: Snapshot) -> Self {
+    pub fn new(start: Instant, limits: Limits, shippers: Vec<Shipper>, metrics: Metrics) -> Self {
         Self {
             start,
             limits,
@@ -124,7 +126,8 @@ impl History {
             calm_from: None,
             peak_remembered_ids: 0,
             came_to_rest: false,
-            last_snapshot: first,
+            last_snapshot: Snapshot::default(),
+            metrics,
         }
     }
 

@@ -8,6 +8,7 @@ mod cluster;
 mod driver;
 mod faults;
 mod history;
+mod metrics;
 mod seeds;
 mod shippers;
 mod told;

@@ -1,9 +1,11 @@
 //! An answer as a client reads it: from its bytes, with none of the proxy's code.
 
 use bulkweir::bulk::Shape;
-use bulkweir::engine::{Answer, Response};
+use bulkweir::request::Response;
 use bulkweir_loadtest::message::Reply;
 use serde_json::Value;
+
+use crate::driver::Answer;
 
 pub const UNKNOWN: &str = "bulkweir_unknown_outcome_exception";
 pub const SUPERSEDED: &str = "bulkweir_superseded_exception";
@@ -50,7 +52,8 @@ pub enum Claim {
 
 impl Told {
     pub fn read(answer: &Answer) -> Self {
-        match answer.response() {
+        match answer.response.clone() {
+            _ if answer.response.closes_connection(&answer.finished.payload) => Self::Unknown,
             Response::Items { summary, items, .. } => {
                 Self::items(&Reply::new(200, Shape::default().render(&summary, &items)).json())
             }
@@ -68,7 +71,7 @@ impl Told {
                 error if error["type"] == UNKNOWN => Self::Incomplete,
                 _ => Self::Refused,
             },
-            Response::Unknown(_) | Response::Closed(_) => Self::Unknown,
+            Response::Unknown(_) => Self::Unknown,
         }
     }
 

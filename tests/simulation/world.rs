@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use bulkweir::config::{Limits, Settings};
-use bulkweir::engine::{Answer, Engine, Epoch, RequestId};
+use bulkweir::engine::RequestId;
 use fastrand::Rng;
 
 use crate::clients::{Fashion, Shipper};
 use crate::cluster;
-use crate::driver::Driver;
+use crate::driver::{Answer, Driver};
 use crate::faults::Faults;
 use crate::history::{Call, History};
 use crate::seeds::{one_in, pick};
@@ -71,7 +71,7 @@ pub fn run(rng: &mut Rng) -> History {
         world.advance();
     }
     let World { mut history, driver, now, .. } = world;
-    history.close(driver.engine.snapshot(now), driver.trips, driver.node.writes());
+    history.close(driver.snapshot(now), driver.trips, driver.node.writes());
     history
 }
 
@@ -92,8 +92,7 @@ impl World {
     fn new(mut rng: Rng) -> Self {
         let now = Instant::now();
         let limits = limits(&mut rng);
-        let epoch = Epoch { instant: now, since_unix: Duration::from_secs(1_800_000_000) };
-        let engine = Engine::new(limits.clone(), epoch, rng.u64(..));
+        let seed = rng.u64(..);
         let fashion = Fashion::new(&mut rng);
         let mut node = cluster::start(now, &mut rng, fashion.has_pipelines);
         let faults = Faults::new(now, rng.fork(), &mut node);
@@ -101,12 +100,13 @@ impl World {
         let shippers = (0..rng.usize(1..=6))
             .map(|number| Shipper::new(&mut rng, &format!("client {number}"), &fashion))
             .collect();
+        let driver = Driver::new(now, &limits, seed, node, attempt_timeout);
         Self {
             now,
             events: BTreeMap::new(),
             events_set: 0,
-            history: History::new(now, limits, shippers, engine.snapshot(now)),
-            driver: Driver::new(engine, node, attempt_timeout),
+            history: History::new(now, limits, shippers, driver.metrics.clone()),
+            driver,
             faults,
             waiting: BTreeMap::new(),
             requests_left: REQUESTS,
@@ -188,9 +188,9 @@ impl World {
             arrived: self.now,
             answers: Vec::new(),
             left: None,
-            evicted_before: self.driver.engine.snapshot(self.now).counters.evicted_ids,
+            evicted_before: self.driver.metrics.get("evicted_ids"),
         });
-        let id = self.driver.engine.handle_request(self.now, self.now, payload, call);
+        let id = self.driver.write(self.now, payload, call);
         self.waiting.insert(call, (id, None));
         // Once the faults are over, clients are patient, so that their backlogs can end.
         if has_news {
@@ -204,7 +204,7 @@ impl World {
 
     fn advance(&mut self) {
         self.driver.advance(self.now, |request| self.faults.strike(request));
-        while let Some((call, answer)) = self.driver.engine.poll_answer() {
+        while let Some((call, answer)) = self.driver.poll_answer() {
             self.history.calls[call].answers.push((self.now, Told::read(&answer)));
             if let Some((_, given_out)) = self.waiting.get_mut(&call) {
                 *given_out = Some(answer);
@@ -219,10 +219,10 @@ impl World {
 
     fn leave(&mut self, call: usize) {
         let Some((id, given_out)) = self.waiting.remove(&call) else { return };
-        let was_open = self.driver.engine.handle_cancel(self.now, id);
+        let was_open = self.driver.cancel(self.now, id);
         assert_eq!(was_open, given_out.is_none(), "a client must find its request or its answer");
         if let Some(answer) = given_out {
-            self.driver.engine.handle_delivery(self.now, &answer, false);
+            self.driver.deliver(self.now, &answer, false);
         }
         self.history.calls[call].left = Some(self.now);
         self.move_on(call);
@@ -230,15 +230,13 @@ impl World {
 
     fn deliver(&mut self, call: usize) {
         let Some((_, Some(answer))) = self.waiting.remove(&call) else { return };
-        if !answer.is_all_stored() {
-            self.driver.engine.handle_delivery(self.now, &answer, true);
-        }
+        self.driver.deliver(self.now, &answer, true);
         self.move_on(call);
     }
 
     fn move_on(&mut self, call: usize) {
         let History { calls, shippers, peak_remembered_ids, .. } = &mut self.history;
-        let remembered = self.driver.engine.snapshot(self.now).remembered_ids;
+        let remembered = self.driver.snapshot(self.now).remembered_ids;
         *peak_remembered_ids = remembered.max(*peak_remembered_ids);
         let (call, shipper) = (&calls[call], calls[call].shipper);
         shippers[shipper].take_note(&call.actions, call.heard());

@@ -1,25 +1,27 @@
 //! Records one attempt in a request's progress, and sets the terms of the next.
 
 use std::cell::OnceCell;
+use std::sync::Arc;
+use std::time::Duration;
 
 use foldhash::HashSet;
 
-use super::RequestResult;
-use super::progress::{ActionOutcome, ActionRef, FailedAs, Progress};
-use super::shape;
-use super::verdict::{RetryCause, UnknownCause, Verdict};
-use crate::bulk::Failure;
+use super::report::{Next, RequestResult};
+use super::shape::{choose_shape, is_safe_in_parts};
+use crate::bulk::{Failure, Item};
 use crate::client::ItemErrors;
-use crate::engine::RequestId;
-use crate::engine::answer::Outcome;
-use crate::engine::batch::{ActionRange, BatchEntry};
-use crate::engine::payload::Payload;
+use crate::engine::batch::{ActionRange, BatchEntry, RequestId};
+use crate::engine::progress::{ActionOutcome, ActionRef, FailedAs, Progress};
+use crate::engine::verdict::{RetryCause, UnknownCause, Verdict};
+use crate::request::{Payload, Response};
 use crate::stats::Count;
 
 /// How often a request that is alone may meet an unexplained server error.
 const MAX_SERVER_ERRORS: u32 = 3;
 /// From this many failures in a row, what is in the batch is as likely a cause as the cluster.
 const HALVE_FROM_FAILURES: u32 = 3;
+const FIRST_BACKOFF: Duration = Duration::from_millis(10);
+const MAX_BACKOFF: Duration = Duration::from_secs(1);
 const SMALLEST_PART_BYTES: usize = 256 * 1024;
 
 pub struct Attempt<'a> {
@@ -69,7 +71,7 @@ impl<'a> Attempt<'a> {
         let payload = self.payload();
         *self.waits_out_write_blocks.get_or_init(|| {
             payload.client.profile.item_errors.of(&payload.actions) == ItemErrors::Drops
-                && shape::is_safe_in_parts(payload)
+                && is_safe_in_parts(payload)
         })
     }
 
@@ -145,13 +147,38 @@ impl<'a> Attempt<'a> {
         self.progress.fail(payload, position, ActionOutcome::Refused, failure);
     }
 
-    pub fn answer(self, outcome: Outcome) -> RequestResult {
-        let (request, progress) = (self.request, Some(self.progress));
-        RequestResult { request, progress, outcome: Some(outcome), done_with: HashSet::default() }
+    pub fn answer(self, response: Response) -> RequestResult {
+        let payload = self.payload();
+        let is_offence = !payload.is_unbatched()
+            && (self.progress.server_errors > 0 || matches!(response, Response::Relayed(_)));
+        let original =
+            self.lacks_original_error(&response).then(|| payload.to_original()).flatten();
+        let next = original.map_or(Next::Answer(response), |it| Next::Restart(it.into()));
+        RequestResult { request: self.request, progress: Some(self.progress), next, is_offence }
     }
 
-    /// `failed_whole` tells that the batch got no items.
-    pub fn conclude(mut self, failed_whole: bool) -> RequestResult {
+    /// A single-document API words its errors in a way that cannot be told from a bulk's, apart
+    /// from a version conflict. Where nothing was written, the original call can fetch them.
+    fn lacks_original_error(&self, response: &Response) -> bool {
+        if self.payload().original().is_none() || !self.payload().ids.borrowed.is_empty() {
+            return false;
+        }
+        let state = &self.progress.states[0];
+        match (response, &state.outcome) {
+            // A second try of a wrong password would bring a lock-out nearer.
+            (Response::Relayed(reply), _) => !reply.refuses_credentials(),
+            // After a 503 the call would wait out its `timeout` a second time.
+            (Response::Items { .. }, Some((ActionOutcome::Refused, item)))
+                if !state.is_overtaken =>
+            {
+                Item::read_first(item).is_some_and(|item| !matches!(item.status, 409 | 503))
+            }
+            _ => false,
+        }
+    }
+
+    /// Plans the next attempt, or answers if there is none. `shape` is how the batch came back.
+    pub fn conclude(mut self, shape: FailedAs) -> RequestResult {
         let retry_cause = |verdict: &Verdict| match verdict {
             Verdict::NotWritten(retry_cause) => Some(*retry_cause),
             Verdict::Unknown(_) => Some(RetryCause::Unavailable),
@@ -165,28 +192,26 @@ impl<'a> Attempt<'a> {
         self.progress.max_actions =
             self.progress.max_actions.filter(|_| !self.is_late).map(|max| max.saturating_mul(2));
         for verdict in std::mem::take(&mut self.reasons) {
-            self.narrow(verdict, failed_whole);
+            self.narrow(verdict, shape == FailedAs::Request);
         }
         let payload = self.payload();
         if payload.actions.list.is_empty() || self.progress.plan_next(payload) {
-            let done_with = self.finished_documents();
-            return RequestResult {
-                request: self.request,
-                progress: Some(self.progress),
-                outcome: None,
-                done_with,
-            };
+            let backoff =
+                self.progress.retry_cause.map(|cause| backoff(cause, self.progress.failures));
+            let next = Next::Retry { backoff, done_with: self.finished_documents() };
+            let (request, progress) = (self.request, Some(self.progress));
+            return RequestResult { request, progress, next, is_offence: false };
         }
-        let outcome = shape::choose(payload, &self.progress, None);
-        self.answer(outcome)
+        let response = choose_shape(payload, &self.progress, None);
+        self.answer(response)
     }
 
     /// A request that waits on a blocked index must not keep others from its other documents.
-    fn finished_documents(&self) -> HashSet<u64> {
+    fn finished_documents(&self) -> Arc<[u64]> {
         let (payload, states) = (self.payload(), &self.progress.states);
         let has_ended = |action_ref: ActionRef| states[action_ref.position].outcome.is_some();
         if self.progress.retry_cause.is_none() || !self.range.action_refs().any(has_ended) {
-            return HashSet::default();
+            return Arc::default();
         }
         let mut finished: HashSet<u64> = payload.named_documents().map(|(_, key)| key).collect();
         for (position, key) in payload.named_documents() {
@@ -194,9 +219,11 @@ impl<'a> Attempt<'a> {
                 finished.remove(&key);
             }
         }
-        finished
+        let keys = payload.named_documents().map(|(_, key)| key);
+        keys.filter(|key| finished.remove(key)).collect()
     }
 
+    /// Makes the next batch smaller, where its size or another request in it may be the cause.
     fn narrow(&mut self, verdict: Verdict, failed_whole: bool) {
         let keeps_failing = failed_whole && self.progress.failures >= HALVE_FROM_FAILURES;
         match verdict {
@@ -215,7 +242,7 @@ impl<'a> Attempt<'a> {
             Verdict::NotWritten(RetryCause::Memory) if keeps_failing => {
                 // A breaker that stays open rejects any size, and must not leave crumbs behind.
                 if self.progress.next_bytes > 2 * SMALLEST_PART_BYTES
-                    && shape::is_safe_in_parts(self.payload())
+                    && is_safe_in_parts(self.payload())
                 {
                     self.shrink()
                 } else {
@@ -238,4 +265,15 @@ impl<'a> Attempt<'a> {
                 Some(self.range.encoded_bytes().min(self.progress.next_bytes) / 2);
         }
     }
+}
+
+/// Exponential back-off, before jitter.
+fn backoff(retry_cause: RetryCause, failures: u32) -> Duration {
+    let first = match retry_cause {
+        RetryCause::QueueFull | RetryCause::Memory | RetryCause::Throttled => FIRST_BACKOFF,
+        RetryCause::Unavailable => FIRST_BACKOFF * 2,
+        // A full disk does not go away in a hurry.
+        RetryCause::IndexBlocked => MAX_BACKOFF / 4,
+    };
+    first.saturating_mul(2_u32.saturating_pow(failures.saturating_sub(1))).min(MAX_BACKOFF)
 }

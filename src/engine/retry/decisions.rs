@@ -2,11 +2,11 @@
 
 use foldhash::{HashMap, HashSet};
 
-use super::progress::ActionRef;
-use super::verdict::Verdict;
 use crate::bulk::{Action, Document, Effect, Id, Identity, Item};
 use crate::engine::batch::ActionRange;
-use crate::engine::payload::{Payload, hash};
+use crate::engine::progress::ActionRef;
+use crate::engine::verdict::Verdict;
+use crate::request::{Payload, hash};
 
 /// One action as it was sent.
 pub struct Sent<'a> {
@@ -80,7 +80,7 @@ impl<'a> Sent<'a> {
     /// A refused single-document call is made again for the sake of its error.
     fn may_go_again(&self) -> bool {
         self.decision == RetryDecision::Retry
-            || (self.verdict != Verdict::Stored && self.payload.original.is_some())
+            || (self.verdict != Verdict::Stored && self.payload.original().is_some())
     }
 
     fn may_have_taken_effect(&self) -> bool {

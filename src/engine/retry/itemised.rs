@@ -1,27 +1,25 @@
-//! Rulings for a batch that got one item for each action.
+//! Decisions for a batch that got one item for each action.
 
 use std::sync::Arc;
 
 use super::attempt::Attempt;
 use super::decisions::{RetryDecision, Sent, make_safe};
 use super::matching::match_items;
-use super::progress::{ActionOutcome, FailedAs};
-use super::verdict::{
-    RetryCause, UnknownCause, Verdict, classify_item, is_blocked, is_existing_document,
-};
-use super::{Report, TargetFeedback};
+use super::report::{Report, TargetFeedback};
+use super::rules::{classify_item, is_blocked, is_existing_document};
 use crate::bulk::{ErrorDetail, Failure, Identity, Item, Items, Reply, write_created};
 use crate::engine::batch::Batch;
-use crate::engine::capacity::Signal;
+use crate::engine::progress::{ActionOutcome, FailedAs};
+use crate::engine::verdict::{RetryCause, UnknownCause, Verdict};
 use crate::targets::{Finding, minted_at};
 
 const SUPERSEDED: &str =
     "not written, and not retried: a later action has already replaced this document";
 const UNMATCHED: &str = "the cluster's reply did not show which of its errors was for this action";
 
-pub fn classify(batch: Batch, reply: &Reply, items: &Items) -> Report {
+pub fn decide(batch: Batch, reply: &Reply, items: &Items) -> Report {
     let (summary, headers) = (items.summary, Arc::new(batch.shareable(&reply.headers)));
-    let mut report = Report::new(&batch, Signal::Served);
+    let mut report = Report::new(&batch);
     report.learn_from_last(&batch, &items.list[items.list.len() - 1]);
 
     let mut attempts = Attempt::all(batch.entries, &batch.ranges);
@@ -57,11 +55,9 @@ pub fn classify(batch: Batch, reply: &Reply, items: &Items) -> Report {
         Verdict::NotWritten(retry_cause) => Some(retry_cause),
         _ => None,
     };
-    report.signal = match sent.iter().filter_map(retry_cause).max() {
-        None => Signal::Served,
-        Some(RetryCause::QueueFull) => Signal::QueueFull,
-        Some(RetryCause::Memory) => Signal::MemoryPressure,
-        Some(_) => Signal::Nothing,
+    report.verdict = match sent.iter().filter_map(retry_cause).max() {
+        None => Some(Verdict::Stored),
+        Some(cause) => Some(Verdict::NotWritten(cause)).filter(|it| it.is_rejection()),
     };
     report.served = sent.iter().filter(|it| it.decision == RetryDecision::End).count() as f64
         / sent.len() as f64;
@@ -70,7 +66,7 @@ pub fn classify(batch: Batch, reply: &Reply, items: &Items) -> Report {
         progress.headers = headers.clone();
         progress.summary.took = progress.summary.took.saturating_add(summary.took);
         progress.summary.ingest_took = summary.ingest_took.or(progress.summary.ingest_took);
-        report.results.push(attempt.conclude(false));
+        report.results.push(attempt.conclude(FailedAs::Item));
     }
     report
 }
@@ -141,7 +137,7 @@ fn finding(it: &Sent, item: &Item, attempt: &Attempt) -> Option<Finding> {
     Some(Finding::RepeatCreated { index: item.index_name()?, minted, count: 1 })
 }
 
-/// Folds a run of like lessons into one.
+/// Folds a run of like findings into one.
 fn note(target_feedback: &mut Vec<TargetFeedback>, feedback: TargetFeedback) {
     let is_same_target = |last: &&mut TargetFeedback| {
         Arc::ptr_eq(&last.payload, &feedback.payload) && last.target == feedback.target

@@ -10,7 +10,7 @@ use std::borrow::Cow;
 use foldhash::HashMap;
 
 use super::decisions::Sent;
-use super::verdict::is_from_shard;
+use super::rules::is_from_shard;
 use crate::bulk::{Item, Items, Op};
 
 /// The `_id` of a dropped document that had none.

@@ -4,29 +4,31 @@
 //! would have done writing direct. The exception is a shape on which this client loses data: a
 //! loss is worse than a duplicate.
 
-use super::progress::{FailedAs, Progress};
-use crate::bulk::{Action, Effect, Failure, Identity, Op};
+use crate::bulk::{Action, Effect, Failure, Identity, Op, Summary};
 use crate::client::ItemErrors;
-use crate::engine::answer::Outcome;
-use crate::engine::payload::Payload;
+use crate::engine::progress::{FailedAs, Progress};
+use crate::request::{Payload, Response};
 
-/// `open` is the failure for actions that were never tried. It is given if the hold has run out.
-pub fn choose(payload: &Payload, progress: &Progress, open: Option<Failure>) -> Outcome {
-    if !is_refused_whole(payload, progress, open.is_some()) {
-        return Outcome::Itemised { open };
+/// `untried` is the failure for actions that were never tried. It is given if the hold has run out.
+pub fn choose_shape(payload: &Payload, progress: &Progress, untried: Option<&Failure>) -> Response {
+    if !is_refused_whole(payload, progress, untried.is_some()) {
+        let summary =
+            Summary { errors: progress.summary.errors || untried.is_some(), ..progress.summary };
+        let items = progress.items(payload, untried.unwrap_or(&Failure::unknown(None))).into();
+        return Response::Items { summary, items, headers: progress.headers.clone() };
     }
-    let cause = progress.setbacks.values().next().or(open.as_ref());
+    let cause = progress.setbacks.values().next().or(untried);
     if payload.is_passthrough() && progress.may_have_written() && !is_resent(payload) {
-        return Outcome::Unknown(Failure::unknown(cause));
+        return Response::Unknown(Failure::unknown(cause));
     }
-    Outcome::Refused(match cause {
+    Response::Refused(match cause {
         Some(cause) if !progress.may_have_written() => cause.clone(),
         cause => Failure::incomplete(cause),
     })
 }
 
 fn is_refused_whole(payload: &Payload, progress: &Progress, is_out_of_time: bool) -> bool {
-    // A request that is not understood has no items to be answered with.
+    // A request that was not read has no items to be answered with.
     if payload.is_passthrough() {
         return true;
     }
@@ -34,7 +36,7 @@ fn is_refused_whole(payload: &Payload, progress: &Progress, is_out_of_time: bool
     let failed_as_items = any(FailedAs::Item);
     // A single-document call has no items. The error for one in doubt, or for one whose hold has
     // run out, is in the proxy's words and needs a status that its client retries.
-    let is_single = payload.original.is_some();
+    let is_single = payload.original().is_some();
     let failed_whole = any(FailedAs::Request)
         || (is_single && (is_out_of_time || (failed_as_items && progress.may_have_written())));
     if !(failed_as_items || failed_whole || is_out_of_time) {

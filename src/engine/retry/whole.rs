@@ -1,4 +1,4 @@
-//! Rulings for a batch that got no items back.
+//! Decisions for a batch that got no items back: one error for all of it, or no reply.
 
 use std::sync::Arc;
 
@@ -6,14 +6,14 @@ use http::StatusCode;
 
 use super::attempt::Attempt;
 use super::decisions::{RetryDecision, Sent, make_safe};
-use super::progress::{ActionOutcome, FailedAs};
-use super::shape;
-use super::verdict::{RetryCause, UnknownCause, Verdict, classify_single, classify_whole};
-use super::{Delivery, Report};
-use crate::bulk::{Failure, Reply};
-use crate::engine::answer::Outcome;
+use super::report::Report;
+use super::rules::{classify_error, classify_single, classify_whole};
+use super::shape::choose_shape;
+use crate::bulk::{CallError, Failure, Reply};
 use crate::engine::batch::Batch;
-use crate::engine::capacity::Signal;
+use crate::engine::progress::{ActionOutcome, FailedAs};
+use crate::engine::verdict::{UnknownCause, Verdict};
+use crate::request::{Kind, Response};
 
 /// An error that is copied into every item must not multiply the reply's size.
 const MAX_ERROR_BYTES: usize = 4096;
@@ -32,32 +32,26 @@ impl BatchFailure {
         self.verdict == Verdict::Suspect && self.reply.as_deref().is_some_and(is_from_parser)
     }
 
-    fn new(batch: &Batch, delivery: Delivery, sent_bytes: usize) -> Self {
-        let unreachable = |verdict, cause: String| {
-            let failure = Failure::own(503, "bulkweir_unreachable_exception", &cause, None);
-            Self { verdict, failure, reply: None }
+    fn new(batch: &Batch, result: Result<Reply, CallError>, sent_bytes: usize) -> Self {
+        let mut reply = match result {
+            Ok(reply) => reply,
+            Err(error) => {
+                let failure =
+                    Failure::own(503, "bulkweir_unreachable_exception", &error.to_string(), None);
+                return Self { verdict: classify_error(&error), failure, reply: None };
+            }
         };
-        match delivery {
-            Delivery::NeverSent(cause) => {
-                unreachable(Verdict::NotWritten(RetryCause::Unavailable), cause)
+        let verdict = match batch.ranges[0].payload.kind {
+            Kind::PassthroughSingle => {
+                classify_single(&reply, batch.route().endpoint.timeout.is_some())
             }
-            Delivery::MaybeSent(unknown, cause) => unreachable(Verdict::Unknown(unknown), cause),
-            Delivery::Replied(mut reply) => {
-                let payload = &batch.ranges[0].payload;
-                let verdict = match reply.status {
-                    _ if payload.is_passthrough_single() => {
-                        classify_single(&reply, payload.route.endpoint.timeout.is_some())
-                    }
-                    StatusCode::OK => Verdict::Stored,
-                    _ => classify_whole(&reply, sent_bytes),
-                };
-                let failure = failure_of(&reply);
-                if batch.requests() > 1 {
-                    reply.headers = batch.shareable(&reply.headers);
-                }
-                Self { verdict, failure, reply: Some(Arc::new(reply)) }
-            }
+            _ if reply.status == StatusCode::OK => Verdict::Stored,
+            _ => classify_whole(&reply, sent_bytes),
+        };
+        if batch.requests() > 1 {
+            reply.headers = batch.shareable(&reply.headers);
         }
+        Self { verdict, failure: failure_of(&reply), reply: Some(Arc::new(reply)) }
     }
 }
 
@@ -77,18 +71,18 @@ fn failure_of(reply: &Reply) -> Failure {
     }
 }
 
-pub fn classify(batch: Batch, delivery: Delivery) -> Report {
+pub fn decide(batch: Batch, result: Result<Reply, CallError>) -> Report {
     let (sent_bytes, was_as_received) = (batch.body().remaining_bytes(), batch.is_as_received());
-    let whole = BatchFailure::new(&batch, delivery, sent_bytes);
+    let whole = BatchFailure::new(&batch, result, sent_bytes);
     // A document that is refused has been served, as it would have been in a bulk.
     let is_served = whole.verdict == Verdict::Stored
         || (whole.verdict == Verdict::Refused
             && batch.ranges[0].payload.is_passthrough_single()
             && !whole.reply.as_deref().is_some_and(Reply::refuses_credentials));
-    let signal = if is_served { Signal::Served } else { Signal::of(whole.verdict, sent_bytes) };
-    let mut report = Report::new(&batch, signal);
+    let mut report = Report::new(&batch);
+    report.verdict = Some(if is_served { Verdict::Stored } else { whole.verdict });
+    report.sent_bytes = sent_bytes;
     report.served = f64::from(u8::from(is_served));
-    report.may_be_running = whole.verdict == Verdict::Unknown(UnknownCause::StillRunning);
 
     let batch_requests = batch.requests();
     let mut attempts = Attempt::all(batch.entries, &batch.ranges);
@@ -103,41 +97,43 @@ pub fn classify(batch: Batch, delivery: Delivery) -> Report {
     let mut sent = sent.into_iter().peekable();
     for (part, mut attempt) in attempts.drain(..).enumerate() {
         let own: Vec<_> = std::iter::from_fn(|| sent.next_if(|it| it.part == part)).collect();
-        let outcome = if attempt.payload().is_passthrough_single() {
-            record_single(&mut attempt, &whole, &own[0])
-        } else if attempt.payload().is_passthrough() {
-            record_passthrough(&mut attempt, &whole)
-        } else if is_own_error(&attempt, &whole, batch_requests) {
-            relay_own_error(&mut attempt, &whole, was_as_received)
-        } else if batch_requests == 1 && whole.is_about_body() {
-            bisect(&mut attempt, &whole, &own);
-            None
-        } else {
-            record_each(&mut attempt, &whole, &own);
-            None
+        let response = match attempt.payload().kind {
+            Kind::PassthroughSingle => record_single(&mut attempt, &whole, &own[0]),
+            Kind::PassthroughBulk => record_passthrough(&mut attempt, &whole),
+            _ if is_own_error(&attempt, &whole, batch_requests) => {
+                relay_own_error(&mut attempt, &whole, was_as_received)
+            }
+            _ if batch_requests == 1 && whole.is_about_body() => {
+                bisect(&mut attempt, &whole, &own);
+                None
+            }
+            _ => {
+                record_each(&mut attempt, &whole, &own);
+                None
+            }
         };
-        report.results.push(match outcome {
-            Some(outcome) => attempt.answer(outcome),
-            None => attempt.conclude(true),
+        report.results.push(match response {
+            Some(response) => attempt.answer(response),
+            None => attempt.conclude(FailedAs::Request),
         });
     }
     report
 }
 
-/// An opaque request cannot be cut or repeated, so it is retried only if nothing was written.
-fn record_passthrough(attempt: &mut Attempt, whole: &BatchFailure) -> Option<Outcome> {
+/// A passthrough request cannot be cut or repeated, so it is retried only if nothing was written.
+fn record_passthrough(attempt: &mut Attempt, whole: &BatchFailure) -> Option<Response> {
     match (whole.verdict, &whole.reply) {
         (Verdict::NotWritten(_), _) => {
             attempt.note_reason(whole.verdict);
             attempt.progress.setbacks.insert(0, whole.failure.clone());
             None
         }
-        (_, None) => Some(Outcome::Unknown(Failure::unknown(Some(&whole.failure)))),
-        (_, Some(reply)) => Some(Outcome::Relayed(reply.clone())),
+        (_, None) => Some(Response::Unknown(Failure::unknown(Some(&whole.failure)))),
+        (_, Some(reply)) => Some(Response::Relayed(reply.clone())),
     }
 }
 
-fn record_single(attempt: &mut Attempt, whole: &BatchFailure, sent: &Sent) -> Option<Outcome> {
+fn record_single(attempt: &mut Attempt, whole: &BatchFailure, sent: &Sent) -> Option<Response> {
     attempt.note_setback(0, FailedAs::Request, || whole.failure.clone());
     let state = &mut attempt.progress.states[0];
     let was_in_doubt = state.maybe_written;
@@ -154,7 +150,7 @@ fn record_single(attempt: &mut Attempt, whole: &BatchFailure, sent: &Sent) -> Op
     attempt.progress.end(0, outcome, Box::default());
     match outcome {
         ActionOutcome::Unknown if was_in_doubt || whole.reply.is_none() => {
-            Some(shape::choose(attempt.payload(), &attempt.progress, None))
+            Some(choose_shape(attempt.payload(), &attempt.progress, None))
         }
         _ => record_passthrough(attempt, whole),
     }
@@ -179,9 +175,9 @@ fn relay_own_error(
     attempt: &mut Attempt,
     whole: &BatchFailure,
     was_as_received: bool,
-) -> Option<Outcome> {
+) -> Option<Response> {
     let reply = whole.reply.clone()?;
-    let may_go_as_received = attempt.payload().borrowed.is_empty()
+    let may_go_as_received = attempt.payload().ids.borrowed.is_empty()
         && attempt.progress.max_bytes.is_none()
         && attempt.progress.is_untouched();
     if whole.is_about_body() && may_go_as_received && !was_as_received {
@@ -190,7 +186,7 @@ fn relay_own_error(
         (progress.max_batch_requests, progress.max_actions) = (1, None);
         return None;
     }
-    Some(Outcome::Relayed(reply))
+    Some(Response::Relayed(reply))
 }
 
 /// A request of which a part may be stored cannot be refused whole any more. So the rest goes in halves,

@@ -140,8 +140,7 @@ fn check_holds_end(history: &History, findings: &mut Findings) {
 }
 
 fn check_counters(history: &History, findings: &mut Findings) {
-    let counters = &history.last_snapshot.counters;
-    let (requests, actions) = (&counters.requests, &counters.actions);
+    let counters = &history.metrics;
     let [mut sent, mut departed, mut stored, mut unknown, mut refused_whole] = [0; 5];
     for (place, _) in history.places().filter(|(it, _)| !history.calls[it.call].is_passthrough) {
         let call = &history.calls[place.call];
@@ -154,19 +153,25 @@ fn check_counters(history: &History, findings: &mut Findings) {
             (_, Claim::NotApplied) => {}
         }
     }
-    let answered = requests.itemised + requests.relayed + requests.refused + requests.unknown;
-    let ended = actions.stored + actions.refused + actions.not_written + actions.unknown;
-    let adds_up = requests.received == history.calls.len() as u64
-        && requests.received == answered + requests.departed
+    let answered = counters.get("requests itemised")
+        + counters.get("requests relayed")
+        + counters.get("requests refused")
+        + counters.get("requests unknown");
+    let ended = counters.get("actions stored")
+        + counters.get("actions refused")
+        + counters.get("actions not_written")
+        + counters.get("actions unknown");
+    let adds_up = counters.get("received_requests") == history.calls.len() as u64
+        && counters.get("received_requests") == answered + counters.get("requests departed")
         && answered == history.calls.iter().filter(|call| call.told().is_some()).count() as u64
-        && (actions.received, actions.departed) == (sent, departed)
-        && actions.received == ended + actions.departed
+        && (counters.get("received_actions"), counters.get("actions departed")) == (sent, departed)
+        && counters.get("received_actions") == ended + counters.get("actions departed")
         // A harmless refusal hides from the client what was stored or is in doubt.
-        && (stored..=stored + refused_whole).contains(&actions.stored)
-        && (unknown..=unknown + refused_whole).contains(&actions.unknown)
-        && counters.batches == history.trips.len() as u64
-        && counters.sent_actions == history.trips.iter().map(|trip| trip.actions as u64).sum::<u64>();
-    findings.require("the tally adds up", adds_up, || {
+        && (stored..=stored + refused_whole).contains(&counters.get("actions stored"))
+        && (unknown..=unknown + refused_whole).contains(&counters.get("actions unknown"))
+        && counters.get("batches") == history.trips.len() as u64
+        && counters.get("sent_actions") == history.trips.iter().map(|trip| trip.actions as u64).sum::<u64>();
+    findings.require("the counters add up", adds_up, || {
         format!(
             "{sent} sent, {departed} departed, {stored} stored, {unknown} unknown: {counters:?}"
         )

@@ -32,7 +32,7 @@ pub fn count(history: &History, findings: &mut Findings) {
             is_merged && places().any(|first| places().any(|second| follows(first, second))),
         );
     }
-    reach("a remembered id has to make room", history.last_snapshot.counters.evicted_ids > 0);
+    reach("a remembered id has to make room", history.metrics.get("evicted_ids") > 0);
 }
 
 fn count_action(history: &History, place: Place, reach: &mut impl FnMut(&'static str, bool)) {

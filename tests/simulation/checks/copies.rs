@@ -59,7 +59,7 @@ fn check_twins(history: &History, trace: &Trace, findings: &mut Findings) {
     findings.require(
         "identical documents have no more copies than were sent",
         copies(writes()) <= trace.places.iter().filter(may_have_written).count()
-            && (assigned <= trace.events || history.last_snapshot.counters.evicted_ids > 0),
+            && (assigned <= trace.events || history.metrics.get("evicted_ids") > 0),
         || trace.places.iter().map(|it| history.tell(*it)).collect::<Vec<_>>().join("\n  "),
     );
     findings.reach("identical documents get different ids", assigned > 1);

@@ -2,17 +2,18 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use bulkweir::bulk::{CallKind, Harmless, Route, Shape, Single, read_actions};
 use bulkweir::client::Client;
 use bulkweir::config::Settings;
-use bulkweir::engine::{Answer, Engine, Epoch, Original, Payload, RequestId, Response};
+use bulkweir::engine::RequestId;
+use bulkweir::request::{Kind, Original, Payload, Response};
 use bulkweir_loadtest::message::{Outcome, Reply, Request};
 use bulkweir_loadtest::node::{self, Model};
 
 use crate::cluster;
-use crate::driver::{Driver, Mishap};
+use crate::driver::{Answer, Driver, Mishap};
 use crate::told::{Item, Told};
 
 pub type Strike<'a> = &'a dyn Fn(&Request) -> Option<Mishap>;
@@ -51,11 +52,13 @@ impl Heard {
 
     /// As the server words an answer.
     fn of_answer(answer: &Answer) -> Self {
-        match answer.response() {
+        let payload = &answer.finished.payload;
+        match answer.response.clone() {
+            _ if answer.response.closes_connection(payload) => Self::Closed,
             Response::Items { summary, items, .. } => {
                 match Self::of(&Reply::new(200, Shape::default().render(&summary, &items))) {
                     Self::Items(items)
-                        if answer.payload.original.is_some() && items[0].error.is_some() =>
+                        if payload.original().is_some() && items[0].error.is_some() =>
                     {
                         Self::Status(items[0].status)
                     }
@@ -65,9 +68,8 @@ impl Heard {
             Response::Relayed(reply) => {
                 Self::of(&Reply::new(reply.status.as_u16(), reply.body.clone()))
             }
-            Response::Refused(_) => Self::Status(answer.payload.client.profile.refusal.as_u16()),
+            Response::Refused(_) => Self::Status(payload.client.profile.refusal.as_u16()),
             Response::Unknown(_) => Self::Status(500),
-            Response::Closed(_) => Self::Closed,
         }
     }
 }
@@ -131,9 +133,7 @@ pub struct Proxied {
 impl Proxied {
     pub fn new(now: Instant, node: Model, seed: u64) -> Self {
         let settings = Settings::from_layer(Default::default()).unwrap();
-        let epoch = Epoch { instant: now, since_unix: Duration::from_secs(1_800_000_000) };
-        let engine = Engine::new(settings.limits.clone(), epoch, seed);
-        let driver = Driver::new(engine, node, settings.attempt_timeout);
+        let driver = Driver::new(now, &settings.limits, seed, node, settings.attempt_timeout);
         Self { settings, driver, out: BTreeMap::new() }
     }
 
@@ -143,7 +143,7 @@ impl Proxied {
         let profile = self.settings.rules.profile(request.header("user-agent").unwrap());
         let client = Arc::new(Client::new(&shipper.to_string(), profile));
         let (harmless, mut body) = (Harmless::default(), request.body.to_vec());
-        let (route, original) =
+        let (route, kind) =
             match (Single::read(&request.method, &uri), CallKind::read(&request.method, &uri)) {
                 (Some(single), _) => {
                     let original = Original {
@@ -154,23 +154,28 @@ impl Proxied {
                     };
                     (
                         Route::for_single(single.endpoint().unwrap().0, headers, &harmless),
-                        Some(original),
+                        Kind::Single(original),
                     )
                 }
                 (None, CallKind::Bulk(endpoint, _)) => {
-                    (Route::new(endpoint, headers, &harmless), None)
+                    (Route::new(endpoint, headers, &harmless), Kind::Bulk)
                 }
                 _ => {
                     let (mut head, ()) = http::Request::post(uri).body(()).unwrap().into_parts();
                     head.headers = headers.clone();
                     let route = Route::passthrough(&head, Default::default());
-                    return Payload::new(client, route.into(), body.into(), Default::default());
+                    return Payload::new(
+                        client,
+                        route.into(),
+                        Kind::PassthroughBulk,
+                        body.into(),
+                        Default::default(),
+                    );
                 }
             };
         let route = route.unwrap();
         let actions = read_actions(&body, route.endpoint.default_index.as_deref()).unwrap();
-        let mut payload = Payload::new(client, route.into(), body.into(), actions);
-        payload.original = original;
+        let mut payload = Payload::new(client, route.into(), kind, body.into(), actions);
         if payload.actions.has_unnamed {
             let targets = payload.actions.targets.iter();
             payload.id_policies = targets.map(|target| cluster::id_policy(&target.name)).collect();
@@ -182,18 +187,18 @@ impl Proxied {
 impl Path for Proxied {
     fn send(&mut self, now: Instant, shipper: usize, request: Request, _: Strike) {
         let payload = self.payload(shipper, &request);
-        self.out.insert(shipper, self.driver.engine.handle_request(now, now, payload, shipper));
+        self.out.insert(shipper, self.driver.write(now, payload, shipper));
     }
 
     fn leave(&mut self, now: Instant, shipper: usize) {
-        assert!(self.driver.engine.handle_cancel(now, self.out[&shipper]));
+        assert!(self.driver.cancel(now, self.out[&shipper]));
     }
 
     fn advance(&mut self, now: Instant, strike: Strike) -> Vec<(usize, Heard)> {
         self.driver.advance(now, strike);
         let mut heard = Vec::new();
-        while let Some((shipper, answer)) = self.driver.engine.poll_answer() {
-            self.driver.engine.handle_delivery(now, &answer, true);
+        while let Some((shipper, answer)) = self.driver.poll_answer() {
+            self.driver.deliver(now, &answer, true);
             heard.push((shipper, Heard::of_answer(&answer)));
         }
         heard

@@ -1,16 +1,18 @@
 //! Decides how many batches may be in flight and how large they may be, from replies alone.
 
+mod batch_size;
 mod meter;
 mod search;
 mod trial;
 
 use std::time::{Duration, Instant};
 
+pub use self::batch_size::BatchSize;
 use self::meter::{Meter, Usage};
 use self::search::Search;
 use self::trial::Parameter;
 use crate::config::Limits;
-use crate::engine::retry::{RetryCause, UnknownCause, Verdict};
+use crate::engine::verdict::{RetryCause, Verdict};
 use crate::stats::AdjustReason;
 
 const FIRST_SLOTS: usize = 2;
@@ -21,47 +23,6 @@ const KEEP_AWAY: (Duration, u32) = (Duration::from_secs(2), 100);
 const LULL: Duration = Duration::from_millis(50);
 /// What comes after a pause this long may be another kind of load.
 const NEW_LOAD_AFTER: Duration = Duration::from_secs(2);
-const MIN_BYTES: usize = 16 * 1024;
-/// How long a 413 bounds the size of batches.
-const SIZE_LIMIT_MEMORY: Duration = Duration::from_secs(10 * 60);
-/// After a cut, bytes in flight grow by this factor each second.
-const BYTES_REGROWTH: f64 = 1.1;
-
-/// What a reply says about the cluster's load.
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub enum Signal {
-    Served,
-    /// The engine decides whether this is a full queue or nothing.
-    Throttled,
-    QueueFull,
-    MemoryPressure,
-    TooLarge {
-        bytes: usize,
-    },
-    Unreachable,
-    /// The reply is about one request or one index.
-    Nothing,
-}
-
-impl Signal {
-    pub fn of(verdict: Verdict, bytes: usize) -> Self {
-        match verdict {
-            Verdict::TooLarge => Self::TooLarge { bytes },
-            Verdict::NotWritten(RetryCause::QueueFull) => Self::QueueFull,
-            Verdict::NotWritten(RetryCause::Throttled) => Self::Throttled,
-            Verdict::NotWritten(RetryCause::Memory) => Self::MemoryPressure,
-            Verdict::NotWritten(RetryCause::Unavailable)
-            | Verdict::Unknown(
-                UnknownCause::ReplyLost | UnknownCause::StillRunning | UnknownCause::Failover,
-            ) => Self::Unreachable,
-            _ => Self::Nothing,
-        }
-    }
-
-    pub fn is_rejection(self) -> bool {
-        matches!(self, Self::Throttled | Self::QueueFull | Self::MemoryPressure)
-    }
-}
 
 /// What the limiter needs to know about a batch once it is back.
 #[derive(Clone, Copy, Debug)]
@@ -77,14 +38,11 @@ pub struct Limiter {
     search: Search,
     slots_taken: usize,
     bytes_in_flight: usize,
-    /// The bytes in flight that were left by the last cut, and when it was.
-    bytes_cut: Option<(usize, Instant)>,
-    /// Half of the last body that was too large, and when that stops counting.
-    size_limit: Option<(usize, Instant)>,
+    batch_size: BatchSize,
     last_cut: Option<Instant>,
     latency: Duration,
     meter: Meter,
-    pub last_adjustment: AdjustReason,
+    last_adjustment: AdjustReason,
 }
 
 impl Limiter {
@@ -94,8 +52,7 @@ impl Limiter {
             search: Search::new(now, [FIRST_SLOTS, 1, FIRST_BATCH_BYTES], bounds),
             slots_taken: 0,
             bytes_in_flight: 0,
-            bytes_cut: None,
-            size_limit: None,
+            batch_size: BatchSize::default(),
             last_cut: None,
             latency: Duration::ZERO,
             meter: Meter::new(now),
@@ -122,18 +79,22 @@ impl Limiter {
         self.latency
     }
 
-    pub fn batch_bytes(&self, now: Instant) -> usize {
-        let size_limit = self.size_limit.filter(|(_, until)| now < *until).map(|(bytes, _)| bytes);
-        let share = self.max_bytes_in_flight(now) / self.slots();
-        self.search
-            .value(Parameter::BatchBytes)
-            .min(share.min(size_limit.unwrap_or(usize::MAX)).max(MIN_BYTES))
+    /// `open_bytes` is the size of all open requests.
+    pub fn batch_bytes(&self, now: Instant, open_bytes: usize) -> usize {
+        self.batch_size.limit(
+            now,
+            self.search.value(Parameter::BatchBytes),
+            self.slots(),
+            open_bytes,
+        )
     }
 
-    fn max_bytes_in_flight(&self, now: Instant) -> usize {
-        self.bytes_cut.map_or(usize::MAX, |(bytes, at)| {
-            (bytes as f64 * BYTES_REGROWTH.powf(now.duration_since(at).as_secs_f64())) as usize
-        })
+    pub fn note_small_write(&mut self, now: Instant) {
+        self.batch_size.note_small_write(now);
+    }
+
+    pub fn last_adjustment(&self) -> AdjustReason {
+        self.last_adjustment
     }
 
     pub fn has_free_slot(&self) -> bool {
@@ -141,7 +102,8 @@ impl Limiter {
     }
 
     pub fn has_room_for(&self, now: Instant, bytes: usize) -> bool {
-        self.slots_taken == 0 || self.bytes_in_flight + bytes <= self.max_bytes_in_flight(now)
+        self.slots_taken == 0
+            || self.bytes_in_flight + bytes <= self.batch_size.max_bytes_in_flight(now)
     }
 
     /// Work is waiting that a higher limit would have sent.
@@ -187,7 +149,7 @@ impl Limiter {
         }
     }
 
-    /// A ticket for a batch that goes beside the limit. Its rejection still counts.
+    /// A permit for a batch that goes beyond the limit. Its rejection still counts.
     pub fn bypass(&self, now: Instant, bytes: usize) -> Permit {
         let bytes_in_flight = self.bytes_in_flight + bytes;
         Permit { sent_at: now, bytes, slots_taken: self.slots_taken + 1, bytes_in_flight }
@@ -217,24 +179,25 @@ impl Limiter {
         }
     }
 
-    pub fn react(&mut self, now: Instant, permit: &Permit, signal: Signal) {
+    /// Cuts the limits if the verdict on a batch of `sent_bytes` calls for that.
+    pub fn react(&mut self, now: Instant, permit: &Permit, verdict: Verdict, sent_bytes: usize) {
         // One cut for each episode: what was sent before the last cut says nothing new.
         let is_news = self.last_cut.is_none_or(|cut| permit.sent_at >= cut);
-        self.last_adjustment = match signal {
-            Signal::QueueFull if is_news => {
+        self.last_adjustment = match verdict {
+            Verdict::NotWritten(RetryCause::QueueFull | RetryCause::Throttled) if is_news => {
                 let keep_away = KEEP_AWAY.0.max(self.latency * KEEP_AWAY.1);
                 self.search.cut(now, permit.slots_taken.max(self.slots_taken + 1), keep_away);
                 AdjustReason::QueueFull
             }
-            Signal::MemoryPressure if is_news => {
-                self.bytes_cut = Some(((permit.bytes_in_flight * 6 / 10).max(MIN_BYTES), now));
+            Verdict::NotWritten(RetryCause::Memory) if is_news => {
+                self.batch_size.note_memory_rejection(now, permit.bytes_in_flight);
                 AdjustReason::MemoryPressure
             }
-            Signal::TooLarge { bytes } if bytes / 2 < self.batch_bytes(now) => {
-                self.size_limit = Some((bytes / 2, now + SIZE_LIMIT_MEMORY));
+            Verdict::TooLarge if sent_bytes / 2 < self.batch_bytes(now, usize::MAX) => {
+                self.batch_size.note_too_large(now, sent_bytes);
                 AdjustReason::TooLarge
             }
-            Signal::Unreachable => {
+            _ if verdict.is_outage() => {
                 self.search.interrupt();
                 return self.meter.restart(now);
             }

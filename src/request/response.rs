@@ -1,17 +1,46 @@
-//! Enters what became of each action into the accounts.
+//! What a client is told, and how that is counted in its account.
 
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 
+use bytes::Bytes;
+use http::HeaderMap;
 use memchr::memmem::Finder;
 
-use super::answer::Response;
-use super::payload::Payload;
-use crate::bulk::{ErrorDetail, Item};
+use super::payload::{Kind, Payload};
+use crate::bulk::{ErrorDetail, Failure, Item, Reply, Summary};
+use crate::client::ItemErrors;
 use crate::stats::Count;
 
 const RESULT: &[u8] = b"\"result\":\"";
 
+#[derive(Clone)]
+pub enum Response {
+    /// One item for each action, joined by commas.
+    Items { summary: Summary, items: Bytes, headers: Arc<HeaderMap> },
+    /// The cluster's own reply to the whole request.
+    Relayed(Arc<Reply>),
+    /// The client is to send the whole request again.
+    Refused(Failure),
+    /// A passthrough request may have been written.
+    Unknown(Failure),
+}
+
 impl Response {
+    /// Whether to close the connection instead, since the client gives its request up on this
+    /// error but sends it again after a broken connection. Few clients retry a 500.
+    pub fn closes_connection(&self, payload: &Payload) -> bool {
+        let profile = &payload.client.profile;
+        match (self, &payload.kind) {
+            (Self::Items { .. } | Self::Relayed(_), _) => false,
+            (Self::Unknown(_), Kind::PassthroughBulk)
+                if profile.item_errors != ItemErrors::Retries =>
+            {
+                true
+            }
+            _ => profile.drops_refusals,
+        }
+    }
+
     /// Counts exactly one end for each action of `payload`.
     pub fn record_results(&self, payload: &Payload) {
         let fail_all = |error_type: &str| {
@@ -33,7 +62,7 @@ impl Response {
                 }
                 None => fail_all(&format!("http_{}", reply.status.as_u16())),
             },
-            Self::Refused(failure) | Self::Unknown(failure) | Self::Closed(failure) => {
+            Self::Refused(failure) | Self::Unknown(failure) => {
                 fail_all(&error_type(&failure.error))
             }
         }

@@ -1,14 +1,14 @@
-//! The ids of actions whose success no client has heard of, kept for their re-send.
+//! The re-send table: the ids of actions whose success no client has heard of.
 //!
-//! An id is either in here or with one request, never both. So identical documents that are sent
-//! on purpose never share one.
+//! An id is either in the table or with one request, never both. So identical documents that are
+//! sent on purpose never share one.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::payload::Payload;
-use crate::bulk::{Digest, Id, Identity};
+use crate::bulk::{Action, Digest};
+use crate::request::{AssignedId, Payload};
 
 const LIFETIME: Duration = Duration::from_secs(10 * 60);
 
@@ -25,7 +25,7 @@ struct Entry {
 #[derive(Default)]
 struct ClientEntries {
     by_age: BTreeMap<u64, Entry>,
-    by_fingerprint: BTreeMap<(Digest, u64), Id>,
+    by_fingerprint: BTreeMap<(Digest, u64), AssignedId>,
 }
 
 impl ClientEntries {
@@ -35,7 +35,7 @@ impl ClientEntries {
         }
     }
 
-    fn take(&mut self, fingerprint: Digest) -> Option<Id> {
+    fn take(&mut self, fingerprint: Digest) -> Option<AssignedId> {
         let (&key, &id) =
             self.by_fingerprint.range((fingerprint, 0)..=(fingerprint, u64::MAX)).next()?;
         self.by_fingerprint.remove(&key);
@@ -44,13 +44,13 @@ impl ClientEntries {
     }
 }
 
-pub struct Resends {
+pub struct ResendTable {
     clients: BTreeMap<Digest, ClientEntries>,
     capacity: usize,
     next_serial: u64,
 }
 
-impl Resends {
+impl ResendTable {
     pub fn new(capacity: usize) -> Self {
         Self { clients: BTreeMap::new(), capacity, next_serial: 0 }
     }
@@ -59,12 +59,8 @@ impl Resends {
         self.clients.values().map(|entries| entries.by_age.len()).sum()
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.clients.is_empty()
-    }
-
-    pub fn expects(&self, payload: &Payload) -> bool {
-        payload.actions.has_unnamed && self.clients.contains_key(&payload.client.key)
+    pub fn clients(&self) -> impl Iterator<Item = Digest> {
+        self.clients.keys().copied()
     }
 
     /// Keeps the ids of the actions at `positions`. Returns how many entries had to make room.
@@ -74,17 +70,17 @@ impl Resends {
         payload: &Payload,
         positions: impl Iterator<Item = usize>,
     ) -> usize {
-        let mut ids =
-            positions.filter_map(|position| Some((position, payload.id(position)?))).peekable();
-        if ids.peek().is_none() {
-            return 0;
-        }
         let names: Vec<Arc<str>> =
             payload.actions.targets.iter().map(|it| (*it.name).into()).collect();
         let entries = self.clients.entry(payload.client.key).or_default();
-        for (position, id) in ids {
-            let fingerprint = payload.fingerprints()[position];
-            let target = names[payload.actions.list[position].target()].clone();
+        let own_key = payload.own_order_key().unwrap_or_default();
+        for (position, id) in
+            positions.filter_map(|position| Some((position, payload.id(position)?)))
+        {
+            let action = &payload.actions.list[position];
+            let (fingerprint, target) =
+                (fingerprint(payload, action), names[action.target()].clone());
+            let id = payload.borrowed_id(position).unwrap_or(AssignedId { id, order_key: own_key });
             entries
                 .by_age
                 .insert(self.next_serial, Entry { fingerprint, target, expires: now + LIFETIME });
@@ -94,7 +90,7 @@ impl Resends {
         self.evict()
     }
 
-    /// The largest book pays, so that one client's flood cannot push out another's entries.
+    /// The client with the most entries pays, so that one client's flood cannot push out another's entries.
     fn evict(&mut self) -> usize {
         let excess = self.len().saturating_sub(self.capacity);
         let mut left = excess;
@@ -110,21 +106,16 @@ impl Resends {
         excess
     }
 
-    /// Takes out the ids that an earlier send of the payload's actions used.
-    pub fn borrow(&mut self, payload: &Payload) -> Vec<(usize, Id)> {
-        if !self.expects(payload) {
-            return Vec::new();
-        }
-        let entries = self.clients.entry(payload.client.key).or_default();
-        let ids = (payload.actions.list.iter().zip(payload.fingerprints()).enumerate())
-            .filter(|(_, (action, _))| matches!(action.identity, Identity::Unnamed { .. }))
-            .filter_map(|(position, (_, fingerprint))| {
-                Some((position, entries.take(*fingerprint)?))
-            })
-            .collect();
-        if entries.by_age.is_empty() {
-            self.clients.remove(&payload.client.key);
-        }
+    /// Takes out the ids that an earlier send used for these actions, each given with its position.
+    pub fn borrow(
+        &mut self,
+        client: Digest,
+        actions: Vec<(usize, Digest)>,
+    ) -> Vec<(usize, AssignedId)> {
+        let Some(entries) = self.clients.get_mut(&client) else { return Vec::new() };
+        let take = |(position, fingerprint)| Some((position, entries.take(fingerprint)?));
+        let ids = actions.into_iter().filter_map(take).collect();
+        self.drop_empty_clients();
         ids
     }
 
@@ -150,4 +141,9 @@ impl Resends {
     fn drop_empty_clients(&mut self) {
         self.clients.retain(|_, entries| !entries.by_age.is_empty());
     }
+}
+
+/// Identifies an action among one client's requests.
+pub fn fingerprint(payload: &Payload, action: &Action) -> Digest {
+    Digest::of([&payload.route.key.to_bytes()[..], &payload.body[action.span()]])
 }

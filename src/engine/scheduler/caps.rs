@@ -1,18 +1,18 @@
-//! Caps in documents per second. A request waits here before it joins the order of its documents,
-//! so that a slow maintenance pass holds up nobody else's writes to them.
+//! Caps in documents per second, from the `rate` of the operator's rules.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use super::RequestId;
 use super::queue::FinishTime;
 use crate::bulk::Digest;
 use crate::client::Cap;
+use crate::engine::batch::RequestId;
 
 /// Time that a cap may make up for, so that late timers and short pauses do not lower the rate.
 const SLACK: Duration = Duration::from_millis(100);
 const IDLE_LIFETIME: Duration = Duration::from_secs(60);
 
+/// The requests under one rule: a leaky bucket.
 struct Bucket {
     rate: u32,
     opens: Instant,
@@ -46,7 +46,7 @@ impl Caps {
         self.0.values().flat_map(|bucket| &bucket.waiting).map(|(_, id, _)| *id).collect()
     }
 
-    /// A request goes whole, and the gate then stays shut for as long as its documents take.
+    /// A request goes whole, and its rule then lets nothing through for as long as its documents take.
     pub fn pop_due(&mut self, now: Instant) -> Option<RequestId> {
         self.0.values_mut().filter(|bucket| bucket.opens <= now).find_map(|bucket| {
             let (_, id, documents) = bucket.waiting.pop_first()?;

@@ -1,13 +1,13 @@
-//! The requests that are ready to go, by lane, in an order that is fair between clients.
+//! The requests that are ready to go, by lane, under weighted fair queueing between clients.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use foldhash::HashMap;
 
-use super::RequestId;
-use super::payload::Payload;
 use crate::bulk::Digest;
+use crate::engine::batch::RequestId;
+use crate::request::Payload;
 
 /// What a request costs beside its bytes, so that a flood of tiny ones is not free.
 const REQUEST_COST_BYTES: u64 = 256;
@@ -24,7 +24,7 @@ pub enum LaneKey {
         /// The saving is per shard, and a reply waits for its slowest shard. So a request merges
         /// only with those that name the same targets, and never waits for an index of another's.
         targets: u64,
-        /// Kept apart from a backfill, whose batches take long.
+        /// Kept apart from a bulk load, whose batches take long.
         is_small: bool,
     },
     Unbatched(FinishTime),
@@ -36,7 +36,7 @@ impl LaneKey {
     }
 }
 
-/// A place in line: when the request would be done if every client were served at the same rate.
+/// The sort key of the queue: when the request would be done if every client were served at the same rate.
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
 pub struct FinishTime {
     virtual_finish: u128,
@@ -44,7 +44,7 @@ pub struct FinishTime {
 }
 
 /// Clients that have just been answered usually write again at once. The first of them would take
-/// the free slot alone and leave the rest to wait out its round trip, so the lane lets them gather.
+/// the free slot alone and leave the rest to wait out its round trip, so the lane lingers for them.
 #[derive(Clone, Copy)]
 struct Linger {
     expected: usize,
@@ -60,7 +60,7 @@ pub struct Lane {
     /// Its requests that are not answered yet, ready or not.
     members: usize,
     linger: Option<Linger>,
-    pub in_flight: usize,
+    in_flight: usize,
 }
 
 impl Lane {
@@ -74,14 +74,20 @@ impl Lane {
         (self.ready.len() < linger.enough && self.ready_bytes < batch_bytes).then_some(linger.until)
     }
 
+    pub fn in_flight(&self) -> usize {
+        self.in_flight
+    }
+
     /// Call it before the `answered` requests leave the lane.
-    pub fn expect_back(&mut self, now: Instant, answered: usize, slots: usize, patience: Duration) {
+    pub fn on_response(&mut self, now: Instant, answered: usize, slots: usize, until: Instant) {
+        self.in_flight -= 1;
         let earlier = self.linger.filter(|it| now < it.until).map_or(0, |it| it.expected);
         let enough = self.members.div_ceil(slots);
-        self.linger = Some(Linger { expected: earlier + answered, enough, until: now + patience });
+        self.linger = Some(Linger { expected: earlier + answered, enough, until });
     }
 }
 
+/// How far a client has got in virtual time.
 struct ClientClock {
     virtual_finish: u128,
     requests: usize,
@@ -107,7 +113,8 @@ pub struct Queue {
 }
 
 impl Queue {
-    pub fn next_finish_time(&mut self, payload: &Payload) -> FinishTime {
+    /// Charges a request to its client, and makes it a member of a lane.
+    pub fn add(&mut self, payload: &Payload, is_unbatched: bool) -> (LaneKey, FinishTime) {
         let idle = ClientClock { virtual_finish: 0, requests: 0 };
         let clock = self.clocks.entry(payload.client.key).or_insert(idle);
         clock.requests += 1;
@@ -115,27 +122,26 @@ impl Queue {
         self.requests += 1;
         self.bytes += payload.body.len();
         self.next_serial += 1;
-        FinishTime { virtual_finish: clock.virtual_finish, serial: self.next_serial }
-    }
+        let finish = FinishTime { virtual_finish: clock.virtual_finish, serial: self.next_serial };
 
-    pub fn shared_lane(&self, payload: &Payload) -> LaneKey {
         let is_small = payload.body.len() * SMALL_BESIDE * self.requests <= self.bytes;
-        LaneKey::Shared {
-            route: payload.route.key,
-            targets: payload.actions.targets_hash(),
-            is_small,
-        }
-    }
-
-    pub fn enrol(&mut self, key: LaneKey) {
+        let key = match is_unbatched {
+            true => LaneKey::Unbatched(finish),
+            false => LaneKey::Shared {
+                route: payload.route.key,
+                targets: payload.targets_hash,
+                is_small,
+            },
+        };
         let lane = self.lane(key);
         lane.members += 1;
         if let Some(linger) = &mut lane.linger {
             linger.expected = linger.expected.saturating_sub(1);
         }
+        (key, finish)
     }
 
-    /// Undoes [`Self::next_finish_time`] and [`Self::enrol`].
+    /// Undoes [`Self::add`].
     pub fn discharge(&mut self, key: LaneKey, payload: &Payload) {
         self.lane(key).members -= 1;
         self.requests -= 1;
@@ -182,8 +188,10 @@ impl Queue {
         }
     }
 
-    /// `finish` is the latest of a batch. Time does not pass anyone who is still waiting.
-    pub fn note_served(&mut self, finish: FinishTime) {
+    /// A batch has left the lane, and `finish` is the latest of its requests. Virtual time advances,
+    /// but never past the oldest queued request.
+    pub fn note_sent(&mut self, key: LaneKey, finish: FinishTime) {
+        self.lane(key).in_flight += 1;
         let finish = self.heads.first().map_or(finish, |(first, _)| finish.min(*first));
         self.virtual_time = self.virtual_time.max(finish.virtual_finish);
     }

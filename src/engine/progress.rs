@@ -1,4 +1,5 @@
-//! Where each action of a request stands. A request whose first attempt goes well never has one.
+//! The state of each action of a request that needs more than one attempt, or has errors.
+//! A request whose first attempt goes well never has one.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -8,7 +9,7 @@ use http::HeaderMap;
 use super::verdict::RetryCause;
 use crate::bulk::{Document, Failure, Summary, write_failed};
 use crate::client::ItemErrors;
-use crate::engine::payload::Payload;
+use crate::request::Payload;
 
 /// Items that the proxy words for one request give their causes up to this many.
 const DETAILED_ITEMS: usize = 16;
@@ -49,6 +50,12 @@ pub struct ActionState {
 impl ActionState {
     pub fn is_stored(&self) -> bool {
         matches!(self.outcome, Some((ActionOutcome::Stored, _)))
+    }
+
+    pub fn outcome_so_far(&self) -> ActionOutcome {
+        let open =
+            if self.maybe_written { ActionOutcome::Unknown } else { ActionOutcome::NotWritten };
+        self.outcome.as_ref().map_or(open, |(outcome, _)| *outcome)
     }
 
     pub fn may_be_stored(&self) -> bool {

@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 
-use super::payload::Payload;
 use crate::bulk::Digest;
+use crate::request::Payload;
 
 const STRIKES_TO_ISOLATE: u32 = 3;
 const MEMORY: Duration = Duration::from_secs(60);

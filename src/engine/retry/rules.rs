@@ -1,65 +1,14 @@
-//! What the cluster's errors say about whether a write happened.
+//! The retry rules: from an error of the cluster's to a verdict.
 //!
 //! A status alone is not enough: a 429 can be a full disk or a document that will never fit, and
 //! a 500 can be a pipeline's considered opinion.
 
 use http::StatusCode;
 
-use crate::bulk::{ErrorDetail, Item, Reply};
+use crate::bulk::{CallError, ErrorDetail, Item, Reply};
+use crate::engine::verdict::{PARSED_WHOLE_BYTES, RetryCause, UnknownCause, Verdict};
 
-/// Elasticsearch may run a body larger than this in parts, and fail to parse a later part after
-/// it has written an earlier one.
-pub const PARSED_WHOLE_BYTES: usize = 512 * 1024;
-
-/// Why nothing was written, where waiting can help.
-#[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
-pub enum RetryCause {
-    /// Concerns one index, such as a full disk. It says nothing about load.
-    IndexBlocked,
-    Unavailable,
-    /// A 429 from a gateway, which may be about the load or about one client's quota.
-    Throttled,
-    QueueFull,
-    /// Indexing pressure or a circuit breaker: too many bytes at once.
-    Memory,
-}
-
-/// Why it is not known whether something was written.
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub enum UnknownCause {
-    /// The connection broke, or the reply was cut off or miscounted.
-    ReplyLost,
-    /// A timeout or a gateway's error: the attempt may land at any moment.
-    StillRunning,
-    /// A shard or node went away in the middle.
-    Failover,
-    /// The cluster gave up waiting for a primary, which may have gone in the middle.
-    NoPrimary,
-    /// An error that may well come again every time.
-    ServerError,
-    /// A reply that says nothing the proxy can act on: an item's error of a type that it does not
-    /// know, or a reply too large to read. Another attempt would get the same.
-    Unexplained,
-    /// A rejection in a form that the proxy does not read.
-    Illegible,
-}
-
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub enum Verdict {
-    Stored,
-    Refused,
-    NotWritten(RetryCause),
-    Unknown(UnknownCause),
-    /// Not written, and another request in the batch may be to blame.
-    Suspect,
-    /// Not written, and the same bytes never will be.
-    TooLarge,
-    /// Not written, because the target takes no id from its clients.
-    IdRefused,
-    /// Not written, but the reply does not show which of its errors, if any, is this action's.
-    Unmatched,
-}
-
+/// For one item of a bulk reply.
 pub fn classify_item(item: &Item) -> Verdict {
     let Some(error) = item.error else {
         return match (item.status, item.result) {
@@ -119,6 +68,18 @@ pub fn is_from_shard(item: &Item) -> bool {
     })
 }
 
+/// For a call that got no reply.
+pub fn classify_error(error: &CallError) -> Verdict {
+    match error {
+        CallError::NeverSent(_) => Verdict::NotWritten(RetryCause::Unavailable),
+        CallError::MaybeSent(_) => Verdict::Unknown(UnknownCause::ReplyLost),
+        CallError::TimedOut(_) | CallError::ShutDown => {
+            Verdict::Unknown(UnknownCause::StillRunning)
+        }
+        CallError::TooLarge(_) => Verdict::Unknown(UnknownCause::Unexplained),
+    }
+}
+
 /// For any reply but a 200.
 pub fn classify_whole(reply: &Reply, sent_bytes: usize) -> Verdict {
     let error = reply.error().and_then(ErrorDetail::read);
@@ -153,7 +114,7 @@ pub fn classify_whole(reply: &Reply, sent_bytes: usize) -> Verdict {
     }
 }
 
-/// For any reply to a single-document call that went alone.
+/// For any reply to a passthrough single-document call.
 pub fn classify_single(reply: &Reply, has_timeout: bool) -> Verdict {
     if reply.is_document_written() {
         return Verdict::Stored;

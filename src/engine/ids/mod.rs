@@ -1,0 +1,183 @@
+//! Gives ids to actions that have none: new ones, or for a re-send those of its earlier send.
+//!
+//! This work grows with a request's size, so it has locks of its own and never takes the engine's.
+
+mod resends;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use foldhash::{HashMap, HashSet};
+use metrics::Counter;
+use parking_lot::Mutex;
+
+use self::resends::{BYTES_PER_ENTRY, ResendTable, fingerprint};
+use super::batch::Batch;
+use super::counters::counter;
+use super::finished::Finished;
+use crate::bulk::{Digest, Identity};
+use crate::config::Limits;
+use crate::request::{Payload, Steered};
+use crate::targets::{IdPolicy, Minter, ShardMap, Steering};
+
+/// A steered batch takes one more shard for each of these, so that no shard gets a huge part.
+const BYTES_PER_SHARD: usize = 1024 * 1024;
+
+/// Ties the engine's time to the calendar, which ids are ordered by.
+#[derive(Clone, Copy, Debug)]
+pub struct Epoch {
+    pub instant: Instant,
+    pub since_unix: Duration,
+}
+
+pub struct IdAssigner {
+    epoch: Epoch,
+    minter: Mutex<Minter>,
+    steering: Mutex<(Steering, fastrand::Rng)>,
+    /// Can be held for long. Only requests of the clients that are in it wait for it.
+    table: Mutex<ResendTable>,
+    /// Held only briefly.
+    pending: Mutex<Pending>,
+    borrowed: Counter,
+    evicted: Counter,
+}
+
+#[derive(Default)]
+struct Pending {
+    /// Requests whose ids have yet to go into the table, each with whether its client got items.
+    requests: VecDeque<(Arc<Finished>, bool)>,
+    /// The clients that the table has ids for, and how many ids it has.
+    clients: HashSet<Digest>,
+    remembered: usize,
+}
+
+impl IdAssigner {
+    /// `seed` must be random outside tests: it keeps the ids of replicas apart.
+    pub fn new(limits: &Limits, epoch: Epoch, seed: u64) -> Self {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        Self {
+            epoch,
+            minter: Minter::new(rng.u64(..)).into(),
+            steering: (Steering::default(), rng).into(),
+            table: ResendTable::new(limits.resend_bytes / BYTES_PER_ENTRY).into(),
+            pending: Mutex::default(),
+            borrowed: counter(
+                "bulkweir_borrowed_ids_total",
+                "Re-sent actions that got their earlier id",
+            ),
+            evicted: counter(
+                "bulkweir_evicted_ids_total",
+                "Ids forgotten early for lack of memory",
+            ),
+        }
+    }
+
+    /// If the request may be a re-send, the bytes that [`Self::assign`] would hash to find out.
+    pub fn resend_cost(&self, payload: &Payload) -> Option<usize> {
+        if !payload.actions.has_unnamed || payload.is_unbatched() {
+            return None;
+        }
+        let (pending, client) = (self.pending.lock(), payload.client.key);
+        let payloads = || pending.requests.iter().map(|(finished, _)| &*finished.payload);
+        (pending.clients.contains(&client) || payloads().any(|it| it.client.key == client))
+            .then(|| payloads().chain([payload]).map(|it| it.body.len()).sum())
+    }
+
+    /// Gives a request its ids and its order keys. It is then ready for the engine.
+    pub fn assign(&self, now: Instant, payload: &mut Payload) {
+        if self.resend_cost(payload).is_some() {
+            let unnamed = (payload.actions.list.iter().enumerate())
+                .filter(|(_, action)| matches!(action.identity, Identity::Unnamed { .. }))
+                .map(|(position, action)| (position, fingerprint(payload, action)))
+                .collect();
+            payload.ids.borrowed =
+                self.with_table(now, |it| it.borrow(payload.client.key, unnamed));
+            self.borrowed.increment(payload.ids.borrowed.len() as u64);
+        }
+        if !payload.id_policies.is_empty() && !payload.is_unbatched() {
+            let since_unix = self.epoch.since_unix + now.duration_since(self.epoch.instant);
+            let (millis, actions) = (since_unix.as_millis() as u64, payload.actions.list.len());
+            payload.ids.block = Some(self.minter.lock().reserve(millis, actions));
+            payload.ids.steered_shards =
+                shard_maps(payload).map(ShardMap::shards).max().unwrap_or(0);
+        }
+        if payload.actions.has_named || !payload.ids.borrowed.is_empty() {
+            let borrowed = payload.ids.borrowed.iter().map(|(_, id)| id.order_key);
+            payload.order_keys =
+                borrowed.chain(payload.named_documents().map(|(_, key)| key)).collect();
+        }
+    }
+
+    /// Selects the shards for a batch's new ids. Call it before the batch's body is made.
+    pub fn steer(&self, batch: &Batch) {
+        let payloads: Vec<_> = batch.payloads().filter(|it| it.needs_steering()).collect();
+        let (mut maps, mut bytes) = (Vec::new(), HashMap::<&ShardMap, usize>::default());
+        for payload in &payloads {
+            for map in shard_maps(payload) {
+                maps.extend((!bytes.contains_key(map)).then_some(map));
+                *bytes.entry(map).or_default() += payload.body.len() / payload.id_policies.len();
+            }
+        }
+        let select = |map| {
+            let (steering, rng) = &mut *self.steering.lock();
+            let spread = batch.spread.max(bytes[map].div_ceil(BYTES_PER_SHARD));
+            (map, Arc::new(steering.select(map, bytes[map], spread, rng)))
+        };
+        let selected: HashMap<&ShardMap, _> = maps.into_iter().map(select).collect();
+        let mut offset = 0;
+        for payload in payloads {
+            let selection = |policy: &IdPolicy| Some(selected[policy.shards.as_deref()?].clone());
+            let selections = payload.id_policies.iter().map(selection).collect();
+            _ = payload.ids.steering.set(Steered { selections, offset });
+            offset += payload.actions.list.len();
+        }
+    }
+
+    /// Keeps the ids whose success the client has not heard of, for its re-send. `got_items` tells
+    /// whether a response with items reached it. If this returns true, [`Self::update`] is due.
+    pub fn remember(&self, finished: &Arc<Finished>, got_items: bool) -> bool {
+        let has_any = finished.unacknowledged(got_items).next().is_some();
+        if has_any {
+            self.pending.lock().requests.push_back((finished.clone(), got_items));
+        }
+        has_any
+    }
+
+    /// Puts pending ids into the table, and drops those that have expired.
+    pub fn update(&self, now: Instant) {
+        self.with_table(now, |_| ());
+    }
+
+    /// Documents of these targets have been deleted, so their ids prove nothing any more.
+    pub fn forget(&self, now: Instant, is_gone: impl Fn(&str) -> bool) {
+        self.with_table(now, |table| table.forget(is_gone));
+    }
+
+    pub fn remembered(&self) -> usize {
+        self.pending.lock().remembered
+    }
+
+    fn with_table<T>(&self, now: Instant, work: impl FnOnce(&mut ResendTable) -> T) -> T {
+        let mut table = self.table.lock();
+        // They stay pending until their clients are listed, so that no re-send slips in between.
+        let requests = self.pending.lock().requests.clone();
+        for (finished, got_items) in &requests {
+            let evicted =
+                table.remember(now, &finished.payload, finished.unacknowledged(*got_items));
+            self.evicted.increment(evicted as u64);
+        }
+        table.expire(now);
+        let result = work(&mut table);
+        let mut pending = self.pending.lock();
+        pending.requests.drain(..requests.len());
+        pending.clients.clear();
+        pending.clients.extend(table.clients());
+        pending.remembered = table.len();
+        result
+    }
+}
+
+fn shard_maps(payload: &Payload) -> impl Iterator<Item = &ShardMap> {
+    payload.id_policies.iter().filter_map(|policy| policy.shards.as_deref())
+}

@@ -1,0 +1,296 @@
+//! The table of open requests: the state of each, their order per document, and their deadlines.
+
+mod order;
+
+use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use slotmap::SlotMap;
+
+use self::order::Order;
+use super::batch::{ActionRange, BatchEntry, RequestId};
+use super::finished::{End, Finished};
+use super::progress::Progress;
+use super::verdict::{UnknownCause, Verdict};
+use crate::bulk::Failure;
+use crate::request::Payload;
+use crate::stats::{Unanswered, Wait};
+
+/// How long an attempt that may still be running is given to take effect. A repeat that came
+/// sooner could be answered 409 before the first attempt was on disk.
+const SETTLE_TIME: Duration = Duration::from_secs(2);
+/// The most time that goes into finding out which of a request's own items is whose.
+const MAX_MATCHING_TIME: Duration = Duration::from_secs(5);
+
+pub struct Request<W> {
+    /// `None` once the client has been answered or has left.
+    waiter: Option<W>,
+    payload: Arc<Payload>,
+    arrived: Instant,
+    state: RequestState,
+    /// With the batch while it is in flight.
+    progress: Option<Box<Progress>>,
+    /// An attempt may take effect until then, so later writes to its documents have to wait.
+    settled_at: Option<Instant>,
+    /// When it was first sent again to tell its items apart.
+    matching_since: Option<Instant>,
+}
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum RequestState {
+    /// Held by one of the operator's caps. Every request starts here.
+    Capped,
+    /// Behind an earlier request on one of its documents.
+    Blocked,
+    Queued,
+    InFlight,
+    /// Backing off, or waiting for an earlier attempt to settle.
+    Paused {
+        until: Instant,
+    },
+}
+
+/// `W` is whatever the driver needs to deliver an answer.
+pub struct Requests<W> {
+    table: SlotMap<RequestId, Request<W>>,
+    order: Order,
+    /// Set while `order` has work left.
+    order_due: Option<Instant>,
+    paused: BTreeSet<(Instant, RequestId)>,
+    /// Set while draining: no hold lasts longer.
+    last_call: Option<Instant>,
+    answers: VecDeque<(W, Finished)>,
+    /// Freeing a request takes time for each action, so the driver does it outside the lock.
+    removed: Vec<Request<W>>,
+}
+
+impl<W> Requests<W> {
+    pub fn new() -> Self {
+        Self {
+            table: SlotMap::with_key(),
+            order: Order::default(),
+            order_due: None,
+            paused: BTreeSet::new(),
+            last_call: None,
+            answers: VecDeque::new(),
+            removed: Vec::new(),
+        }
+    }
+
+    pub fn insert(&mut self, arrived: Instant, payload: Payload, waiter: W) -> RequestId {
+        self.table.insert(Request {
+            waiter: Some(waiter),
+            payload: Arc::new(payload),
+            arrived,
+            state: RequestState::Capped,
+            progress: None,
+            settled_at: None,
+            matching_since: None,
+        })
+    }
+
+    pub fn len(&self) -> usize {
+        self.table.len()
+    }
+
+    /// `None` if the request is gone, or its client is.
+    pub fn state(&self, id: RequestId) -> Option<RequestState> {
+        self.table.get(id).filter(|request| request.waiter.is_some()).map(|request| request.state)
+    }
+
+    pub fn payload(&self, id: RequestId) -> &Arc<Payload> {
+        &self.table[id].payload
+    }
+
+    pub fn progress(&self, id: RequestId) -> Option<&Progress> {
+        self.table[id].progress.as_deref()
+    }
+
+    /// The size of its next attempt.
+    pub fn next_bytes(&self, id: RequestId) -> usize {
+        self.progress(id).map_or(self.payload(id).body.len(), |progress| progress.next_bytes)
+    }
+
+    pub fn order(&self) -> &Order {
+        &self.order
+    }
+
+    pub fn join_order(&mut self, id: RequestId) {
+        self.order.join(id, self.table[id].payload.order_keys.clone());
+    }
+
+    /// Returns the requests that may no longer wait for a document.
+    pub fn step_order(&mut self, now: Instant) -> Vec<RequestId> {
+        let freed = self.order.step();
+        self.order_due = self.order.has_changes().then_some(now);
+        freed
+    }
+
+    /// Marks the request as queued, unless it has to wait for a document. Tells which.
+    pub fn try_queue(&mut self, id: RequestId) -> bool {
+        let is_free = self.order.awaited(id) == 0;
+        self.set_state(id, if is_free { RequestState::Queued } else { RequestState::Blocked });
+        is_free
+    }
+
+    fn set_state(&mut self, id: RequestId, state: RequestState) {
+        if let RequestState::Paused { until } = std::mem::replace(&mut self.table[id].state, state)
+        {
+            self.paused.remove(&(until, id));
+        }
+        if let RequestState::Paused { until } = state {
+            self.paused.insert((until, id));
+        }
+    }
+
+    pub fn start_attempt(&mut self, now: Instant, id: RequestId) -> (ActionRange, BatchEntry) {
+        let request = &mut self.table[id];
+        request.state = RequestState::InFlight;
+        let progress = request.progress.take();
+        let patience = (request.payload.client.profile.hold / 4).min(MAX_MATCHING_TIME);
+        let is_late = progress.as_ref().is_some_and(|it| it.was_unmatched)
+            && now >= *request.matching_since.get_or_insert(now) + patience;
+        let refs = progress.as_ref().map(|progress| progress.next.clone());
+        let range = ActionRange { payload: request.payload.clone(), refs };
+        (range, BatchEntry { request: id, progress, is_late })
+    }
+
+    /// `verdict` is that of the whole batch.
+    pub fn end_attempt(
+        &mut self,
+        now: Instant,
+        id: RequestId,
+        progress: Option<Box<Progress>>,
+        verdict: Option<Verdict>,
+    ) {
+        let request = &mut self.table[id];
+        request.progress = progress;
+        request.state = RequestState::Blocked;
+        if verdict == Some(Verdict::Unknown(UnknownCause::StillRunning)) {
+            request.settled_at = Some(now + SETTLE_TIME);
+        }
+    }
+
+    pub fn release(&mut self, id: RequestId, order_keys: Arc<[u64]>) {
+        self.order.release(id, order_keys);
+    }
+
+    /// Pauses the request for `backoff`, and until its last attempt has settled, so that the rest
+    /// of a split request cannot overtake a part. Returns false if it need not wait at all.
+    pub fn pause(&mut self, now: Instant, id: RequestId, backoff: Option<Duration>) -> bool {
+        let settled_at = self.table[id].settled_at.filter(|at| now < *at);
+        let until = settled_at.max(backoff.map(|backoff| now + backoff));
+        until.inspect(|&until| self.set_state(id, RequestState::Paused { until })).is_some()
+    }
+
+    /// A request whose pause is over. The caller has to queue or remove it.
+    pub fn poll_resumed(&self, now: Instant) -> Option<RequestId> {
+        self.paused.first().filter(|(until, _)| *until <= now).map(|(_, id)| *id)
+    }
+
+    pub fn poll_timeout(&self) -> Option<Instant> {
+        self.order_due.or(self.paused.first().map(|(until, _)| *until))
+    }
+
+    /// The request keeps its place in the order of its documents.
+    pub fn replace(&mut self, id: RequestId, payload: Payload) {
+        self.table[id].payload = Arc::new(payload);
+        self.table[id].progress = None;
+    }
+
+    pub fn answer(&mut self, id: RequestId, end: End) {
+        let answer = self.finish(id, end);
+        self.answers.extend(answer);
+    }
+
+    /// `None` if the request has been answered already.
+    pub fn cancel(&mut self, id: RequestId) -> Option<Finished> {
+        let was_in_flight = self.state(id)? == RequestState::InFlight;
+        if was_in_flight {
+            self.hold_own_ids(id);
+        }
+        Some(self.finish(id, End::Cancelled { was_in_flight })?.1)
+    }
+
+    fn finish(&mut self, id: RequestId, end: End) -> Option<(W, Finished)> {
+        let Request { waiter, payload, progress, .. } = &mut self.table[id];
+        Some((
+            waiter.take()?,
+            Finished { payload: payload.clone(), progress: progress.take(), end },
+        ))
+    }
+
+    /// Makes whoever borrows this request's ids wait until its own attempt is over.
+    fn hold_own_ids(&mut self, id: RequestId) {
+        self.order.join(id, self.payload(id).own_order_key().into_iter().collect());
+    }
+
+    /// Removes a request that has no client any more, unless an attempt may still take effect.
+    pub fn try_remove(&mut self, now: Instant, id: RequestId) -> Option<&Payload> {
+        if self.table[id].state == RequestState::InFlight {
+            return None;
+        }
+        if self.pause(now, id, None) {
+            self.hold_own_ids(id);
+            return None;
+        }
+        self.set_state(id, RequestState::Blocked);
+        self.order.leave(id);
+        self.removed.extend(self.table.remove(id));
+        Some(&self.removed.last()?.payload)
+    }
+
+    pub fn poll_answer(&mut self) -> Option<(W, Finished)> {
+        self.answers.pop_front()
+    }
+
+    pub fn take_removed(&mut self) -> Vec<Request<W>> {
+        std::mem::take(&mut self.removed)
+    }
+
+    pub fn drain_by(&mut self, last_call: Instant) {
+        self.last_call = Some(last_call);
+    }
+
+    /// The failure for a request whose hold has run out. A cluster that is merely slow is no
+    /// reason to give up: it has to be `is_troubled`, or to have turned this request down.
+    pub fn expiry(&self, now: Instant, id: RequestId, is_troubled: bool) -> Option<Failure> {
+        let state = self.state(id).filter(|state| *state != RequestState::InFlight)?;
+        let (hold, is_capped) =
+            (self.payload(id).client.profile.hold, state == RequestState::Capped);
+        let has_failed = self.progress(id).is_some_and(|it| it.retry_cause.is_some());
+        let is_over =
+            now >= self.table[id].arrived + hold && (is_capped || is_troubled || has_failed);
+        let reason = match self.last_call {
+            Some(last_call) if is_over || now >= last_call => {
+                "not written: bulkweir is shutting down".into()
+            }
+            _ if !is_over => return None,
+            _ => format!(
+                "not written: {} no room within this client's hold of {}",
+                if is_capped { "a `rate` in bulkweir's settings left" } else { "the cluster had" },
+                humantime::format_duration(hold)
+            ),
+        };
+        Some(Failure::own(429, "bulkweir_overloaded_exception", &reason, None))
+    }
+
+    pub fn ids(&self) -> impl Iterator<Item = RequestId> {
+        self.table.keys()
+    }
+
+    pub fn unanswered(&self, now: Instant) -> Vec<Unanswered> {
+        let describe = |request: &Request<W>| Unanswered {
+            account: request.payload.stats.account(0).cloned(),
+            age: now.duration_since(request.arrived),
+            has_cap: request.payload.share.cap.is_some(),
+            wait: match request.state {
+                RequestState::Capped => Wait::Cap,
+                RequestState::InFlight => Wait::Cluster,
+                _ => Wait::Queue,
+            },
+        };
+        self.table.values().filter(|request| request.waiter.is_some()).map(describe).collect()
+    }
+}

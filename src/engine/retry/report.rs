@@ -1,0 +1,84 @@
+//! What one attempt has shown: about each request, about the cluster's load, and about targets.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::bulk::Item;
+use crate::engine::batch::{Batch, BatchId, RequestId};
+use crate::engine::progress::Progress;
+use crate::engine::verdict::Verdict;
+use crate::request::{Payload, Response};
+use crate::targets::Finding;
+
+pub struct Report {
+    pub batch: BatchId,
+    pub results: Vec<RequestResult>,
+    /// For the batch as a whole. `None` if its trouble concerns one index and not the cluster.
+    pub verdict: Option<Verdict>,
+    /// The size of the body, if the batch got no items.
+    pub sent_bytes: usize,
+    /// The part of the batch's actions that needs no other attempt, from 0 to 1.
+    pub served: f64,
+    pub target_feedback: Vec<TargetFeedback>,
+}
+
+pub struct RequestResult {
+    pub request: RequestId,
+    pub progress: Option<Box<Progress>>,
+    pub next: Next,
+    /// The request would have failed any batch that it was in.
+    pub is_offence: bool,
+}
+
+/// What the engine is to do with a request.
+pub enum Next {
+    Answer(Response),
+    /// `done_with` has the order keys of the documents that no further attempt will touch.
+    Retry {
+        backoff: Option<Duration>,
+        done_with: Arc<[u64]>,
+    },
+    /// Send this passthrough request in its stead.
+    Restart(Box<Payload>),
+}
+
+/// Something that a reply showed about a target of an id-less action.
+pub struct TargetFeedback {
+    pub payload: Arc<Payload>,
+    /// A position in the payload's targets.
+    pub target: usize,
+    pub finding: Finding,
+}
+
+impl Report {
+    pub(super) fn new(batch: &Batch) -> Self {
+        Self {
+            batch: batch.id,
+            results: Vec::with_capacity(batch.requests()),
+            verdict: Some(Verdict::Stored),
+            sent_bytes: 0,
+            served: 1.0,
+            target_feedback: Vec::new(),
+        }
+    }
+
+    /// One item a batch is enough to notice a rollover, or a pipeline that replaces ids.
+    pub(super) fn learn_from_last(&mut self, batch: &Batch, item: &Item) {
+        let Some(range) = batch.ranges.last().filter(|it| !it.payload.id_policies.is_empty())
+        else {
+            return;
+        };
+        let (payload, action_ref) = (&range.payload, range.action_ref(range.len() - 1));
+        let id = payload.id(action_ref.position).filter(|_| action_ref.with_id);
+        let finding = match item.index_name() {
+            _ if item.error.is_some() || item.result == Some("noop") => return,
+            // The record of a failure has an index and an id of its own.
+            _ if item.failure_store == Some("used") => return,
+            _ if id.is_some_and(|id| !item.has_id(&id)) => Finding::ReplacedId,
+            Some(index) => Finding::WroteTo(index),
+            None => return,
+        };
+        let target = payload.actions.list[action_ref.position].target();
+        self.target_feedback.push(TargetFeedback { payload: payload.clone(), target, finding });
+    }
+}

@@ -1,0 +1,72 @@
+//! What a reply, or the lack of one, says about whether a write happened.
+
+/// Elasticsearch may run a body larger than this in parts, and fail to parse a later part after
+/// it has written an earlier one.
+pub const PARSED_WHOLE_BYTES: usize = 512 * 1024;
+
+/// Why nothing was written, where waiting can help.
+#[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
+pub enum RetryCause {
+    /// Concerns one index, such as a full disk. It says nothing about load.
+    IndexBlocked,
+    Unavailable,
+    /// A 429 from a gateway, which may be about the load or about one client's quota.
+    Throttled,
+    QueueFull,
+    /// Indexing pressure or a circuit breaker: too many bytes at once.
+    Memory,
+}
+
+/// Why it is not known whether something was written.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum UnknownCause {
+    /// The connection broke, or the reply was cut off or miscounted.
+    ReplyLost,
+    /// A timeout or a gateway's error: the attempt may land at any moment.
+    StillRunning,
+    /// A shard or node went away in the middle.
+    Failover,
+    /// The cluster gave up waiting for a primary, which may have gone in the middle.
+    NoPrimary,
+    /// An error that may well come again every time.
+    ServerError,
+    /// A reply that says nothing the proxy can act on: an item's error of a type that it does not
+    /// know, or a reply too large to read. Another attempt would get the same.
+    Unexplained,
+    /// A rejection in a form that the proxy does not read.
+    Illegible,
+}
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Verdict {
+    Stored,
+    Refused,
+    NotWritten(RetryCause),
+    Unknown(UnknownCause),
+    /// Not written, and another request in the batch may be to blame.
+    Suspect,
+    /// Not written, and the same bytes never will be.
+    TooLarge,
+    /// Not written, because the target takes no id from its clients.
+    IdRefused,
+    /// Not written, but the reply does not show which of its errors, if any, is this action's.
+    Unmatched,
+}
+
+impl Verdict {
+    /// Whether the cluster, or a gateway before it, has more work than it can take.
+    pub fn is_rejection(self) -> bool {
+        use RetryCause::{Memory, QueueFull, Throttled};
+        matches!(self, Self::NotWritten(Throttled | QueueFull | Memory))
+    }
+
+    /// Whether the cluster was out of reach.
+    pub fn is_outage(self) -> bool {
+        use UnknownCause::{Failover, ReplyLost, StillRunning};
+        matches!(
+            self,
+            Self::NotWritten(RetryCause::Unavailable)
+                | Self::Unknown(ReplyLost | StillRunning | Failover)
+        )
+    }
+}

@@ -1,0 +1,8 @@
+//! A write request and its response, as the server and the engine both see them. Pure.
+#![deny(clippy::disallowed_methods)]
+
+mod payload;
+mod response;
+
+pub use self::payload::{AssignedId, Kind, Original, Payload, Steered, hash};
+pub use self::response::Response;

@@ -1,0 +1,212 @@
+//! A write request: its bytes, its kind and its ids. It does not change once the engine has it.
+
+use std::hash::BuildHasher;
+use std::sync::{Arc, OnceLock};
+
+use bytes::Bytes;
+use foldhash::quality::FixedState;
+use http::{HeaderName, HeaderValue, Method};
+
+use crate::bulk::{Action, Actions, Id, Identity, Route, Target};
+use crate::client::{Client, Share};
+use crate::stats::RequestStats;
+use crate::targets::{AddedRouting, IdBlock, IdPolicy, ShardSelection};
+
+pub struct Payload {
+    pub client: Arc<Client>,
+    pub route: Arc<Route>,
+    pub kind: Kind,
+    /// Owns the request's memory permit, so the permit lasts exactly as long as the bytes.
+    pub body: Bytes,
+    pub actions: Actions,
+    /// The same for requests that name the same targets.
+    pub targets_hash: u64,
+    /// One for each target. Empty if no action is to get an id.
+    pub id_policies: Vec<IdPolicy>,
+    pub share: Share,
+    pub stats: RequestStats,
+    /// Sent along when no other request shares the batch.
+    pub tracing_headers: Vec<(HeaderName, HeaderValue)>,
+    /// It came compressed, and `body` is its plain form.
+    pub was_inflated: bool,
+    pub ids: AssignedIds,
+    /// One for each document on which the request must wait for earlier requests.
+    pub order_keys: Arc<[u64]>,
+}
+
+/// A passthrough request is sent as it came, and its client gets the cluster's reply as it comes.
+pub enum Kind {
+    Bulk,
+    /// A single-document call, rewritten as a bulk of one action.
+    Single(Original),
+    /// A bulk that the proxy could not read. It has no actions.
+    PassthroughBulk,
+    /// A single-document call that no bulk can stand in for. Its one action spans its body.
+    PassthroughSingle,
+}
+
+/// What it takes to turn a rewritten single-document call back into the client's.
+pub struct Original {
+    pub method: Method,
+    pub path_and_query: Box<str>,
+    /// Where its body starts in the bulk's.
+    pub source_start: usize,
+    pub added_routing: AddedRouting,
+}
+
+/// The ids that the proxy gives to actions that have none.
+#[derive(Default)]
+pub struct AssignedIds {
+    /// Those that an earlier send of the same actions used, sorted by the action's position.
+    pub borrowed: Vec<(usize, AssignedId)>,
+    /// New ids for the other actions.
+    pub block: Option<IdBlock>,
+    /// The most shards that a steered target has, or 0 if none is steered.
+    pub steered_shards: usize,
+    /// Steering sets an id's last two characters once the first batch is known. Whoever needs an
+    /// id before that fixes it as not steered, so an id never changes.
+    pub steering: OnceLock<Steered>,
+}
+
+#[derive(Clone, Copy)]
+pub struct AssignedId {
+    pub id: Id,
+    /// Stands for the request that first had the id. A re-send waits on it for earlier attempts.
+    pub order_key: u64,
+}
+
+#[derive(Default)]
+pub struct Steered {
+    /// One for each target.
+    pub selections: Vec<Option<Arc<ShardSelection>>>,
+    /// Staggers small requests over the selected shards.
+    pub offset: usize,
+}
+
+impl Payload {
+    pub fn new(
+        client: Arc<Client>,
+        route: Arc<Route>,
+        kind: Kind,
+        body: Bytes,
+        actions: Actions,
+    ) -> Self {
+        Self {
+            client,
+            route,
+            kind,
+            body,
+            targets_hash: actions.targets_hash(),
+            actions,
+            id_policies: Vec::new(),
+            share: Share::default(),
+            stats: RequestStats::default(),
+            tracing_headers: Vec::new(),
+            was_inflated: false,
+            ids: AssignedIds::default(),
+            order_keys: Arc::default(),
+        }
+    }
+
+    pub fn is_passthrough(&self) -> bool {
+        matches!(self.kind, Kind::PassthroughBulk | Kind::PassthroughSingle)
+    }
+
+    pub fn is_passthrough_single(&self) -> bool {
+        matches!(self.kind, Kind::PassthroughSingle)
+    }
+
+    pub fn original(&self) -> Option<&Original> {
+        match &self.kind {
+            Kind::Single(original) => Some(original),
+            _ => None,
+        }
+    }
+
+    /// The single-document call as its client made it.
+    pub fn to_original(&self) -> Option<Self> {
+        let Original { method, path_and_query, source_start, .. } = self.original()?;
+        let route = self.route.back_to_single(method.clone(), path_and_query);
+        let body = self.body.slice(*source_start..(self.body.len() - 1).max(*source_start));
+        let actions = self.actions.without_action_line(body.len());
+        let (share, tracing_headers) = (self.share, self.tracing_headers.clone());
+        Some(Self {
+            share,
+            tracing_headers,
+            stats: self.stats.clone(),
+            was_inflated: self.was_inflated,
+            ..Self::new(self.client.clone(), route.into(), Kind::PassthroughSingle, body, actions)
+        })
+    }
+
+    /// Such a request is never merged, and its actions get no ids.
+    pub fn is_unbatched(&self) -> bool {
+        let endpoint = &self.route.endpoint;
+        self.is_passthrough()
+            || endpoint.waits_for_refresh
+            || endpoint.returns_source
+            || self.actions.returns_source
+    }
+
+    pub fn target_of(&self, action: &Action) -> &Target {
+        &self.actions.targets[action.target()]
+    }
+
+    pub fn borrowed_id(&self, position: usize) -> Option<AssignedId> {
+        let found = self.ids.borrowed.binary_search_by_key(&position, |(position, _)| *position);
+        found.ok().map(|found| self.ids.borrowed[found].1)
+    }
+
+    /// Whether [`Self::id`] has an id for this action, without the cost of making it.
+    pub fn has_id(&self, position: usize) -> bool {
+        self.takes_new_id(&self.actions.list[position]) || self.borrowed_id(position).is_some()
+    }
+
+    fn takes_new_id(&self, action: &Action) -> bool {
+        matches!(action.identity, Identity::Unnamed { .. })
+            && self.ids.block.is_some()
+            && self.id_policies.get(action.target()).is_some_and(|it| it.allows_id(action.op))
+    }
+
+    /// The id that the proxy has given to the action at `position`.
+    pub fn id(&self, position: usize) -> Option<Id> {
+        let action = &self.actions.list[position];
+        self.borrowed_id(position).map(|it| it.id).or_else(|| {
+            let mut id =
+                self.ids.block.as_ref().filter(|_| self.takes_new_id(action))?.id(position);
+            let Steered { selections, offset } = self.ids.steering.get_or_init(Steered::default);
+            if let Some(Some(selection)) = selections.get(action.target()) {
+                selection.bend(&mut id, offset + position);
+            }
+            Some(id)
+        })
+    }
+
+    pub fn needs_steering(&self) -> bool {
+        self.ids.steered_shards > 0 && self.ids.steering.get().is_none()
+    }
+
+    /// The [`AssignedId::order_key`] of the request's new ids.
+    pub fn own_order_key(&self) -> Option<u64> {
+        self.ids.block.map(|block| hash(block.id(0)))
+    }
+
+    /// The position and the order key of each action that has the client's own id. Keys are per
+    /// credential, so that nobody can hold up a document that they could not write.
+    pub fn named_documents(&self) -> impl Iterator<Item = (usize, u64)> {
+        // A wait for a refresh may never end, and would keep its documents from everyone.
+        let is_ordered = self.actions.has_named && !self.route.endpoint.waits_for_refresh;
+        let actions = if is_ordered { &*self.actions.list } else { &[] };
+        actions.iter().enumerate().filter_map(|(position, action)| match action.identity {
+            Identity::Named(id) => {
+                Some((position, hash((self.route.credentials, &self.target_of(action).name, id))))
+            }
+            Identity::Unnamed { .. } => None,
+        })
+    }
+}
+
+/// For keys where a collision costs a wait or a retry, never data.
+pub fn hash(value: impl std::hash::Hash) -> u64 {
+    FixedState::default().hash_one(value)
+}

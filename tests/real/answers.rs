@@ -46,6 +46,55 @@ async fn what_a_pipeline_drops_or_fails_is_answered_to_its_own_action() {
     cluster.delete(&format!("_ingest/pipeline/{name}")).await;
 }
 
+#[tokio::test]
+async fn a_pipeline_that_sets_ids_does_not_mix_up_errors() {
+    let (cluster, name) = (Cluster::shared(), unique_name("renamed"));
+    let pipelines = [
+        (name.clone(), json!([{"set": {"field": "_id", "value": "{{to}}"}}])),
+        (
+            format!("{name}-final"),
+            json!([{"drop": {"if": "ctx.end == 'drop'"}}, {"fail": {"if": "ctx.end == 'fail'", "message": "{{m}}"}}]),
+        ),
+    ];
+    for (id, processors) in &pipelines {
+        let put = Request::new("PUT", format!("/_ingest/pipeline/{id}"));
+        cluster.call(put.json(&json!({"processors": processors}))).await;
+    }
+    let index = json!({
+        "settings": {"default_pipeline": pipelines[0].0, "final_pipeline": pipelines[1].0},
+        "mappings": {"properties": {"m": {"type": "long"}}},
+    });
+    cluster.call(Request::new("PUT", format!("/{name}")).json(&index)).await;
+    let proxy = Serve::upstream(&cluster.url()).config("max_in_flight = 1").start().await;
+    let (target, to) = (format!("/{name}/_bulk"), proxy.addr);
+    // Each document takes the id of the next client's. The shard refuses it, or a pipeline does.
+    for end in ["", "fail"] {
+        let write = |client: usize| {
+            let secret = format!("secret of {client}.");
+            let source = json!({"to": client + 1, "m": secret, "end": end});
+            let bulk = Request::bulk(&target, ndjson([json!({"index": {"_id": client}}), source]));
+            async move {
+                for _ in 0..5 {
+                    let error = bulk.send(to).await.items()[0]["error"].to_string();
+                    assert!(error.contains(&secret), "client {client} got {error}");
+                }
+            }
+        };
+        (0..CLIENTS).map(write).collect::<JoinSet<_>>().join_all().await;
+    }
+    // The first two cannot be sent again to tell them apart, since that could undo the third.
+    let on_one = |end| [json!({"index": {"_id": "x"}}), json!({"to": "x", "m": 1, "end": end})];
+    let bulk = Request::bulk(&target, ndjson(["drop", "fail", ""].map(on_one).concat()));
+    let items = bulk.send(to).await.items();
+    let mut statuses: Vec<_> = items.iter().map(|item| item["status"].as_u64().unwrap()).collect();
+    statuses[..2].sort_unstable();
+    assert_eq!(statuses, [200, 500, 201]);
+    cluster.delete(&name).await;
+    for (id, _) in pipelines {
+        cluster.delete(&format!("_ingest/pipeline/{id}")).await;
+    }
+}
+
 async fn set_block(cluster: Cluster, index: &str, block: &str, value: Value) {
     let settings = json!({format!("index.blocks.{block}"): value});
     cluster.call(Request::new("PUT", format!("/{index}/_settings")).json(&settings)).await;

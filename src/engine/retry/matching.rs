@@ -31,7 +31,7 @@ struct Key<'a> {
 }
 
 /// Actions and items that are still to be matched, each with its position.
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct Group<'a> {
     actions: Vec<(usize, Key<'a>)>,
     items: Vec<(usize, Key<'a>)>,
@@ -45,19 +45,26 @@ pub fn match_items<'a>(sent: &[Sent<'a>], reply: &Items<'a>) -> Matching {
             continue;
         }
         let (ours, theirs) = (Key::of_action(action), Key::of_item(item));
-        // A shard knows every document by an id, its own if the action had none.
-        let fits = theirs.id.is_some() && (ours.id.is_none() || ours.id == theirs.id);
+        // A shard knows every document by an id, which a pipeline may have set. A 429 can also
+        // come from a pipeline, so it needs the id as evidence.
+        let fits = theirs.id.is_some()
+            && (item.status != 429 || ours.id.is_none() || ours.id == theirs.id);
         if !(fits && is_from_shard(item)) {
             open.actions.push((position, ours));
             open.items.push((position, theirs));
         }
     }
+    let ran_pipeline = reply.summary.ingest_took.is_some();
+    let all = open.clone();
     let mut groups = open.split_off(Key::clone);
     // A pipeline can change the index, and a failed upsert is reported under another op.
     groups.extend(open.split_off(|key| Key { op: None, index: None, ..key.clone() }));
-    groups.push(open);
+    // An id that no action was sent with shows a pipeline that sets ids, so no id is evidence.
+    match ran_pipeline && open.items.iter().any(|(_, key)| key.id.is_some()) {
+        true => groups = vec![all],
+        false => groups.push(open),
+    }
 
-    let ran_pipeline = reply.summary.ingest_took.is_some();
     let mut matching = Matching { items: (0..sent.len()).collect(), ambiguous: Vec::new() };
     for Group { actions, items } in groups {
         for ((action, _), (item, _)) in actions.iter().zip(&items) {

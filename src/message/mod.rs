@@ -1,9 +1,6 @@
-//! HTTP bodies, and the replies that the proxy words itself.
+//! HTTP bodies, and the replies that the proxy generates itself.
 
 mod body;
-
-use std::convert::Infallible;
-use std::pin::Pin;
 
 use http::header::{CONTENT_TYPE, RETRY_AFTER};
 use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode};
@@ -14,9 +11,6 @@ use crate::bulk::{Shape, error_body, error_object};
 const JSON: HeaderValue = HeaderValue::from_static("application/json; charset=UTF-8");
 const ECHOED: [HeaderName; 2] =
     [HeaderName::from_static("x-opaque-id"), HeaderName::from_static("x-request-id")];
-
-/// Boxed, so that an idle connection does not carry the room for a request's state.
-pub type Responding = Pin<Box<dyn Future<Output = Result<Response<Body>, Infallible>> + Send>>;
 
 /// In a reply's extensions: the connection is closed instead of sending it.
 #[derive(Clone, Copy)]
@@ -31,7 +25,7 @@ impl EchoedHeaders {
         Self(ECHOED.map(|name| Some(headers.iter().find(|it| *it.0 == name)?.1.clone())))
     }
 
-    /// Also takes out those of another client.
+    /// Sets them on a reply, and removes any that belong to another client's request.
     pub fn apply(self, headers: &mut HeaderMap) {
         for (name, value) in ECHOED.into_iter().zip(self.0) {
             match value {
@@ -57,7 +51,7 @@ pub fn failure(status: StatusCode, error: &str, shape: &Shape) -> Response<Body>
 }
 
 pub fn build(status: StatusCode, mut headers: HeaderMap, body: Body) -> Response<Body> {
-    // Items that the proxy worded itself come with no reply to take a type from.
+    // Items that the proxy generated have no upstream reply to take a content type from.
     if status == StatusCode::OK && !headers.contains_key(CONTENT_TYPE) {
         headers.insert(CONTENT_TYPE, JSON);
     }

@@ -1,4 +1,4 @@
-//! Who is making a call, and where it leads.
+//! Works out a request's client, credentials and route from its head.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -9,7 +9,7 @@ use http::header::{AUTHORIZATION, CONTENT_TYPE, USER_AGENT};
 use http::request::Parts;
 use http::{HeaderMap, HeaderName};
 
-use super::Proxy;
+use super::proxy::Proxy;
 use crate::bulk::{CallKind, Digest, Route, Shape, Single, is_signed};
 use crate::client::Client;
 use crate::config::Rules;
@@ -28,7 +28,7 @@ pub(super) struct Caller {
     pub rules: Arc<Rules>,
 }
 
-/// A connection mostly repeats one URL and one set of headers, so they are worked out once.
+/// Caches a connection's latest [`Caller`], since it mostly repeats one URL and one set of headers.
 pub(super) struct Callers {
     peer: IpAddr,
     last: Option<Arc<Caller>>,
@@ -111,7 +111,7 @@ impl Callers {
     }
 }
 
-/// rsyslog sends no User-Agent, but it is alone in combining that with this content type.
+/// rsyslog sends no User-Agent, and is the only known client to do so with this content type.
 fn unnamed_agent(headers: &HeaderMap) -> &'static str {
     let is_rsyslog =
         headers.get(CONTENT_TYPE).is_some_and(|it| it == "application/json; charset=utf-8");

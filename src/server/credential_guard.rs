@@ -9,12 +9,12 @@ use http::{HeaderMap, HeaderValue, Response, StatusCode};
 use crate::config::Settings;
 use crate::message::{Body, own_failure};
 
-/// A page that a crawler or its browser visits can lead it to the sidecar's port.
-const SIGNS_OF_A_PAGE: [&str; 3] = ["origin", "referer", "sec-fetch-site"];
+/// Headers that browsers add. A web page can make its visitor call the proxy (request forgery).
+const BROWSER_HEADERS: [&str; 3] = ["origin", "referer", "sec-fetch-site"];
 
 pub(super) struct CredentialGuard {
     lends: bool,
-    /// A page can point its own name at loopback, but cannot get a TLS listener to prove that name.
+    /// Checks `Host` against DNS rebinding. Under TLS the certificate's name already prevents that.
     checks_host: bool,
     advertise: Option<Authority>,
 }
@@ -33,7 +33,7 @@ impl CredentialGuard {
     pub fn refusal(&self, headers: &HeaderMap) -> Option<Response<Body>> {
         let reason = if headers.contains_key(AUTHORIZATION) {
             return None;
-        } else if SIGNS_OF_A_PAGE.iter().any(|name| headers.contains_key(*name)) {
+        } else if BROWSER_HEADERS.iter().any(|name| headers.contains_key(*name)) {
             "the call has no Authorization header, and seems to come from a web page"
         } else if self.checks_host && !self.is_own_host(headers) {
             "the call has no Authorization header, and its Host is not an IP address, localhost \

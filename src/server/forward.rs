@@ -1,53 +1,33 @@
 //! Every call but bulks and single-document writes: streamed both ways, unchanged.
 
-use std::convert::Infallible;
 use std::sync::Arc;
-use std::task::{Context, Poll};
 
 use http::header::{EXPECT, HOST, TRANSFER_ENCODING};
 use http::{Request, Response, StatusCode};
 use metrics::{Counter, counter};
 
 use crate::bulk::{CallError, UNKNOWN_OUTCOME, is_signed, remove_hop_by_hop};
-use crate::message::{Body, Responding, own_failure};
+use crate::message::{Body, own_failure};
 use crate::stats::RateLimitedLog;
 use crate::transport::{Call, Transport};
 
-#[derive(Clone)]
-pub(super) struct Forward(Arc<Shared>);
-
-struct Shared {
+pub(super) struct Forwarder {
     upstream: Arc<Transport>,
     calls: Counter,
     failures: RateLimitedLog,
 }
 
-impl Forward {
+impl Forwarder {
     pub fn new(upstream: Arc<Transport>) -> Self {
         let calls = counter!("bulkweir_forwarded_total");
-        Self(Arc::new(Shared { upstream, calls, failures: RateLimitedLog::default() }))
-    }
-}
-
-impl tower::Service<Request<Body>> for Forward {
-    type Response = Response<Body>;
-    type Error = Infallible;
-    type Future = Responding;
-
-    fn poll_ready(&mut self, _: &mut Context) -> Poll<Result<(), Infallible>> {
-        Poll::Ready(Ok(()))
+        Self { upstream, calls, failures: RateLimitedLog::default() }
     }
 
-    fn call(&mut self, request: Request<Body>) -> Self::Future {
-        let shared = self.0.clone();
-        shared.calls.increment(1);
-        Box::pin(async move {
-            Ok(shared.forward(request).await.unwrap_or_else(|error| shared.fail(&error)))
-        })
+    pub async fn send(&self, request: Request<Body>) -> Response<Body> {
+        self.calls.increment(1);
+        self.forward(request).await.unwrap_or_else(|error| self.fail(&error))
     }
-}
 
-impl Shared {
     async fn forward(&self, request: Request<Body>) -> Result<Response<Body>, CallError> {
         let (mut head, body) = request.into_parts();
         // Without this header, hyper would send a chunked GET with no body.

@@ -32,7 +32,7 @@ impl Handshakes {
 
     pub(super) async fn accept(&self, stream: TcpStream) -> Option<TlsStream<TcpStream>> {
         let peer = stream.peer_addr().ok()?.ip();
-        let cause = match timeout(HANDSHAKE_TIMEOUT, self.shake(stream)).await {
+        let cause = match timeout(HANDSHAKE_TIMEOUT, self.negotiate(stream)).await {
             Ok(Ok(stream)) => return stream,
             Ok(Err(error)) => error,
             Err(_) => return None,
@@ -44,7 +44,10 @@ impl Handshakes {
     }
 
     /// `None` for a connection that only tested the port.
-    async fn shake(&self, mut stream: TcpStream) -> std::io::Result<Option<TlsStream<TcpStream>>> {
+    async fn negotiate(
+        &self,
+        mut stream: TcpStream,
+    ) -> std::io::Result<Option<TlsStream<TcpStream>>> {
         let mut first = [0];
         if !matches!(stream.peek(&mut first).await, Ok(1)) {
             return Ok(None);

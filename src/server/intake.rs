@@ -23,7 +23,7 @@ const UNRESERVED_BYTES: usize = 16 * 1024;
 const STALL_TIMEOUT: Duration = Duration::from_secs(30);
 /// A client that sends less than this in [`STALL_TIMEOUT`] has stalled.
 const MIN_PROGRESS_BYTES: usize = 16 * 1024;
-/// A client that has kept its reader waiting this long lets other readers go first.
+/// An upload that has waited this long for its client yields its priority for memory to others.
 const SLOW_AFTER: Duration = Duration::from_millis(500);
 /// Enough of a body for its first action line.
 const PEEK_BYTES: usize = 2048;
@@ -118,8 +118,8 @@ impl<'a> Intake<'a> {
                 progress = (whole.len(), waited);
                 self.check_budget(whole.len())?;
                 self.reserve(whole.len(), &whole, self.encoding).await?;
-                // Pages that nothing has been written to cost nothing. Taking them before the
-                // first reservation would keep those that wait from reusing what others free.
+                // Allocate the announced size, whose untouched pages are not resident. Doing so before
+                // the first reservation would keep a waiting upload from reusing freed memory.
                 whole.reserve_exact(announced.saturating_sub(whole.len()));
             } else if waited >= progress.1 + STALL_TIMEOUT {
                 return Err(Refusal::Stalled);
@@ -216,7 +216,7 @@ impl<'a> Intake<'a> {
     async fn ask(&mut self, ask: Ask) -> Result<(), Refusal> {
         self.check_budget(ask.bytes)?;
         let Some(grant) = self.permit.ask(ask) else { return Ok(()) };
-        // A long upload must not use up the time that it has for waiting.
+        // Wait at least a second for memory, even if a long upload has used up the hold.
         let deadline = self.hold_ends.max(Instant::now() + Duration::from_secs(1));
         match Box::pin(timeout_at(deadline.into(), grant)).await {
             Ok(Ok(Grant::Given)) => Ok(()),

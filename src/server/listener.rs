@@ -13,9 +13,8 @@ use tokio::task::AbortHandle;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use super::connection::{self, Handler, Options};
 use super::handshake::Handshakes;
-use super::session;
-use super::session::{Handler, Terms};
 use crate::stats::RateLimitedLog;
 
 /// A client that takes nothing of its reply for this long is dropped, which frees its memory.
@@ -28,7 +27,7 @@ const NOTICEABLE_WAIT: Duration = Duration::from_millis(100);
 const BACKLOG_TIME: Duration = Duration::from_secs(1);
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
-/// What happens to a new connection when all places are taken.
+/// What happens to a new connection when `max_connections` are open.
 #[derive(Clone, Copy, Eq, PartialEq)]
 pub enum WhenFull {
     Wait,
@@ -82,33 +81,33 @@ impl Listener {
         let connections = TaskTracker::new();
         let open = gauge!("bulkweir_connections", "port" => self.name);
         let failures = RateLimitedLog::default();
-        let places = Arc::new(Semaphore::new(self.max_connections));
+        let permits = Arc::new(Semaphore::new(self.max_connections));
         let (mut oldest_first, mut backlog_until) = (VecDeque::<AbortHandle>::new(), None);
         let accept = async || {
             let since = Instant::now();
-            (places.clone().acquire_owned().await, since.elapsed(), self.socket.accept().await)
+            (permits.clone().acquire_owned().await, since.elapsed(), self.socket.accept().await)
         };
-        while let Some((place, waited, accepted)) = stop.run_until_cancelled(accept()).await {
+        while let Some((permit, waited, accepted)) = stop.run_until_cancelled(accept()).await {
             if waited > NOTICEABLE_WAIT {
                 backlog_until = Some(Instant::now() + BACKLOG_TIME);
             }
-            let terms = Terms {
+            let options = Options {
                 max_head_bytes: self.max_head_bytes,
                 was_backlogged: backlog_until.is_some_and(|until| Instant::now() < until),
             };
             match accepted {
                 Ok((stream, peer)) => {
                     let (handler, stop, tls) = (connect(peer.ip()), stop.clone(), tls.clone());
-                    let counted = Open::new(open.clone());
+                    let counted = GaugeGuard::new(open.clone());
                     let task = connections.spawn(async move {
                         match tls {
-                            None => session::run(stream, &handler, terms, &stop).await,
+                            None => connection::run(stream, &handler, options, &stop).await,
                             // Boxed, so that a plain connection does not carry the room for it.
                             Some(tls) => {
-                                Box::pin(run_secured(&tls, stream, &handler, terms, &stop)).await
+                                Box::pin(run_tls(&tls, stream, &handler, options, &stop)).await
                             }
                         }
-                        drop((counted, place));
+                        drop((counted, permit));
                     });
                     if self.when_full == WhenFull::CloseOldest {
                         oldest_first.retain(|task| !task.is_finished());
@@ -133,29 +132,29 @@ impl Listener {
 }
 
 /// Counts a connection in a gauge, however its task ends.
-struct Open(Gauge);
+struct GaugeGuard(Gauge);
 
-impl Open {
+impl GaugeGuard {
     fn new(gauge: Gauge) -> Self {
         gauge.increment(1);
         Self(gauge)
     }
 }
 
-impl Drop for Open {
+impl Drop for GaugeGuard {
     fn drop(&mut self) {
         self.0.decrement(1);
     }
 }
 
-async fn run_secured(
+async fn run_tls(
     tls: &Handshakes,
     stream: TcpStream,
     handler: &impl Handler,
-    terms: Terms,
+    options: Options,
     stop: &CancellationToken,
 ) {
     if let Some(Some(stream)) = stop.run_until_cancelled(tls.accept(stream)).await {
-        session::run(stream, handler, terms, stop).await;
+        connection::run(stream, handler, options, stop).await;
     }
 }

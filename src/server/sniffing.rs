@@ -1,77 +1,60 @@
-//! A layer on forwarded calls that gives every node the proxy's address, so that clients which
-//! read the node list to find their hosts stay on the proxy.
-
-use std::convert::Infallible;
-use std::task::{Context, Poll};
+//! Gives every node in the node list the proxy's address, so that clients which read that list to
+//! find their hosts ("sniffing") stay on the proxy.
 
 use http::header::{ACCEPT_ENCODING, CONTENT_LENGTH, HOST};
 use http::uri::Authority;
 use http::{Method, Request, Response, StatusCode};
 use serde_json::{Value, json};
-use tower::Service;
 
 use crate::bulk::{ReplyBuffer, is_signed};
-use crate::message::{Body, Responding, inflate, own_failure};
+use crate::config::Settings;
+use crate::message::{Body, inflate, own_failure};
 use crate::transport::read_whole;
 
 const MAX_LIST_BYTES: usize = 16 * 1024 * 1024;
 
-#[derive(Clone)]
-pub(super) struct KeepSniffers<S> {
-    pub inner: S,
-    pub advertise: Option<Authority>,
+pub(super) struct Sniffing {
+    advertise: Option<Authority>,
     /// For a `Host` header without one.
-    pub default_port: u16,
+    default_port: u16,
 }
 
-impl<S> KeepSniffers<S> {
-    fn address<In>(&self, request: &Request<In>) -> Option<String> {
+impl Sniffing {
+    pub fn new(settings: &Settings) -> Self {
+        let default_port = if settings.keys.listener.is_some() { 443 } else { 80 };
+        Self { advertise: settings.advertise.clone(), default_port }
+    }
+
+    fn address(&self, request: &Request<Body>) -> Option<String> {
         let called = || Authority::try_from(request.headers().get(HOST)?.as_bytes()).ok();
         let address = self.advertise.clone().or_else(called)?;
         Some(format!("{}:{}", address.host(), address.port_u16().unwrap_or(self.default_port)))
     }
-}
 
-impl<S, In> Service<Request<In>> for KeepSniffers<S>
-where
-    S: Service<Request<In>, Error = Infallible, Future = Responding>,
-{
-    type Response = Response<Body>;
-    type Error = Infallible;
-    type Future = Responding;
-
-    fn poll_ready(&mut self, context: &mut Context) -> Poll<Result<(), Infallible>> {
-        self.inner.poll_ready(context)
-    }
-
-    fn call(&mut self, mut request: Request<In>) -> Responding {
+    pub async fn serve<F: Future<Output = Response<Body>>>(
+        &self,
+        mut request: Request<Body>,
+        next: impl FnOnce(Request<Body>) -> F,
+    ) -> Response<Body> {
         let is_sniff = request.method() == Method::GET
             && lists_addresses(request.uri().path())
             && !is_signed(request.headers());
         let Some(address) = is_sniff.then(|| self.address(&request)).flatten() else {
-            return self.inner.call(request);
+            return next(request).await;
         };
         request.headers_mut().remove(ACCEPT_ENCODING);
-        let response = self.inner.call(request);
-        Box::pin(async move {
-            let (mut head, body) = inflate(response.await?).await.into_parts();
-            let list = match read_whole(body, ReplyBuffer::exact(MAX_LIST_BYTES)).await {
-                Ok(list) => list,
-                Err(error) => {
-                    let reason = format!("the node list could not be read: {error}");
-                    return Ok(own_failure(
-                        StatusCode::BAD_GATEWAY,
-                        "bulkweir_upstream_exception",
-                        &reason,
-                    ));
-                }
-            };
-            head.headers.remove(CONTENT_LENGTH);
-            Ok(Response::from_parts(
+        let (mut head, body) = inflate(next(request).await).await.into_parts();
+        head.headers.remove(CONTENT_LENGTH);
+        match read_whole(body, ReplyBuffer::exact(MAX_LIST_BYTES)).await {
+            Ok(list) => Response::from_parts(
                 head,
                 readdress(&list, &address).map_or(list.into(), Body::from),
-            ))
-        })
+            ),
+            Err(error) => {
+                let reason = format!("the node list could not be read: {error}");
+                own_failure(StatusCode::BAD_GATEWAY, "bulkweir_upstream_exception", &reason)
+            }
+        }
     }
 }
 

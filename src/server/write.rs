@@ -8,9 +8,9 @@ use http::request::Parts;
 use http::{HeaderName, HeaderValue, Response};
 use hyper::body::Incoming;
 
-use super::Proxy;
 use super::caller::Caller;
 use super::intake::{Inflation, Intake, Refusal, discard};
+use super::proxy::Proxy;
 use super::respond;
 use crate::bulk::{
     Action, Actions, Encoding, Route, Single, accepts_gzip, count_lines, read_actions,

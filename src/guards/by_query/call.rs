@@ -1,4 +1,4 @@
-//! Reads a by-query call, and writes the terms on which it may run into it.
+//! Reads a by-query call, and rewrites it to run at a given rate.
 
 use std::collections::BTreeMap;
 
@@ -20,8 +20,9 @@ type Object<'a> = BTreeMap<String, &'a RawValue>;
 #[derive(Clone, Debug)]
 pub struct ByQueryCall {
     pub kind: TaskKind,
-    /// Those that it writes to, with commas between them.
+    /// The indices that it writes to, separated by commas.
     pub indices: Box<str>,
+    /// With `wait_for_completion=false`: the reply is a task id, and the task runs on.
     pub is_detached: bool,
     /// The rate that the client asked for. The guard never raises it.
     pub ceiling: Option<f64>,

@@ -1,4 +1,4 @@
-//! Keeps the board in step with the cluster's list of tasks, and carries out its plans.
+//! Polls the cluster's task list into the task table, then starts and rethrottles tasks as it plans.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -18,7 +18,7 @@ use crate::stats::RateLimitedLog;
 use crate::transport::{RETRY_FORBIDDEN, Transport};
 
 const LEAST_PAUSE: Duration = Duration::from_millis(50);
-/// A place that is free and unnoticed lowers the rate.
+/// Short, since a slot stays unused until a poll shows that its task has ended.
 const WHILE_CALLS_WAIT: Duration = Duration::from_millis(150);
 const WHILE_TASKS_RUN: Duration = Duration::from_secs(1);
 const MAX_CREDENTIALS_TRIED: usize = 3;
@@ -36,7 +36,7 @@ pub struct Tasks {
     unthrottled: RateLimitedLog,
 }
 
-/// A call's entry on the board. Dropping it leaves its task, if any, to the cluster's list.
+/// A call's entry in the table. Once it is dropped, only polling follows the call's task.
 pub(super) struct TaskGuard {
     tasks: Arc<Tasks>,
     serial: u64,
@@ -84,14 +84,14 @@ impl Tasks {
         self.table.lock().status(Instant::now(), &self.rules.load())
     }
 
-    /// For a call under a rule. With the rate at which it may start, or `None` if no place came free.
+    /// Queues a call that a rule limits. Returns its starting rate, or `None` if no slot came free.
     pub(super) async fn wait_for_slot(
         self: &Arc<Self>,
         call: ByQueryCall,
         owner: Owner,
         hold: Duration,
     ) -> Option<(TaskGuard, Option<f64>)> {
-        let (waiter, turn) = oneshot::channel();
+        let (waiter, granted) = oneshot::channel();
         let serial = {
             let mut table = self.table.lock();
             table
@@ -100,14 +100,14 @@ impl Tasks {
         };
         let guard = TaskGuard { tasks: self.clone(), serial, task_id: None };
         self.changed.notify_one();
-        let Ok(Ok(rate)) = timeout(hold, turn).await else {
+        let Ok(Ok(rate)) = timeout(hold, granted).await else {
             guard.end();
             return None;
         };
         Some((guard, rate))
     }
 
-    /// For any other call, so that its task is shown with its client. `None` if it cannot be.
+    /// Records a call that no rule limits, so that `/status` can name its task's client.
     pub(super) fn note(self: &Arc<Self>, call: ByQueryCall, owner: Owner) -> Option<TaskGuard> {
         let mut table = self.table.lock();
         (self.poll_interval.is_some() && !self.is_forbidden.load(Relaxed) && table.has_room()).then(

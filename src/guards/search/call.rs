@@ -1,4 +1,4 @@
-//! Recognises a search, and makes sure that its reply will tell whether it is whole.
+//! Recognises a search, and makes sure that its reply will tell whether the result is partial.
 
 use http::header::{ACCEPT, ACCEPT_ENCODING, CONTENT_TYPE};
 use http::request::Parts;
@@ -18,7 +18,7 @@ pub(super) enum Kind {
 }
 
 pub(super) struct Search {
-    /// With commas between them.
+    /// Separated by commas.
     pub indices: Box<str>,
     pub kind: Kind,
 }
@@ -46,7 +46,7 @@ impl Search {
     }
 }
 
-/// The same for calls that the cluster would answer alike.
+/// The key of a lease: equal for calls that the cluster would answer alike.
 pub(super) fn identity(head: &Parts, credentials: Digest, body: &[u8]) -> Digest {
     let header = |name| head.headers.get(name).map_or(&[][..], |value| value.as_bytes());
     let url = head.uri.path_and_query().map_or("", |both| both.as_str());

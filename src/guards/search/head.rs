@@ -12,7 +12,7 @@ pub struct Head {
     pub lacks_shards: bool,
     /// Where `_shards` ends, or the text does inside it. Without it nothing is known.
     pub shards_end: Option<usize>,
-    /// Means something only for a whole reply.
+    /// Valid only if the whole reply was read.
     found: Found,
 }
 
@@ -62,8 +62,8 @@ impl Head {
         self.timed_out || self.lacks_shards
     }
 
-    /// Past the last page, the total still counts the earlier ones. Otherwise an empty list under
-    /// a total is a count, as with `size=0`.
+    /// Whether the search is complete and found nothing. No hits with a total above 0 is a count,
+    /// as with `size=0`, unless the client is paging and has passed the last page.
     pub fn is_empty(&self, is_paging: bool) -> bool {
         self.shards_end.is_some()
             && !self.is_partial()

@@ -1,75 +1,46 @@
-//! A layer that counts searches, flags partial results, and reuses empty answers under a lease.
+//! Counts searches, flags partial results, and reuses empty answers under a lease.
 
 mod call;
 pub mod head;
 mod leases;
 
-use std::convert::Infallible;
 use std::sync::Arc;
-use std::task::{Context, Poll};
 use std::time::Instant;
 
 use http::header::CONTENT_LENGTH;
 use http::{HeaderName, HeaderValue, Request, Response, StatusCode};
-use tower::Service;
 
 use self::call::{Kind, Search};
 use self::head::Head;
 pub use self::leases::Leases;
-use super::Origin;
-use super::read_small;
+use super::incoming::{Origin, read_small};
 use crate::bulk::{Encoding, Filter, inflate_start};
-use crate::message::{Body, EchoedHeaders, Responding, inflate, own_failure};
+use crate::message::{Body, EchoedHeaders, inflate, own_failure};
 use crate::stats::{Account, Count};
 use crate::transport::Transport;
 
 const PARTIAL: HeaderName = HeaderName::from_static("x-bulkweir-partial");
 /// A longer search is streamed on unread. This much is in the connection's read buffer anyway.
 const BODY_BYTES: usize = 16 * 1024;
-/// The first holds any empty answer. The second is for a scroll id that names thousands of shards.
+/// How much of a reply is read to find `_shards`, in two tries. The first size holds any empty
+/// answer. The second is for a scroll id that names thousands of shards.
 const HEAD_BYTES: [usize; 2] = [4 * 1024, 256 * 1024];
 
-#[derive(Clone)]
-pub struct Searches<S> {
-    pub inner: S,
+pub struct Searches {
     pub leases: Arc<Leases>,
     pub upstream: Arc<Transport>,
 }
 
-impl<S> Service<Request<Body>> for Searches<S>
-where
-    S: Service<Request<Body>, Error = Infallible, Future = Responding> + Clone + Send + 'static,
-{
-    type Response = Response<Body>;
-    type Error = Infallible;
-    type Future = Responding;
-
-    fn poll_ready(&mut self, context: &mut Context) -> Poll<Result<(), Infallible>> {
-        self.inner.poll_ready(context)
-    }
-
-    fn call(&mut self, mut request: Request<Body>) -> Responding {
-        let Some(search) = Search::read(request.method(), request.uri()) else {
-            return self.inner.call(request);
-        };
-        let Some(origin) = request.extensions_mut().remove() else {
-            return self.inner.call(request);
-        };
-        let layer = self.clone();
-        Box::pin(async move { Ok(layer.serve(&search, &origin, request).await) })
-    }
-}
-
-impl<S> Searches<S>
-where
-    S: Service<Request<Body>, Error = Infallible, Future = Responding>,
-{
-    async fn serve(
-        mut self,
-        search: &Search,
+impl Searches {
+    pub async fn serve<F: Future<Output = Response<Body>>>(
+        &self,
         origin: &Origin,
         request: Request<Body>,
+        next: impl FnOnce(Request<Body>) -> F,
     ) -> Response<Body> {
+        let Some(search) = Search::read(request.method(), request.uri()) else {
+            return next(request).await;
+        };
         let (account, (mut head, mut body)) =
             (origin.account(&search.indices), request.into_parts());
         let query = match read_small(&head.headers, &mut body, BODY_BYTES).await {
@@ -93,7 +64,7 @@ where
                 Ok(reused) => {
                     account.add(Count::EmptySearches, 1);
                     account.add(Count::ReusedSearches, 1);
-                    return self.as_own(reused, echoed);
+                    return self.with_cluster_headers(reused, echoed);
                 }
                 Err(own) => leader = Some(own),
             }
@@ -102,7 +73,7 @@ where
         let is_read = search.kind != Kind::Multiple;
         let filter = is_read.then(|| call::widen_filter(&mut head)).flatten();
         let began = Instant::now();
-        let Ok(mut reply) = self.inner.call(Request::from_parts(head, body)).await;
+        let mut reply = next(Request::from_parts(head, body)).await;
         if filter.is_some() {
             reply = inflate(reply).await;
         }
@@ -121,13 +92,17 @@ where
         }
         match flag(&found, &account, &mut reply) {
             Some(failure) if origin.rules.is_strict(&search.indices) => {
-                self.as_own(failure, echoed)
+                self.with_cluster_headers(failure, echoed)
             }
             _ => reply,
         }
     }
 
-    fn as_own(&self, mut reply: Response<Body>, echoed: EchoedHeaders) -> Response<Body> {
+    fn with_cluster_headers(
+        &self,
+        mut reply: Response<Body>,
+        echoed: EchoedHeaders,
+    ) -> Response<Body> {
         echoed.apply(reply.headers_mut());
         self.upstream.upstream_headers.apply(&mut reply);
         reply

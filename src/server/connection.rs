@@ -1,7 +1,7 @@
 //! Serves HTTP/1.1 on one connection.
 //!
-//! hyper keeps 16 KiB of buffers for as long as it has a connection. So it gets one only while
-//! that is in use, and an idle connection costs little more than its socket.
+//! hyper keeps 16 KiB of buffers for as long as it has a connection. So an idle connection is
+//! parked: taken from hyper until its next byte arrives, which leaves little more than its socket.
 
 use std::convert::Infallible;
 use std::future::poll_fn;
@@ -22,10 +22,10 @@ use tokio_util::sync::CancellationToken;
 use super::socket::Socket;
 use crate::message::{Body, HangUp};
 
-/// The servers limit only the size of a head. hyper allocates room for this many on each request.
+/// Header count. High, since the cluster limits only a head's size. hyper allocates it per request.
 const MAX_HEADERS: usize = 1024;
-const REST_AFTER: Duration = Duration::from_secs(5);
-/// How many times [`REST_AFTER`] a head may take to arrive.
+const PARK_AFTER: Duration = Duration::from_secs(5);
+/// How many times [`PARK_AFTER`] a head may take to arrive.
 const HEAD_ROUNDS: u32 = 6;
 /// Logstash takes a connection that was closed under it for a dead host, so this is long.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(10 * 60);
@@ -47,7 +47,7 @@ impl<S> Handler for S where
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Terms {
+pub(super) struct Options {
     pub max_head_bytes: usize,
     /// The connection may have waited for the listener to have room.
     pub was_backlogged: bool,
@@ -57,7 +57,7 @@ pub(super) struct Terms {
 pub(super) async fn run(
     stream: impl AsyncRead + AsyncWrite + Unpin,
     handler: &impl Handler,
-    Terms { max_head_bytes, was_backlogged }: Terms,
+    Options { max_head_bytes, was_backlogged }: Options,
     stop: &CancellationToken,
 ) {
     let (socket, mut rounds) = (Socket::new(stream, was_backlogged), 0);
@@ -69,6 +69,7 @@ pub(super) async fn run(
         }
         let serving = serve_until_idle(&socket, handler, max_head_bytes, stop);
         let Some(head_so_far) = Box::pin(serving).await else { return };
+        tracing::debug!(unread = head_so_far.len(), "parked an idle connection");
         socket.put_back(&head_so_far);
         rounds = if head_so_far.is_empty() { 0 } else { rounds + 1 };
     }
@@ -93,17 +94,17 @@ async fn serve_until_idle(
     });
     let mut connection = http1::Builder::new()
         .timer(TokioTimer::new())
-        .header_read_timeout(REST_AFTER)
+        .header_read_timeout(PARK_AFTER)
         .max_buf_size(max_head_bytes)
         .max_headers(MAX_HEADERS)
         // The socket tells a half-close from a client's leaving.
         .half_close(true)
-        // For the names that the cluster has not been seen to write.
+        // The fallback for header names whose spelling has not been learned from the cluster.
         .title_case_headers(true)
         .serve_connection(TokioIo::new(socket), service);
     match stop.run_until_cancelled(until_left(socket, &mut connection)).await {
         Some(Some(Err(error))) if error.is_timeout() => Some(connection.into_parts().read_buf),
-        // A client that breaks off is no news to the operator.
+        // Other errors are clients that broke off, which is not worth logging.
         Some(_) => None,
         None => {
             Pin::new(&mut connection).graceful_shutdown();
@@ -119,8 +120,8 @@ async fn until_left<F: Future + Unpin>(
     connection: &mut F,
 ) -> Option<F::Output> {
     poll_fn(|context| {
-        // Before, so that no answer counts as delivered to a client that is known to be gone.
-        // After, since hyper may have stopped reading.
+        // Check before polling, so that no answer counts as delivered to a client that is gone, and
+        // again after, since hyper may have stopped reading.
         if socket.has_client_left(context) {
             return Poll::Ready(None);
         }

@@ -1,12 +1,14 @@
 //! One client's trouble stays its own.
 
+use std::time::{Duration, Instant};
+
 use bulkweir_loadtest::message;
 use bulkweir_loadtest::node::{Fault, IndexState, Keep, Settings};
 use serde_json::json;
 
 use crate::bodies::{MIB, bulk, documents, index, sized};
 use crate::rig::{HOLDS, RETRIED, Rig, elasticsearch};
-use crate::support::{Connection, Request};
+use crate::support::{Connection, eventually};
 
 #[tokio::test]
 async fn a_request_held_for_a_blocked_index_lets_go_of_its_stored_documents() {
@@ -35,15 +37,21 @@ async fn an_error_that_quotes_a_refusal_of_ids_does_not_switch_them_off() {
 
 #[tokio::test]
 async fn a_gateways_quota_for_one_key_leaves_the_limit_to_the_others() {
-    let rig = Rig::with(HOLDS).await;
-    rig.node.set_fault_hook(|view| {
-        let is_over = view.request.header("authorization").is_some();
-        is_over.then(|| Fault::Refuse(message::Reply::new(429, "quota exceeded")))
-    });
-    rig.send(&documents("a", 1)).await.assert_items(&[201]);
-    let _held = rig.submit(&documents("b", 1).header("Authorization", "ApiKey over")).await;
-    rig.proxy.until_metric(RETRIED, |retried| retried > 0.0).await;
-    assert_eq!(rig.proxy.metric("bulkweir_limit").await, 2.0);
+    // A 429 is put down to a quota for 1 s after another key's success. A slower run shows nothing.
+    eventually("a run fits into that second", async || {
+        let rig = Rig::with(HOLDS).await;
+        rig.node.set_fault_hook(|view| {
+            let is_over = view.request.header("authorization").is_some();
+            is_over.then(|| Fault::Refuse(message::Reply::new(429, "quota exceeded")))
+        });
+        let began = Instant::now();
+        rig.send(&documents("a", 1)).await.assert_items(&[201]);
+        let _held = rig.submit(&documents("b", 1).header("Authorization", "ApiKey over")).await;
+        rig.proxy.until_metric(RETRIED, |retried| retried > 0.0).await;
+        let limit = rig.proxy.metric("bulkweir_limit").await;
+        (began.elapsed() < Duration::from_secs(1)).then(|| assert_eq!(limit, 2.0)).is_some()
+    })
+    .await;
 }
 
 #[tokio::test]
@@ -62,15 +70,19 @@ async fn a_paused_upload_does_not_hold_up_another_large_one() {
 
 #[tokio::test]
 async fn a_header_that_keeps_changing_is_named_and_its_look_ups_are_bounded() {
-    let rig = Rig::start().await;
-    for n in 0..400 {
-        rig.send(&documents("a", 1).header("X-Correlation-Id", &n.to_string()))
-            .await
-            .assert_items(&[201]);
-    }
-    let status = Request::get("/status").send(rig.proxy.admin).await.json();
-    assert_eq!(status["splitting_headers"], json!({"x-correlation-id": 399}));
-    let look_ups =
-        rig.node.requests().iter().filter(|it| it.path() == "/_cluster/state/metadata/t").count();
-    assert!((1..400).contains(&look_ups), "{look_ups}");
+    // Look-ups are rationed by periods of 30 s. A slower run shows nothing.
+    eventually("a run fits into one period", async || {
+        let (began, rig) = (Instant::now(), Rig::start().await);
+        for n in 0..400 {
+            let request = documents("a", 1).header("X-Correlation-Id", &n.to_string());
+            rig.send(&request).await.assert_items(&[201]);
+        }
+        let fits = began.elapsed() < Duration::from_secs(30);
+        assert_eq!(rig.proxy.status().await["splitting_headers"], json!({"x-correlation-id": 399}));
+        let requests = rig.node.requests();
+        let look_ups =
+            requests.iter().filter(|it| it.path() == "/_cluster/state/metadata/t").count();
+        fits.then(|| assert!((1..400).contains(&look_ups), "{look_ups}")).is_some()
+    })
+    .await;
 }

@@ -35,7 +35,11 @@ impl Serve {
 
     /// Names no upstream: give one by flag, variable or `--config`.
     pub fn new() -> Self {
-        Self::command("serve")
+        let mut serve = Self::command("serve");
+        serve
+            .command
+            .envs(std::env::var_os("TEST_PROXY_THREADS").map(|it| ("BULKWEIR_THREADS", it)));
+        serve
             .args(["--listen", "127.0.0.1:0", "--admin", "127.0.0.1:0"])
             // Polls would show among the calls that tests count.
             .env("BULKWEIR_POLL_INTERVAL", "0s")
@@ -91,6 +95,10 @@ impl Serve {
 
     /// Adds `--config` with a file that holds `toml`.
     pub fn config(mut self, toml: &str) -> Self {
+        // The variable would override a test that needs a certain number.
+        if toml.lines().any(|line| line.starts_with("threads")) {
+            self.command.env_remove("BULKWEIR_THREADS");
+        }
         let file = self.file.insert(NamedTempFile::new().expect("a temporary file"));
         std::fs::write(&file, toml).expect("writing the settings file");
         self.command.arg("--config").arg(file.path());

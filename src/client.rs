@@ -1,10 +1,15 @@
 //! Who sent a request, and how that kind of client takes bad news.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use http::StatusCode;
 
 use crate::bulk::{Actions, Digest, Op};
+
+/// Long enough to retry a rejection that merging caused, and shorter than a client's timeout.
+const HALF_CLOSED_HOLD: Duration = Duration::from_millis(500);
 
 #[derive(Debug)]
 pub struct Client {
@@ -12,11 +17,25 @@ pub struct Client {
     pub name: Box<str>,
     pub key: Digest,
     pub profile: Profile,
+    /// Set by the client's connection, possibly after its request has been queued.
+    pub is_half_closed: Option<Arc<AtomicBool>>,
 }
 
 impl Client {
     pub fn new(name: &str, profile: Profile) -> Self {
-        Self { name: name.into(), key: Digest::of([name.as_bytes()]), profile }
+        Self {
+            name: name.into(),
+            key: Digest::of([name.as_bytes()]),
+            profile,
+            is_half_closed: None,
+        }
+    }
+
+    /// The hold for a request that the cluster has refused. It is short after a half-close, since
+    /// TCP then gives no sign when the client leaves, and a late retry would duplicate its re-send.
+    pub fn hold_after_refusal(&self) -> Duration {
+        let is_half_closed = self.is_half_closed.as_ref().is_some_and(|it| it.load(Relaxed));
+        self.profile.hold.min(if is_half_closed { HALF_CLOSED_HOLD } else { Duration::MAX })
     }
 }
 

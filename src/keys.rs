@@ -141,7 +141,10 @@ fn server_config(
     let server = ServerConfig::builder_with_provider(provider)
         .with_safe_default_protocol_versions()?
         .with_client_cert_verifier(verifier);
-    with_certificate(own, |chain, key| server.with_single_cert(chain, key)).map(Arc::new)
+    let mut config = with_certificate(own, |chain, key| server.with_single_cert(chain, key))?;
+    // A client that closes with tickets unread resets the connection, and drops its unsent bytes.
+    config.send_tls13_tickets = 0;
+    Ok(config.into())
 }
 
 fn authorization(login: &Login) -> Result<HeaderValue, KeyError> {

@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
@@ -18,6 +19,12 @@ use crate::stats::HeaderChurn;
 const CLIENT_HEADER: HeaderName = HeaderName::from_static("x-bulkweir-client");
 const MAX_NAME_CHARS: usize = 200;
 
+/// The far end of a connection.
+pub struct Peer {
+    pub ip: IpAddr,
+    pub is_half_closed: Arc<AtomicBool>,
+}
+
 pub(super) struct Caller {
     pub is_writing: bool,
     pub client: Arc<Client>,
@@ -30,13 +37,13 @@ pub(super) struct Caller {
 
 /// Caches a connection's latest [`Caller`], since it mostly repeats one URL and one set of headers.
 pub(super) struct Callers {
-    peer: IpAddr,
+    peer: Peer,
     last: Option<Arc<Caller>>,
     last_head: Box<[u8]>,
 }
 
 impl Callers {
-    pub fn new(peer: IpAddr) -> Self {
+    pub fn new(peer: Peer) -> Self {
         Self { peer, last: None, last_head: Box::default() }
     }
 
@@ -95,8 +102,9 @@ impl Callers {
             text(&head.headers, &USER_AGENT).unwrap_or_else(|| unnamed_agent(&head.headers).into());
         let name = text(&head.headers, &CLIENT_HEADER)
             .or_else(|| user_or_key_id(&head.headers))
-            .unwrap_or_else(|| format!("{} {agent}", self.peer));
-        let client = Client::new(name.trim_end(), rules.profile(&agent));
+            .unwrap_or_else(|| format!("{} {agent}", self.peer.ip));
+        let mut client = Client::new(name.trim_end(), rules.profile(&agent));
+        client.is_half_closed = Some(self.peer.is_half_closed.clone());
         let route = route.map(Arc::new).inspect(|route| header_churn.note(client.key, route));
         let credentials =
             route.as_ref().map_or_else(|| harmless.credentials(headers), |it| it.credentials);

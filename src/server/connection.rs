@@ -6,6 +6,8 @@
 use std::convert::Infallible;
 use std::future::poll_fn;
 use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::task::Poll;
 use std::time::Duration;
 
@@ -46,21 +48,21 @@ impl<S> Handler for S where
 {
 }
 
-#[derive(Clone, Copy)]
 pub(super) struct Options {
     pub max_head_bytes: usize,
     /// The connection may have waited for the listener to have room.
     pub was_backlogged: bool,
+    pub is_half_closed: Arc<AtomicBool>,
 }
 
 /// After `stop`, returns once the request under way has been answered.
 pub(super) async fn run(
     stream: impl AsyncRead + AsyncWrite + Unpin,
     handler: &impl Handler,
-    Options { max_head_bytes, was_backlogged }: Options,
+    Options { max_head_bytes, was_backlogged, is_half_closed }: Options,
     stop: &CancellationToken,
 ) {
-    let (socket, mut rounds) = (Socket::new(stream, was_backlogged), 0);
+    let (socket, mut rounds) = (Socket::new(stream, was_backlogged, is_half_closed), 0);
     while rounds < HEAD_ROUNDS {
         if rounds == 0 {
             let woken = stop.run_until_cancelled(timeout(IDLE_TIMEOUT, (&socket).read_u8())).await;

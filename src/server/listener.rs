@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -13,6 +13,7 @@ use tokio::task::AbortHandle;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use super::caller::Peer;
 use super::connection::{self, Handler, Options};
 use super::handshake::Handshakes;
 use crate::stats::RateLimitedLog;
@@ -76,7 +77,7 @@ impl Listener {
         self,
         tls: Option<Arc<Handshakes>>,
         stop: &CancellationToken,
-        connect: impl Fn(IpAddr) -> S,
+        connect: impl Fn(Peer) -> S,
     ) {
         let connections = TaskTracker::new();
         let open = gauge!("bulkweir_connections", "port" => self.name);
@@ -94,10 +95,13 @@ impl Listener {
             let options = Options {
                 max_head_bytes: self.max_head_bytes,
                 was_backlogged: backlog_until.is_some_and(|until| Instant::now() < until),
+                is_half_closed: Arc::default(),
             };
             match accepted {
                 Ok((stream, peer)) => {
-                    let (handler, stop, tls) = (connect(peer.ip()), stop.clone(), tls.clone());
+                    let peer =
+                        Peer { ip: peer.ip(), is_half_closed: options.is_half_closed.clone() };
+                    let (handler, stop, tls) = (connect(peer), stop.clone(), tls.clone());
                     let counted = GaugeGuard::new(open.clone());
                     let task = connections.spawn(async move {
                         match tls {

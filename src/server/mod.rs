@@ -14,7 +14,6 @@ mod socket;
 mod write;
 
 use std::convert::Infallible;
-use std::net::IpAddr;
 use std::pin::Pin;
 use std::sync::Arc;
 
@@ -23,7 +22,7 @@ use hyper::body::Incoming;
 use hyper::service::Service;
 use parking_lot::Mutex;
 
-use self::caller::Callers;
+use self::caller::{Callers, Peer};
 pub use self::handshake::Handshakes;
 pub use self::listener::{Listener, WhenFull};
 pub use self::proxy::Proxy;
@@ -32,7 +31,7 @@ use crate::guards::Origin;
 use crate::message::Body;
 
 impl Proxy {
-    pub fn connect(self: &Arc<Self>, peer: IpAddr) -> Router {
+    pub fn connect(self: &Arc<Self>, peer: Peer) -> Router {
         Router { proxy: self.clone(), callers: Mutex::new(Callers::new(peer)) }
     }
 }

@@ -1,11 +1,13 @@
 //! A client's connection, watched for the client's leaving while hyper is not reading it.
 //!
-//! The end of a client's stream can mean two things. Straight after a request it is a half-close,
+//! The end of a client's stream, by FIN or reset, can mean two things. Straight after a request it is a half-close,
 //! as from `nc -N`, or a client that wants no answer, and the cluster would carry that request out.
 //! After a wait it is a client that has given up, and will send the request again.
 
 use std::io;
 use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
@@ -28,22 +30,23 @@ struct State<S> {
     unread: Bytes,
     last_read: Instant,
     /// The request under way has waited to be read, so when its client sent it is not known.
-    is_behind: bool,
+    was_delayed: bool,
     /// hyper is waiting for bytes, and will see the end itself.
-    is_awaited: bool,
-    is_half_closed: bool,
+    is_reading: bool,
+    /// The stream ended straight after a request. Shared with the connection's `Client`.
+    is_half_closed: Arc<AtomicBool>,
 }
 
 impl<S: AsyncRead + Unpin> Socket<S> {
-    /// `is_behind` if the connection may have waited to be accepted.
-    pub fn new(stream: S, is_behind: bool) -> Self {
+    /// `was_delayed` if the connection may have waited to be accepted.
+    pub fn new(stream: S, was_delayed: bool, is_half_closed: Arc<AtomicBool>) -> Self {
         Self(Mutex::new(State {
             stream,
             unread: Bytes::new(),
             last_read: Instant::now(),
-            is_behind,
-            is_awaited: false,
-            is_half_closed: false,
+            was_delayed,
+            is_reading: false,
+            is_half_closed,
         }))
     }
 
@@ -52,13 +55,13 @@ impl<S: AsyncRead + Unpin> Socket<S> {
         let state = &mut *self.0.lock();
         state.unread = [bytes, &state.unread].concat().into();
         state.last_read = Instant::now();
-        state.is_awaited = false;
+        state.is_reading = false;
     }
 
     /// Tells whether the client has left, and else arranges a wake-up for when it does.
     pub fn has_client_left(&self, context: &mut Context) -> bool {
         let state = &mut *self.0.lock();
-        if state.is_awaited || state.is_half_closed || !state.unread.is_empty() {
+        if state.is_reading || state.is_half_closed.load(Relaxed) || !state.unread.is_empty() {
             return false;
         }
         let mut byte = [0];
@@ -69,14 +72,16 @@ impl<S: AsyncRead + Unpin> Socket<S> {
                 state.unread = Bytes::copy_from_slice(buffer.filled());
                 false
             }
-            // Under TLS, an end with no closing alert is an error.
-            Poll::Ready(Err(error)) if error.kind() != io::ErrorKind::UnexpectedEof => true,
-            Poll::Ready(_) => {
-                state.is_half_closed =
-                    !state.is_behind && state.last_read.elapsed() < HALF_CLOSE_WITHIN;
-                !state.is_half_closed
-            }
+            Poll::Ready(_) => !state.note_end(),
         }
+    }
+}
+
+impl<S> State<S> {
+    /// Records that the stream has ended, and tells whether that counts as a half-close.
+    fn note_end(&self) -> bool {
+        let is_prompt = !self.was_delayed && self.last_read.elapsed() < HALF_CLOSE_WITHIN;
+        self.is_half_closed.fetch_or(is_prompt, Relaxed) || is_prompt
     }
 }
 
@@ -102,18 +107,17 @@ impl<S: AsyncRead + Unpin> AsyncRead for &Socket<S> {
         let state = &mut *self.0.lock();
         if state.unread.is_empty() {
             let result = state.poll_stream(context, buffer);
-            state.is_awaited = result.is_pending();
+            state.is_reading = result.is_pending();
             return result;
         }
-        state.is_behind |= state.last_read.elapsed() >= LONG_UNREAD;
+        state.was_delayed |= state.last_read.elapsed() >= LONG_UNREAD;
         let length = state.unread.len().min(buffer.remaining());
         buffer.put_slice(&state.unread[..length]);
         state.unread.advance(length);
         // Otherwise a body that hyper reads with pauses would come one watched byte at a time.
-        if buffer.remaining() > 0
-            && let Poll::Ready(result) = state.poll_stream(context, buffer)
-        {
-            return Poll::Ready(result);
+        // An error must not lose the bytes above, and the next read finds the stream ended anyway.
+        if buffer.remaining() > 0 {
+            _ = state.poll_stream(context, buffer);
         }
         Poll::Ready(Ok(()))
     }
@@ -129,7 +133,9 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for &Socket<S> {
     }
 
     fn poll_flush(self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0.lock().stream).poll_flush(context)
+        let state = &mut *self.0.lock();
+        let result = ready!(Pin::new(&mut state.stream).poll_flush(context));
+        Poll::Ready(result.or_else(|error| state.note_end().then_some(()).ok_or(error)))
     }
 
     fn poll_shutdown(self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
@@ -143,8 +149,12 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for &Socket<S> {
     ) -> Poll<io::Result<usize>> {
         let state = &mut *self.0.lock();
         // A reply ends the request.
-        state.is_behind = false;
-        Pin::new(&mut state.stream).poll_write_vectored(context, slices)
+        state.was_delayed = false;
+        let result = ready!(Pin::new(&mut state.stream).poll_write_vectored(context, slices));
+        // Discard what a client that wants no answer cannot take. An error would make hyper drop
+        // the request behind a `100 Continue`, or those pipelined behind this reply.
+        let length = || slices.iter().map(|slice| slice.len()).sum();
+        Poll::Ready(result.or_else(|error| state.note_end().then(length).ok_or(error)))
     }
 
     fn is_write_vectored(&self) -> bool {

@@ -89,8 +89,8 @@ impl Authority {
         roots
     }
 
-    /// A plain port that leads to `server` over TLS, as a client that trusts this authority.
-    pub async fn tunnel(&self, server: SocketAddr, own: Option<&Leaf>) -> SocketAddr {
+    /// A client that trusts this authority.
+    pub fn connector(&self, own: Option<&Leaf>) -> TlsConnector {
         let config = ClientConfig::builder_with_provider(default_provider().into());
         let config = config.with_safe_default_protocol_versions().unwrap();
         let config = config.with_root_certificates(self.roots());
@@ -98,7 +98,12 @@ impl Authority {
             Some((chain, key)) => config.with_client_auth_cert(chain, key).unwrap(),
             None => config.with_no_client_auth(),
         };
-        let connector = TlsConnector::from(Arc::new(config));
+        TlsConnector::from(Arc::new(config))
+    }
+
+    /// A plain port that leads to `server` over TLS.
+    pub async fn tunnel(&self, server: SocketAddr, own: Option<&Leaf>) -> SocketAddr {
+        let connector = self.connector(own);
         relay(move |mut outer| {
             let connector = connector.clone();
             async move {

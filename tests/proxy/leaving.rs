@@ -2,9 +2,12 @@
 
 use std::time::Duration;
 
-use bulkweir_loadtest::node::{Fault, Keep, Settings};
+use bulkweir_loadtest::node::{Fault, IndexState, Keep, Settings};
+use tokio::io::AsyncWriteExt;
+use tokio::net::TcpStream;
 
 use crate::bodies::{KIB, MIB, documents, sized};
+use crate::certificates::Authority;
 use crate::rig::{HOLDS, ONE_SLOT, PAST_HALF_CLOSE, Rig, elasticsearch};
 use crate::support::{Connection, Failure, Request};
 
@@ -36,6 +39,50 @@ async fn a_request_that_ends_its_stream_is_carried_out_however_long_it_waits() {
         connection.reply().await.unwrap().assert_items(&[201]);
     }
     rig.node.until(|model| model.count("t") == 6).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_half_closed_client_is_not_held_for_a_blocked_index_so_its_re_send_is_the_only_copy() {
+    let (rig, request) = (Rig::with(HOLDS).await, documents("a", 1));
+    rig.node.set_index_state("t", IndexState::Blocked);
+    for _ in 0..3 {
+        let mut connection = send_only(&rig, &request).await;
+        connection.half_close().await;
+        let reply = connection.reply().await.unwrap();
+        assert!(reply.text().contains("cluster_block_exception"), "{reply:?}");
+    }
+    rig.node.set_index_state("t", IndexState::Healthy);
+    rig.send(&request).await.assert_items(&[201]);
+    assert_eq!(rig.node.count("t"), 1);
+}
+
+#[tokio::test]
+async fn a_client_that_closes_without_reading_loses_no_request() {
+    let (rig, plain) = (Rig::start().await, documents("a", 1));
+    let expecting = plain.clone().header("Expect", "100-continue");
+    let mut sent = 0;
+    for (request, pipelined) in [(&expecting, 1), (&plain, 5), (&expecting, 5)].repeat(4) {
+        let mut connection = Connection::open(rig.proxy.addr).await.unwrap();
+        connection.write(&request.encode(rig.proxy.addr).repeat(pipelined)).await.unwrap();
+        drop(connection);
+        sent += pipelined as u64;
+        rig.node.until(|model| model.count("t") == sent).await.unwrap();
+    }
+}
+
+#[tokio::test]
+async fn a_tls_client_that_closes_without_reading_loses_no_request() {
+    let authority = Authority::new();
+    let leaf = authority.sign("127.0.0.1");
+    let rig = Rig::with(&leaf.settings("tls")).await;
+    for sent in 1..=10 {
+        let socket = TcpStream::connect(rig.proxy.addr).await.unwrap();
+        let connecting = authority.connector(None).connect(rig.proxy.addr.ip().into(), socket);
+        let mut stream = connecting.await.unwrap();
+        stream.write_all(&documents("a", 1).encode(rig.proxy.addr)).await.unwrap();
+        drop(stream);
+        rig.node.until(|model| model.count("t") == sent).await.unwrap();
+    }
 }
 
 #[tokio::test]

@@ -1,7 +1,8 @@
-//! Who is making a call, and where it leads.
+//! Works out a request's client, credentials and route from its head.
 
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
@@ -9,7 +10,7 @@ use http::header::{AUTHORIZATION, CONTENT_TYPE, USER_AGENT};
 use http::request::Parts;
 use http::{HeaderMap, HeaderName};
 
-use super::Proxy;
+use super::proxy::Proxy;
 use crate::bulk::{CallKind, Digest, Route, Shape, Single, is_signed};
 use crate::client::Client;
 use crate::config::Rules;
@@ -17,6 +18,12 @@ use crate::stats::HeaderChurn;
 
 const CLIENT_HEADER: HeaderName = HeaderName::from_static("x-bulkweir-client");
 const MAX_NAME_CHARS: usize = 200;
+
+/// The far end of a connection.
+pub struct Peer {
+    pub ip: IpAddr,
+    pub is_half_closed: Arc<AtomicBool>,
+}
 
 pub(super) struct Caller {
     pub is_writing: bool,
@@ -28,15 +35,15 @@ pub(super) struct Caller {
     pub rules: Arc<Rules>,
 }
 
-/// A connection mostly repeats one URL and one set of headers, so they are worked out once.
+/// Caches a connection's latest [`Caller`], since it mostly repeats one URL and one set of headers.
 pub(super) struct Callers {
-    peer: IpAddr,
+    peer: Peer,
     last: Option<Arc<Caller>>,
     last_head: Box<[u8]>,
 }
 
 impl Callers {
-    pub fn new(peer: IpAddr) -> Self {
+    pub fn new(peer: Peer) -> Self {
         Self { peer, last: None, last_head: Box::default() }
     }
 
@@ -95,8 +102,9 @@ impl Callers {
             text(&head.headers, &USER_AGENT).unwrap_or_else(|| unnamed_agent(&head.headers).into());
         let name = text(&head.headers, &CLIENT_HEADER)
             .or_else(|| user_or_key_id(&head.headers))
-            .unwrap_or_else(|| format!("{} {agent}", self.peer));
-        let client = Client::new(name.trim_end(), rules.profile(&agent));
+            .unwrap_or_else(|| format!("{} {agent}", self.peer.ip));
+        let mut client = Client::new(name.trim_end(), rules.profile(&agent));
+        client.is_half_closed = Some(self.peer.is_half_closed.clone());
         let route = route.map(Arc::new).inspect(|route| header_churn.note(client.key, route));
         let credentials =
             route.as_ref().map_or_else(|| harmless.credentials(headers), |it| it.credentials);
@@ -111,7 +119,7 @@ impl Callers {
     }
 }
 
-/// rsyslog sends no User-Agent, but it is alone in combining that with this content type.
+/// rsyslog sends no User-Agent, and is the only known client to do so with this content type.
 fn unnamed_agent(headers: &HeaderMap) -> &'static str {
     let is_rsyslog =
         headers.get(CONTENT_TYPE).is_some_and(|it| it == "application/json; charset=utf-8");

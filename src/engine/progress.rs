@@ -32,9 +32,10 @@ pub enum FailedAs {
     Request,
 }
 
+/// What is known about one action so far.
 #[derive(Clone, Default)]
 pub struct ActionState {
-    /// With the item for the client.
+    /// Set once the action has ended, with the item for the client.
     pub outcome: Option<(ActionOutcome, Box<[u8]>)>,
     /// Some attempt's outcome is unknown. From then on the action ends only as stored or unknown.
     pub maybe_written: bool,
@@ -70,15 +71,16 @@ pub struct ActionRef {
     pub with_id: bool,
 }
 
+/// Everything that earlier attempts at a request have left behind.
 pub struct Progress {
     pub states: Vec<ActionState>,
     pub summary: Summary,
     pub headers: Arc<HeaderMap>,
-    /// The latest setback for each target, for the answer if the hold runs out.
+    /// The latest passing failure on each target, for the answer if the hold runs out.
     pub setbacks: BTreeMap<usize, Failure>,
     /// What the latest attempt ran into.
     pub retry_cause: Option<RetryCause>,
-    /// Attempts in a row that met pressure or doubt. Sets the back-off.
+    /// Attempts in a row that were not written, or may not have been. Sets the back-off.
     pub failures: u32,
     /// Attempts that ended in an error that may come every time.
     pub server_errors: u32,
@@ -150,7 +152,7 @@ impl Progress {
         self.end(position, outcome, item.into());
     }
 
-    /// All items, joined by commas. An action that is still open fails with its last setback.
+    /// All items, joined by commas. An action that is still open fails with its target's last failure.
     pub fn items(&self, payload: &Payload, otherwise: &Failure) -> Vec<u8> {
         let mut items = Vec::new();
         let mut worded = self.worded_items;
@@ -208,7 +210,7 @@ impl Progress {
     }
 
     /// Chooses the actions of the next attempt, and tells whether there are any. They are always
-    /// the first that are open, so the parts of a cut request keep their order.
+    /// the first that are open, so the parts of a split request keep their order.
     pub fn plan_next(&mut self, payload: &Payload) -> bool {
         let mut action_refs = Vec::new();
         let mut bytes = 0;

@@ -9,6 +9,7 @@ pub const PARSED_WHOLE_BYTES: usize = 512 * 1024;
 pub enum RetryCause {
     /// Concerns one index, such as a full disk. It says nothing about load.
     IndexBlocked,
+    /// No connection, no master, or too few active copies.
     Unavailable,
     /// A 429 from a gateway, which may be about the load or about one client's quota.
     Throttled,
@@ -22,7 +23,7 @@ pub enum RetryCause {
 pub enum UnknownCause {
     /// The connection broke, or the reply was cut off or miscounted.
     ReplyLost,
-    /// A timeout or a gateway's error: the attempt may land at any moment.
+    /// A timeout or a gateway's error: the attempt may still take effect.
     StillRunning,
     /// A shard or node went away in the middle.
     Failover,
@@ -37,9 +38,11 @@ pub enum UnknownCause {
     Illegible,
 }
 
+/// What one attempt has shown about one action, or about a whole batch.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum Verdict {
     Stored,
+    /// Not written, for a reason that another attempt would not change.
     Refused,
     NotWritten(RetryCause),
     Unknown(UnknownCause),

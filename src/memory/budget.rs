@@ -26,7 +26,7 @@ slotmap::new_key_type! {
     pub struct HolderId;
 }
 
-/// A wish to hold `bytes` in all.
+/// A request to raise a reservation to `bytes` in all.
 #[derive(Clone, Copy, Debug)]
 pub struct Ask {
     pub bytes: usize,
@@ -43,6 +43,7 @@ pub enum Grant {
 
 type Position = (u64, HolderId);
 
+/// Whose total a reservation counts towards.
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
 enum Owner {
     Client(Digest),
@@ -57,12 +58,13 @@ struct Balance {
 }
 
 impl Balance {
-    /// Readers alone never make it so, or they could wait for one another.
+    /// Requests that are still being read never reach this by themselves, or they could deadlock.
     fn is_over_half(self, total: usize) -> bool {
         self.held > total / 2 && self.complete > total / POOL_DIVISOR
     }
 }
 
+/// One request's reservation.
 struct Holder<W> {
     client: Digest,
     lane: Option<u64>,
@@ -87,10 +89,10 @@ pub struct Budget<W> {
     holders: SlotMap<HolderId, Holder<W>>,
     owners: HashMap<Owner, Balance>,
     lead: Option<HolderId>,
-    /// Whoever holds least goes first. Places count from `granted`, so waiting earns priority.
+    /// Whoever holds least goes first. Positions count from `granted`, so waiting earns priority.
     queue: BTreeSet<Position>,
     granted: u64,
-    /// Out of the line until their account is down to half of the budget.
+    /// Out of the queue until their owner is down to half of the budget.
     parked: BTreeMap<Owner, BTreeSet<Position>>,
     /// An evicted holder that has not let go yet.
     evicted: Option<HolderId>,
@@ -227,12 +229,12 @@ impl<W> Budget<W> {
     fn overdrawn_owner(&self, id: HolderId, ask: Ask) -> Option<Owner> {
         let owner = self.holders[id].owners().next().filter(|_| self.lead != Some(id))?;
         let balance = self.owners.get(&owner).filter(|it| it.is_over_half(self.total))?;
-        // A small write still passes a backfill of the same index.
+        // A small write still passes a bulk load of the same index.
         (balance.held > self.total / 4 * 3 || !self.is_light(id, ask)).then_some(owner)
     }
 
-    /// Lets one holder of each account that has room back into the line, and parks whoever is
-    /// first in line without room.
+    /// Lets one holder of each owner that has room back into the queue, and parks whoever is
+    /// first in the queue without room.
     fn sort_out_parked(&mut self) {
         self.parked.retain(|owner, positions| {
             if self.owners.get(owner).is_none_or(|balance| !balance.is_over_half(self.total)) {

@@ -1,4 +1,4 @@
-//! One write request's part in the accounts of its targets.
+//! Counts one write request in the accounts of its targets.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};

@@ -12,7 +12,7 @@ use self::order::Order;
 use super::batch::{ActionRange, BatchEntry, RequestId};
 use super::finished::{End, Finished};
 use super::progress::Progress;
-use super::verdict::{UnknownCause, Verdict};
+use super::verdict::{RetryCause, UnknownCause, Verdict};
 use crate::bulk::Failure;
 use crate::request::Payload;
 use crate::stats::{Unanswered, Wait};
@@ -257,11 +257,15 @@ impl<W> Requests<W> {
     /// reason to give up: it has to be `is_troubled`, or to have turned this request down.
     pub fn expiry(&self, now: Instant, id: RequestId, is_troubled: bool) -> Option<Failure> {
         let state = self.state(id).filter(|state| *state != RequestState::InFlight)?;
-        let (hold, is_capped) =
-            (self.payload(id).client.profile.hold, state == RequestState::Capped);
-        let has_failed = self.progress(id).is_some_and(|it| it.retry_cause.is_some());
+        let (client, cause) =
+            (&self.payload(id).client, self.progress(id).and_then(|it| it.retry_cause));
+        let hold = match cause {
+            None | Some(RetryCause::Unavailable) => client.profile.hold,
+            Some(_) => client.hold_after_refusal(),
+        };
+        let is_capped = state == RequestState::Capped;
         let is_over =
-            now >= self.table[id].arrived + hold && (is_capped || is_troubled || has_failed);
+            now >= self.table[id].arrived + hold && (is_capped || is_troubled || cause.is_some());
         let reason = match self.last_call {
             Some(last_call) if is_over || now >= last_call => {
                 "not written: bulkweir is shutting down".into()

@@ -16,7 +16,7 @@ use crate::engine::verdict::{RetryCause, UnknownCause, Verdict};
 use crate::request::{Payload, Response};
 use crate::stats::Count;
 
-/// How often a request that is alone may meet an unexplained server error.
+/// How often a request with a batch to itself may meet an unexplained server error.
 const MAX_SERVER_ERRORS: u32 = 3;
 /// From this many failures in a row, what is in the batch is as likely a cause as the cluster.
 const HALVE_FROM_FAILURES: u32 = 3;
@@ -24,6 +24,7 @@ const FIRST_BACKOFF: Duration = Duration::from_millis(10);
 const MAX_BACKOFF: Duration = Duration::from_secs(1);
 const SMALLEST_PART_BYTES: usize = 256 * 1024;
 
+/// One request's part in one batch.
 pub struct Attempt<'a> {
     request: RequestId,
     range: &'a ActionRange,
@@ -240,7 +241,7 @@ impl<'a> Attempt<'a> {
             Verdict::Unknown(UnknownCause::ServerError) => self.halve_batch(),
             Verdict::Unknown(_) if keeps_failing => self.halve_batch(),
             Verdict::NotWritten(RetryCause::Memory) if keeps_failing => {
-                // A breaker that stays open rejects any size, and must not leave crumbs behind.
+                // A breaker that stays open rejects any size, so halving has to stop somewhere.
                 if self.progress.next_bytes > 2 * SMALLEST_PART_BYTES
                     && is_safe_in_parts(self.payload())
                 {
@@ -257,7 +258,7 @@ impl<'a> Attempt<'a> {
         self.progress.max_batch_requests = (self.batch_requests / 2).max(1);
     }
 
-    /// A request is cut only once it has been refused alone.
+    /// A request is split only once it has been refused in a batch of its own.
     fn shrink(&mut self) {
         self.halve_batch();
         if self.batch_requests == 1 {

@@ -23,6 +23,7 @@ pub struct Sent<'a> {
     pub is_overtaken: bool,
 }
 
+/// Whether an action is sent again.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum RetryDecision {
     End,

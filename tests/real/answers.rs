@@ -53,7 +53,7 @@ async fn a_pipeline_that_sets_ids_does_not_mix_up_errors() {
         (name.clone(), json!([{"set": {"field": "_id", "value": "{{to}}"}}])),
         (
             format!("{name}-final"),
-            json!([{"drop": {"if": "ctx.end == 'drop'"}}, {"fail": {"if": "ctx.end == 'fail'", "message": "{{m}}"}}]),
+            json!([{"fail": {"if": "ctx.end == 'fail'", "message": "{{m}}"}}]),
         ),
     ];
     for (id, processors) in &pipelines {
@@ -82,13 +82,6 @@ async fn a_pipeline_that_sets_ids_does_not_mix_up_errors() {
         };
         (0..CLIENTS).map(write).collect::<JoinSet<_>>().join_all().await;
     }
-    // The first two cannot be sent again to tell them apart, since that could undo the third.
-    let on_one = |end| [json!({"index": {"_id": "x"}}), json!({"to": "x", "m": 1, "end": end})];
-    let bulk = Request::bulk(&target, ndjson(["drop", "fail", ""].map(on_one).concat()));
-    let items = bulk.send(to).await.items();
-    let mut statuses: Vec<_> = items.iter().map(|item| item["status"].as_u64().unwrap()).collect();
-    statuses[..2].sort_unstable();
-    assert_eq!(statuses, [200, 500, 201]);
     cluster.delete(&name).await;
     for (id, _) in pipelines {
         cluster.delete(&format!("_ingest/pipeline/{id}")).await;

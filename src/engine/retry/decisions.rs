@@ -57,15 +57,11 @@ impl<'a> Sent<'a> {
     /// The document as the client named it, and as the cluster did. Either can hide that two
     /// actions meet: the first behind an alias, the second where an action failed early.
     fn keys(&self) -> impl Iterator<Item = u64> + Clone + use<> {
-        self.named_key().into_iter().chain(self.concrete().map(hash))
-    }
-
-    /// The document as the client named it, if it did.
-    pub fn named_key(&self) -> Option<u64> {
-        match self.action().identity {
+        let named = match self.action().identity {
             Identity::Named(id) => Some(hash((&self.payload.target_of(self.action()).name, id))),
             Identity::Unnamed { .. } => None,
-        }
+        };
+        named.into_iter().chain(self.concrete().map(hash))
     }
 
     fn concrete(&self) -> Option<(&'a str, &'a str)> {
@@ -88,7 +84,7 @@ impl<'a> Sent<'a> {
             || (self.verdict != Verdict::Stored && self.payload.original().is_some())
     }
 
-    pub fn may_have_taken_effect(&self) -> bool {
+    fn may_have_taken_effect(&self) -> bool {
         match self.verdict {
             Verdict::Stored => !self.item.is_some_and(Item::is_dropped),
             verdict => matches!(verdict, Verdict::Unknown(_)),

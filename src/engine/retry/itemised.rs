@@ -2,8 +2,6 @@
 
 use std::sync::Arc;
 
-use foldhash::HashMap;
-
 use super::attempt::Attempt;
 use super::decisions::{RetryDecision, Sent, make_safe};
 use super::matching::match_items;
@@ -32,7 +30,9 @@ pub fn decide(batch: Batch, reply: &Reply, items: &Items) -> Report {
         it.item = Some(item);
         it.verdict = verdict_for(it, item, &attempts[it.part]);
     }
-    mark_unmatched(&mut sent, &matching.ambiguous, &attempts);
+    for group in &matching.ambiguous {
+        mark_unmatched(&mut sent, group, &attempts);
+    }
     for it in &mut sent {
         let is_retried = attempts[it.part].is_worth_retrying(it.verdict);
         it.decision = if is_retried { RetryDecision::Retry } else { RetryDecision::End };
@@ -95,40 +95,30 @@ fn verdict_for(it: &Sent, item: &Item, attempt: &Attempt) -> Verdict {
     }
 }
 
-/// Has the actions of each ambiguous group sent again apart, since none of them was written.
+/// Has the actions of an ambiguous `group` sent again apart, since none of them was written.
 ///
-/// Within one request, the cluster's order stands if the items differ only in their wording, if the
-/// client cannot wait any longer, or if sending an action again could undo a later one on its
-/// document. Writing direct, the client would get that order too.
-fn mark_unmatched(sent: &mut [Sent], groups: &[Vec<usize>], attempts: &[Attempt]) {
+/// Within one request, the cluster's order stands if the items differ only in their wording, or
+/// if the client cannot wait any longer. Writing direct, it would get that order too.
+fn mark_unmatched(sent: &mut [Sent], group: &[usize], attempts: &[Attempt]) {
     let gist = |it: &Sent| {
         let error = |item: &Item| Some(ErrorDetail::read(item.error?)?.kind.into_owned());
         it.item.map(|item| (item.op, item.status, error(item)))
     };
-    let written =
-        sent.iter().enumerate().filter(|(_, it)| !groups.is_empty() && it.may_have_taken_effect());
-    let last_write: HashMap<_, _> =
-        written.filter_map(|(at, it)| Some((it.named_key()?, at))).collect();
-    for group in groups {
-        let members = || group.iter().map(|position| &sent[*position]);
-        let (first, first_gist) = (&sent[group[0]], gist(&sent[group[0]]));
-        let is_overtaken =
-            |at: &usize| sent[*at].named_key().and_then(|key| last_write.get(&key)) > Some(at);
-        if members().all(|it| it.part == first.part)
-            && (attempts[first.part].is_late
-                || members().all(|it| gist(it) == first_gist)
-                || group.iter().any(is_overtaken))
-        {
-            continue;
-        }
-        let verdict = match members().any(|it| matches!(it.verdict, Verdict::Unknown(_))) {
-            true => Verdict::Unknown(UnknownCause::ServerError),
-            false => Verdict::Unmatched,
-        };
-        for &position in group {
-            sent[position].verdict = verdict;
-            sent[position].is_unmatched = true;
-        }
+    let members = || group.iter().map(|position| &sent[*position]);
+    let first = &sent[group[0]];
+    let first_gist = gist(first);
+    if members().all(|it| it.part == first.part)
+        && (attempts[first.part].is_late || members().all(|it| gist(it) == first_gist))
+    {
+        return;
+    }
+    let verdict = match members().any(|it| matches!(it.verdict, Verdict::Unknown(_))) {
+        true => Verdict::Unknown(UnknownCause::ServerError),
+        false => Verdict::Unmatched,
+    };
+    for &position in group {
+        sent[position].verdict = verdict;
+        sent[position].is_unmatched = true;
     }
 }
 

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use bulkweir::config::{ConfigError, Layer, Settings};
-use clap::Parser;
+use clap::{ArgMatches, CommandFactory, Parser};
 use tokio::runtime;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
@@ -40,9 +40,12 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    // Unlike a parsed `Layer`, the matches tell a flag that was given from one left at its default.
+    let subcommand = Command::command().get_matches().remove_subcommand();
+    let (_, flags) = subcommand.expect("clap requires a subcommand");
     let result = match Command::parse() {
-        Command::Serve(flags) => serve(flags),
-        Command::Check { indices, flags } => check(flags, &indices),
+        Command::Serve(_) => serve(flags),
+        Command::Check { indices, .. } => check(&flags, &indices),
     };
     result.unwrap_or_else(|error| {
         _ = writeln!(std::io::stderr(), "error: {error}");
@@ -50,19 +53,20 @@ fn main() -> ExitCode {
     })
 }
 
-fn load(flags: Layer) -> Result<Settings, ConfigError> {
+fn load(flags: &ArgMatches) -> Result<Settings, ConfigError> {
     let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
-    Settings::load(flags, std::env::vars_os().map(|(name, value)| (text(name), text(value))))
+    let variables = std::env::vars_os().map(|(name, value)| (text(name), text(value)));
+    Settings::load(flags, &variables.collect::<Vec<_>>())
 }
 
-fn check(flags: Layer, indices: &[String]) -> anyhow::Result<ExitCode> {
+fn check(flags: &ArgMatches, indices: &[String]) -> anyhow::Result<ExitCode> {
     let settings = load(flags)?;
     let is_usable = run(1, bulkweir::check(&settings, indices, std::io::stdout()))?;
     Ok(if is_usable { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-fn serve(flags: Layer) -> anyhow::Result<ExitCode> {
-    let settings = load(flags.clone())?;
+fn serve(flags: ArgMatches) -> anyhow::Result<ExitCode> {
+    let settings = load(&flags)?;
     // A thread of its own writes the log. If its reader stalls or goes away, lines are lost and
     // nothing else happens.
     let (log, flush) =
@@ -84,8 +88,7 @@ fn serve(flags: Layer) -> anyhow::Result<ExitCode> {
         }
         let (mut hangups, (reload, reloads)) = (signal(SignalKind::hangup())?, mpsc::channel(1));
         tokio::spawn(async move {
-            while hangups.recv().await.is_some() && reload.send(load(flags.clone())).await.is_ok() {
-            }
+            while hangups.recv().await.is_some() && reload.send(load(&flags)).await.is_ok() {}
         });
         let served = bulkweir::serve(settings, reloads, stop).await;
         // The last flush can wait for ever on a reader that has stalled.

@@ -50,11 +50,7 @@ impl Reloader {
             }
         };
         self.proxy.set_rules(settings.rules.clone());
-        let (old, new) = (self.settings.fixed(), settings.fixed());
-        let mut changed: Vec<_> = old.keys().chain(new.keys()).map(String::as_str).collect();
-        changed.retain(|name| old.get(*name) != new.get(*name));
-        changed.sort_unstable();
-        changed.dedup();
+        let changed = self.settings.needing_restart(&settings);
         if !changed.is_empty() {
             warn!("these settings have changed, but need a restart: {}", changed.join(", "));
         }

@@ -1,20 +1,10 @@
 //! Where certificates and the proxy's own credentials come from.
 
-use std::fmt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use super::ConfigError;
+use super::error::ConfigError;
 use super::layer::Layer;
-
-/// Text that is never shown.
-#[derive(Clone)]
-pub struct Hidden(pub String);
-
-impl fmt::Debug for Hidden {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        out.write_str("(hidden)")
-    }
-}
+use super::values::{File, Hidden};
 
 /// A file, with the setting that names it.
 #[derive(Clone, Debug)]
@@ -91,10 +81,11 @@ impl Login {
     }
 }
 
-type Named<'a> = (&'static str, &'a Option<PathBuf>);
+/// A setting's name and its value.
+type Named<'a> = (&'static str, &'a Option<File>);
 
 fn file((setting, path): Named) -> Option<KeyFile> {
-    path.as_deref().map(Path::to_owned).map(|path| KeyFile { setting, path })
+    path.clone().map(|File(path)| KeyFile { setting, path })
 }
 
 fn needs(name: &'static str, what: &str) -> ConfigError {

@@ -1,70 +1,77 @@
-//! One source of settings: the file, the environment or the flags. All three have the same names.
+//! Every setting, declared once as a flag, a variable and a key of the file, with its default.
 
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use clap::{Args, CommandFactory, Parser};
-use serde::Deserialize;
+use clap::parser::ValueSource;
+use clap::{ArgMatches, Args, Command, FromArgMatches};
+use serde::{Deserialize, Serialize};
+use toml::Table;
 
-use super::ConfigError;
-use super::index_rules::IndexRule;
-use super::keys::Hidden;
-use super::rules::{ProfileRule, ShareRule};
+use super::error::ConfigError;
+use super::profiles::ProfileRule;
+use super::rules::{IndexRule, ShareRule};
 use super::values::{
-    Address, Count, Header, HostPort, Level, Pattern, Size, Span, Switch, one_or_many,
+    Address, Count, File, Header, Hidden, HostPort, Level, Pattern, Size, Span, Switch, one_or_many,
 };
 
 const PREFIX: &str = "BULKWEIR_";
 
-#[derive(Args, Clone, Debug, Default, Deserialize)]
+#[derive(Args, Clone, Debug, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Layer {
     /// A TOML file of settings
     #[arg(long, value_name = "FILE")]
     #[serde(skip)]
     pub config: Option<PathBuf>,
-    /// Where clients connect [default: 127.0.0.1:9201]
-    #[arg(long, value_name = "ADDRESS")]
-    pub listen: Option<Address>,
-    /// Where metrics and health checks are served [default: 127.0.0.1:9202]
-    #[arg(long, value_name = "ADDRESS")]
-    pub admin: Option<Address>,
-    /// A node of the cluster; may be repeated [default: http://127.0.0.1:9200]
-    #[arg(long, value_name = "URL", value_delimiter = ',')]
+    /// Where clients connect
+    #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:9201")]
+    pub listen: Address,
+    /// Where metrics and health checks are served
+    #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:9202")]
+    pub admin: Address,
+    /// A node of the cluster; may be repeated
+    #[arg(
+        long,
+        value_name = "URL",
+        value_delimiter = ',',
+        default_value = "http://127.0.0.1:9200"
+    )]
     #[serde(deserialize_with = "one_or_many")]
-    pub upstream: Option<Vec<String>>,
+    pub upstream: Vec<String>,
     /// PEM certificates to trust for the cluster, instead of the system's
     #[arg(long, value_name = "FILE")]
-    pub ca_file: Option<PathBuf>,
+    pub ca_file: Option<File>,
     /// A PEM certificate that the proxy shows to the cluster
     #[arg(long, value_name = "FILE")]
-    pub upstream_cert_file: Option<PathBuf>,
+    pub upstream_cert_file: Option<File>,
     /// The PEM key of that certificate
     #[arg(long, value_name = "FILE")]
-    pub upstream_key_file: Option<PathBuf>,
-    /// Show that certificate on every call, for a cluster that requires one but takes none as a login [default: false]
-    #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
-    pub upstream_cert_always: Option<Switch>,
-    /// Compress batches and their replies between the proxy and the cluster [default: false]
-    #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
-    pub upstream_gzip: Option<Switch>,
+    pub upstream_key_file: Option<File>,
+    /// Show that certificate on every call, for a cluster that requires one but takes none as a login
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true", default_value = "false")]
+    pub upstream_cert_always: Switch,
+    /// Compress batches and their replies between the proxy and the cluster
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true", default_value = "false")]
+    pub upstream_gzip: Switch,
     /// A PEM certificate chain; with it, clients connect over HTTPS
     #[arg(long, value_name = "FILE")]
-    pub tls_cert_file: Option<PathBuf>,
+    pub tls_cert_file: Option<File>,
     /// The PEM key of that certificate
     #[arg(long, value_name = "FILE")]
-    pub tls_key_file: Option<PathBuf>,
+    pub tls_key_file: Option<File>,
     /// PEM certificates, one of which must have signed each client's
     #[arg(long, value_name = "FILE")]
-    pub tls_client_ca_file: Option<PathBuf>,
+    pub tls_client_ca_file: Option<File>,
     /// The proxy's own user, for look-ups
     #[arg(long, value_name = "NAME")]
     pub username: Option<String>,
     /// Holds that user's password; or set BULKWEIR_PASSWORD
     #[arg(long, value_name = "FILE")]
-    pub password_file: Option<PathBuf>,
+    pub password_file: Option<File>,
     /// Holds the proxy's own API key, instead of a user; or set BULKWEIR_API_KEY
     #[arg(long, value_name = "FILE")]
-    pub api_key_file: Option<PathBuf>,
+    pub api_key_file: Option<File>,
     // Only the environment has these: flags show in the list of processes.
     #[arg(skip)]
     #[serde(skip)]
@@ -72,167 +79,135 @@ pub struct Layer {
     #[arg(skip)]
     #[serde(skip)]
     pub api_key: Option<Hidden>,
-    /// Make the calls of clients that send no credentials with the proxy's own [default: false]
-    #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
-    pub lend_credentials: Option<Switch>,
+    /// Make the calls of clients that send no credentials with the proxy's own
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true", default_value = "false")]
+    pub lend_credentials: Switch,
     /// The address that sniffing clients are given [default: the one that they called]
     #[arg(long, value_name = "HOST:PORT")]
     pub advertise: Option<HostPort>,
-    /// The budget for everything that the proxy holds [default: 256MiB]
-    #[arg(long, value_name = "SIZE")]
-    pub memory: Option<Size>,
+    /// The budget for everything that the proxy holds
+    #[arg(long, value_name = "SIZE", default_value = "256MiB")]
+    pub memory: Size,
     /// Give each batch of id-less documents for these indices to one shard; may be repeated
     #[arg(long, value_name = "INDEX_PATTERN", value_delimiter = ',')]
     #[serde(deserialize_with = "one_or_many")]
-    pub steer: Option<Vec<Pattern>>,
+    pub steer: Vec<Pattern>,
     /// A request header that the cluster does not act on; may be repeated
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     #[serde(deserialize_with = "one_or_many")]
-    pub harmless_header: Option<Vec<Header>>,
-    /// The limiter merges requests up to this size at most [default: 8MiB]
-    #[arg(long, value_name = "SIZE")]
-    pub batch_size: Option<Size>,
-    /// The limiter keeps at least this many slots for batches [default: 1]
-    #[arg(long, value_name = "COUNT")]
-    pub min_in_flight: Option<Count>,
+    pub harmless_header: Vec<Header>,
+    /// The limiter merges requests up to this size at most
+    #[arg(long, value_name = "SIZE", default_value = "8MiB")]
+    pub batch_size: Size,
+    /// The limiter keeps at least this many slots for batches
+    #[arg(long, value_name = "COUNT", default_value = "1")]
+    pub min_in_flight: Count,
     /// The limiter opens at most this many slots for batches [default: 512]
     #[arg(long, value_name = "COUNT")]
     pub max_in_flight: Option<Count>,
-    /// How long the reply to one batch is awaited [default: 2m]
-    #[arg(long, value_name = "TIME")]
-    pub attempt_timeout: Option<Span>,
-    /// How often the nodes' queues and tasks are read; 0s for never [default: 10s]
-    #[arg(long, value_name = "TIME")]
-    pub poll_interval: Option<Span>,
-    /// Further clients wait until a connection closes [default: 16384]
-    #[arg(long, value_name = "COUNT")]
-    pub max_connections: Option<Count>,
-    /// The most that a request's URL and headers may take [default: 128KiB]
-    #[arg(long, value_name = "SIZE")]
-    pub max_header_size: Option<Size>,
+    /// How long the reply to one batch is awaited
+    #[arg(long, value_name = "TIME", default_value = "2m")]
+    pub attempt_timeout: Span,
+    /// How often the nodes' queues and tasks are read; 0s for never
+    #[arg(long, value_name = "TIME", default_value = "10s")]
+    pub poll_interval: Span,
+    /// Further clients wait until a connection closes
+    #[arg(long, value_name = "COUNT", default_value = "16384")]
+    pub max_connections: Count,
+    /// The most that a request's URL and headers may take
+    #[arg(long, value_name = "SIZE", default_value = "128KiB")]
+    pub max_header_size: Size,
     /// Threads that serve clients [default: one for every four cores, from 1 to 4]
     #[arg(long, value_name = "COUNT")]
     pub threads: Option<Count>,
-    /// off, error, warn, info or debug [default: info]
-    #[arg(long, value_name = "LEVEL")]
-    pub log: Option<Level>,
+    /// off, error, warn, info or debug
+    #[arg(long, value_name = "LEVEL", default_value = "info")]
+    pub log: Level,
     #[arg(skip)]
+    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub index: Vec<IndexRule>,
     #[arg(skip)]
+    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub profile: Vec<ProfileRule>,
     #[arg(skip)]
+    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub share: Vec<ShareRule>,
 }
 
-#[derive(Parser)]
-#[command(disable_help_flag = true)]
-struct Flags {
-    #[command(flatten)]
-    layer: Layer,
+impl Default for Layer {
+    fn default() -> Self {
+        let no_flags = command().get_matches_from([""; 0]);
+        Self::from_arg_matches(&no_flags).expect("no flag is required")
+    }
 }
 
 impl Layer {
     pub(super) const PASSWORD: &str = "BULKWEIR_PASSWORD";
     pub(super) const API_KEY: &str = "BULKWEIR_API_KEY";
 
-    pub fn from_file(path: &Path) -> Result<Self, ConfigError> {
+    /// A key that ends in `_file` is a path, relative to the settings file.
+    pub(super) fn from_file(path: &Path) -> Result<Self, ConfigError> {
         let failure = |cause: String| ConfigError::File { path: path.into(), cause };
         let text = std::fs::read_to_string(path).map_err(|error| failure(error.to_string()))?;
         let mut layer: Self =
             toml::from_str(&text).map_err(|error| failure(describe(&text, &error)))?;
-        let files = [
-            &mut layer.ca_file,
-            &mut layer.upstream_cert_file,
-            &mut layer.upstream_key_file,
-            &mut layer.tls_cert_file,
-            &mut layer.tls_key_file,
-            &mut layer.tls_client_ca_file,
-            &mut layer.password_file,
-            &mut layer.api_key_file,
-        ];
-        for file in files.into_iter().flatten() {
-            *file = path.parent().unwrap_or(path).join(&file);
+        for (key, value) in layer.to_table() {
+            if let Some(file) = value.as_str().filter(|_| key.ends_with("_file")) {
+                layer.set(&key, path.parent().unwrap_or(path).join(file)).map_err(failure)?;
+            }
         }
         Ok(layer)
     }
 
     /// Reads `BULKWEIR_CA_FILE=x` as `--ca-file=x`. An empty variable counts as unset.
-    pub fn from_variables(
-        variables: impl Iterator<Item = (String, String)>,
-    ) -> Result<Self, ConfigError> {
-        let command = Flags::command();
-        let flags = || command.get_arguments().filter_map(clap::Arg::get_long);
-        let variable_for =
-            |flag: &str| format!("{PREFIX}{}", flag.to_uppercase().replace('-', "_"));
-        let mut layer = Self::default();
-        for (name, value) in variables {
-            if !name.starts_with(PREFIX) || value.is_empty() || is_service_link(&name) {
-                continue;
+    pub(super) fn set_variable(&mut self, name: &str, value: &str) -> Result<(), ConfigError> {
+        let failure = |cause| ConfigError::Variable { name: name.into(), cause };
+        match name {
+            _ if !name.starts_with(PREFIX) || value.is_empty() || is_service_link(name) => {}
+            Self::PASSWORD => self.password = Some(Hidden(value.into())),
+            Self::API_KEY => self.api_key = Some(Hidden(value.into())),
+            _ => {
+                let variable = |it: &clap::Arg| format!("{PREFIX}{}", it.get_id()).to_uppercase();
+                let mut known: Vec<_> = command().get_arguments().map(variable).collect();
+                known.extend([Self::PASSWORD, Self::API_KEY].map(String::from));
+                if !known.iter().any(|known| known == name) {
+                    let known = known.join(", ");
+                    return Err(failure(format!("not a setting; expected one of {known}")));
+                }
+                self.set(&name[PREFIX.len()..].to_lowercase(), value).map_err(failure)?;
             }
-            if let Some(secret) = layer.secret(&name) {
-                *secret = Some(Hidden(value));
-                continue;
-            }
-            let failure = |cause| ConfigError::Variable { name: name.clone(), cause };
-            let flag = flags().find(|flag| variable_for(flag) == name).ok_or_else(|| {
-                let secrets = [Self::PASSWORD, Self::API_KEY].map(String::from);
-                let known: Vec<_> = flags().map(variable_for).chain(secrets).collect();
-                failure(format!("not a setting; expected one of {}", known.join(", ")))
-            })?;
-            let parsed = Flags::try_parse_from(["bulkweir", &format!("--{flag}={value}")]);
-            let cause = |error: clap::Error| {
-                std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string)
-            };
-            layer = parsed.map_err(|error| failure(cause(error)))?.layer.over(layer);
         }
-        Ok(layer)
+        Ok(())
     }
 
-    fn secret(&mut self, variable: &str) -> Option<&mut Option<Hidden>> {
-        match variable {
-            Self::PASSWORD => Some(&mut self.password),
-            Self::API_KEY => Some(&mut self.api_key),
-            _ => None,
+    /// Overrides the settings whose flags were given, and leaves the rest.
+    pub(super) fn set_flags(&mut self, flags: &ArgMatches) {
+        let mut given = flags.clone();
+        for id in flags.ids().map(clap::Id::as_str) {
+            if flags.value_source(id) == Some(ValueSource::DefaultValue) {
+                _ = given.try_clear_id(id);
+            }
         }
+        self.update_from_arg_matches_mut(&mut given).expect("clap has checked the values");
     }
 
-    pub fn over(self, lower: Self) -> Self {
-        Self {
-            config: self.config.or(lower.config),
-            listen: self.listen.or(lower.listen),
-            admin: self.admin.or(lower.admin),
-            upstream: self.upstream.or(lower.upstream),
-            ca_file: self.ca_file.or(lower.ca_file),
-            upstream_cert_file: self.upstream_cert_file.or(lower.upstream_cert_file),
-            upstream_key_file: self.upstream_key_file.or(lower.upstream_key_file),
-            upstream_cert_always: self.upstream_cert_always.or(lower.upstream_cert_always),
-            upstream_gzip: self.upstream_gzip.or(lower.upstream_gzip),
-            tls_cert_file: self.tls_cert_file.or(lower.tls_cert_file),
-            tls_key_file: self.tls_key_file.or(lower.tls_key_file),
-            tls_client_ca_file: self.tls_client_ca_file.or(lower.tls_client_ca_file),
-            username: self.username.or(lower.username),
-            password_file: self.password_file.or(lower.password_file),
-            api_key_file: self.api_key_file.or(lower.api_key_file),
-            password: self.password.or(lower.password),
-            api_key: self.api_key.or(lower.api_key),
-            lend_credentials: self.lend_credentials.or(lower.lend_credentials),
-            advertise: self.advertise.or(lower.advertise),
-            memory: self.memory.or(lower.memory),
-            steer: self.steer.or(lower.steer),
-            harmless_header: self.harmless_header.or(lower.harmless_header),
-            batch_size: self.batch_size.or(lower.batch_size),
-            min_in_flight: self.min_in_flight.or(lower.min_in_flight),
-            max_in_flight: self.max_in_flight.or(lower.max_in_flight),
-            attempt_timeout: self.attempt_timeout.or(lower.attempt_timeout),
-            poll_interval: self.poll_interval.or(lower.poll_interval),
-            max_connections: self.max_connections.or(lower.max_connections),
-            max_header_size: self.max_header_size.or(lower.max_header_size),
-            threads: self.threads.or(lower.threads),
-            log: self.log.or(lower.log),
-            // Only the file has rules, and it is the lowest layer.
-            ..lower
-        }
+    /// Overrides one setting, as its flag would.
+    fn set(&mut self, key: &str, value: impl Into<OsString>) -> Result<(), String> {
+        let flag = [format!("--{}=", key.replace('_', "-")).into(), value.into()];
+        let flags = command().try_get_matches_from([OsString::from_iter(flag)]);
+        flags.map(|flags| self.set_flags(&flags)).map_err(|error| {
+            std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string)
+        })
     }
+
+    /// As a settings file would have them, and so without secrets.
+    pub(super) fn to_table(&self) -> Table {
+        Table::try_from(self).unwrap_or_default()
+    }
+}
+
+fn command() -> Command {
+    Layer::augment_args(Command::new("bulkweir").no_binary_name(true))
 }
 
 /// Names the line and its key. The library's own text quotes the value, which may be a secret.

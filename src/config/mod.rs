@@ -1,45 +1,39 @@
 //! Typed settings: defaults, under the file, under the environment, under the flags.
 
-mod index_rules;
+mod error;
 mod keys;
 mod layer;
 mod limits;
 mod node_url;
+mod profiles;
 mod rules;
-mod show;
 mod values;
 
-use std::net::{Ipv4Addr, SocketAddr};
-use std::path::PathBuf;
+use std::collections::BTreeSet;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use clap::ArgMatches;
 use http::uri::Authority;
 use tracing::level_filters::LevelFilter;
 
-pub use self::index_rules::{ByQueryRule, Ids, LeaseRule};
+pub use self::error::ConfigError;
 pub use self::keys::{Certificate, KeyFile, KeySources, Login, Secret};
 pub use self::layer::Layer;
 pub use self::limits::Limits;
 pub use self::node_url::NodeUrl;
-pub use self::rules::Rules;
-use crate::bulk::is_credential;
+pub use self::rules::{ByQueryRule, Ids, LeaseRule, Rules};
+use self::values::Count;
+use crate::bulk::{Harmless, is_credential};
 
 const MIB: usize = 1024 * 1024;
 /// The limiter leaves batches at least this large. Only a rejection takes them lower.
 const SMALLEST_USEFUL_BATCH: usize = 128 * 1024;
 /// The ids that are remembered for re-sends get this part of the memory budget.
 const RESEND_DIVISOR: usize = 16;
-
-#[derive(Debug, thiserror::Error)]
-pub enum ConfigError {
-    #[error("cannot use the settings file {path}: {cause}")]
-    File { path: PathBuf, cause: String },
-    #[error("cannot use the variable {name}: {cause}")]
-    Variable { name: String, cause: String },
-    #[error("cannot use the setting `{name}`: {cause}")]
-    Value { name: &'static str, cause: String },
-}
+/// The settings that make up [`Rules`]. Any other needs a restart.
+const RELOADED: [&str; 5] = ["harmless_header", "steer", "index", "profile", "share"];
 
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -61,60 +55,89 @@ pub struct Settings {
     pub threads: usize,
     pub log: LevelFilter,
     pub rules: Arc<Rules>,
+    /// All of the above, as a settings file would have them.
+    pub(crate) table: toml::Table,
 }
 
 impl Settings {
-    pub fn load(
-        flags: Layer,
-        variables: impl Iterator<Item = (String, String)>,
-    ) -> Result<Self, ConfigError> {
-        let upper = flags.over(Layer::from_variables(variables)?);
-        let file = upper.config.as_deref().map(Layer::from_file).transpose()?;
-        Self::from_layer(upper.over(file.unwrap_or_default()))
+    /// `flags` were parsed by a command that includes the arguments of [`Layer`].
+    pub fn load(flags: &ArgMatches, variables: &[(String, String)]) -> Result<Self, ConfigError> {
+        let over = |mut layer: Layer| {
+            variables.iter().try_for_each(|(name, value)| layer.set_variable(name, value))?;
+            layer.set_flags(flags);
+            Ok(layer)
+        };
+        let file = over(Layer::default())?.config.as_deref().map(Layer::from_file).transpose()?;
+        Self::from_layer(over(file.unwrap_or_default())?)
     }
 
-    pub fn from_layer(layer: Layer) -> Result<Self, ConfigError> {
-        let memory = layer.memory.map_or(256 * MIB, |size| size.0);
-        require(memory >= 16 * MIB, "memory", "at least 16MiB")?;
-        let limits = limits(&layer, memory / RESEND_DIVISOR)?;
-        let attempt_timeout = layer.attempt_timeout.map_or(Duration::from_secs(120), |span| span.0);
-        require(!attempt_timeout.is_zero(), "attempt_timeout", "more than 0s")?;
-        require(
-            !layer.harmless_header.iter().flatten().any(|name| is_credential(&name.0)),
-            "harmless_header",
-            "no header that holds credentials",
-        )?;
-        let max_head_bytes = layer.max_header_size.map_or(128 * 1024, |size| size.0);
-        require(
-            (8192..=16 * MIB).contains(&max_head_bytes),
-            "max_header_size",
-            "from 8KiB to 16MiB",
-        )?;
-        let poll_interval = layer.poll_interval.map_or(Duration::from_secs(10), |span| span.0);
+    pub fn from_layer(mut layer: Layer) -> Result<Self, ConfigError> {
+        // Defaults that depend on something else are written back, so that `check` shows them.
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let loopback = |port| SocketAddr::from((Ipv4Addr::LOCALHOST, port));
-        let listen = layer.listen.map_or(loopback(9201), |address| address.0);
+        let threads = layer.threads.get_or_insert(Count((cores / 4).clamp(1, 4))).0;
+        let fewest = layer.min_in_flight.0;
+        let in_flight = fewest..=layer.max_in_flight.get_or_insert(Count(fewest.max(512))).0;
+        let nodes = NodeUrl::parse_all(&layer.upstream)?;
+        layer.upstream = nodes.iter().map(ToString::to_string).collect();
+
+        let (memory, batch_size) = (layer.memory.0, layer.batch_size.0);
+        let max_head_bytes = layer.max_header_size.0;
+        let configured: Vec<_> = layer.harmless_header.iter().map(|it| it.0.clone()).collect();
+        let has_credential = configured.iter().any(is_credential);
+        let is_itself = nodes.iter().any(|node| node.is_at(layer.listen.0));
+        require(memory >= 16 * MIB, "memory", "at least 16MiB")?;
+        require((1024..=100 * MIB).contains(&batch_size), "batch_size", "from 1KiB to 100MiB")?;
+        require(!in_flight.is_empty(), "max_in_flight", "at least `min_in_flight`")?;
+        require(!layer.attempt_timeout.0.is_zero(), "attempt_timeout", "more than 0s")?;
+        require(!has_credential, "harmless_header", "no header that holds credentials")?;
+        let fits = (8192..=16 * MIB).contains(&max_head_bytes);
+        require(fits, "max_header_size", "from 8KiB to 16MiB")?;
+        require(!nodes.is_empty(), "upstream", "at least one URL")?;
+        require(!is_itself, "upstream", "the cluster's address, not that of `listen`")?;
+
+        let batch_bytes = SMALLEST_USEFUL_BATCH.min(batch_size)..=batch_size;
+        let resend_bytes = memory / RESEND_DIVISOR;
         let settings = Self {
-            listen,
-            admin: layer.admin.map_or(loopback(9202), |address| address.0),
-            nodes: nodes(&layer, listen)?,
-            advertise: layer.advertise.clone().map(|address| address.0),
-            upstream_gzip: layer.upstream_gzip.is_some_and(|switch| switch.0),
+            table: layer.to_table(),
             keys: KeySources::from_layer(&layer)?,
-            lends_credentials: layer.lend_credentials.is_some_and(|switch| switch.0),
-            always_shows_certificate: layer.upstream_cert_always.is_some_and(|switch| switch.0),
-            request_memory: memory - limits.resend_bytes,
-            limits,
-            attempt_timeout,
-            poll_interval: (!poll_interval.is_zero()).then_some(poll_interval),
-            max_connections: layer.max_connections.map_or(16_384, |count| count.0),
+            listen: layer.listen.0,
+            admin: layer.admin.0,
+            nodes,
+            advertise: layer.advertise.map(|address| address.0),
+            upstream_gzip: layer.upstream_gzip.0,
+            lends_credentials: layer.lend_credentials.0,
+            always_shows_certificate: layer.upstream_cert_always.0,
+            request_memory: memory - resend_bytes,
+            limits: Limits { in_flight, batch_bytes, resend_bytes },
+            attempt_timeout: layer.attempt_timeout.0,
+            poll_interval: Some(layer.poll_interval.0).filter(|it| !it.is_zero()),
+            max_connections: layer.max_connections.0,
             max_head_bytes,
-            threads: layer.threads.map_or((cores / 4).clamp(1, 4), |count| count.0),
-            log: layer.log.map_or(LevelFilter::INFO, |level| level.0),
-            rules: Arc::new(Rules::new(layer)),
+            threads,
+            log: layer.log.0,
+            rules: Arc::new(Rules {
+                harmless: Harmless { configured },
+                steer: layer.steer,
+                index: layer.index,
+                profile: layer.profile,
+                share: layer.share,
+            }),
         };
         settings.check_lending()?;
         Ok(settings)
+    }
+
+    /// The settings as they take effect, as a settings file. It holds no secret.
+    pub fn to_toml(&self) -> String {
+        self.table.to_string()
+    }
+
+    /// The names of the settings that differ in `new`, and that a reload cannot apply.
+    pub fn needing_restart<'a>(&'a self, new: &'a Self) -> Vec<&'a str> {
+        let (old, new) = (&self.table, &new.table);
+        let names: BTreeSet<_> = old.keys().chain(new.keys()).map(String::as_str).collect();
+        let is_stuck = |name: &&str| old.get(*name) != new.get(*name) && !RELOADED.contains(name);
+        names.into_iter().filter(is_stuck).collect()
     }
 
     /// Whoever reaches the listener gets what is lent, and a cluster may take the proxy's
@@ -144,23 +167,4 @@ fn require(holds: bool, name: &'static str, allowed: &str) -> Result<(), ConfigE
         true => Ok(()),
         false => Err(ConfigError::Value { name, cause: format!("expected {allowed}") }),
     }
-}
-
-fn limits(layer: &Layer, resend_bytes: usize) -> Result<Limits, ConfigError> {
-    let batch_bytes = layer.batch_size.map_or(8 * MIB, |size| size.0);
-    require((1024..=100 * MIB).contains(&batch_bytes), "batch_size", "from 1KiB to 100MiB")?;
-    let fewest = layer.min_in_flight.map_or(1, |count| count.0);
-    let in_flight = fewest..=layer.max_in_flight.map_or(fewest.max(512), |count| count.0);
-    require(!in_flight.is_empty(), "max_in_flight", "at least `min_in_flight`")?;
-    let batch_bytes = SMALLEST_USEFUL_BATCH.min(batch_bytes)..=batch_bytes;
-    Ok(Limits { in_flight, batch_bytes, resend_bytes })
-}
-
-fn nodes(layer: &Layer, listen: SocketAddr) -> Result<Vec<NodeUrl>, ConfigError> {
-    let default = ["http://127.0.0.1:9200".into()];
-    let nodes = NodeUrl::parse_all(layer.upstream.as_deref().unwrap_or(&default))?;
-    require(!nodes.is_empty(), "upstream", "at least one URL")?;
-    let is_itself = nodes.iter().any(|node| node.is_at(listen));
-    require(!is_itself, "upstream", "the cluster's address, not that of `listen`")?;
-    Ok(nodes)
 }

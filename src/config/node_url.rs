@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use http::Uri;
 use http::uri::{Authority, Scheme};
 
-use super::ConfigError;
+use super::error::ConfigError;
 
 #[derive(Clone, Debug)]
 pub struct NodeUrl {

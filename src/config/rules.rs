@@ -1,51 +1,67 @@
-//! Settings that apply by pattern: to indices, to clients and to kinds of client. The first match wins.
+//! Settings that apply by pattern, to indices and to clients. The first match wins.
 
-use std::sync::LazyLock;
 use std::time::Duration;
 
-use http::StatusCode;
 use serde::{Deserialize, Serialize};
 use wildmatch::WildMatchPattern;
 
-use super::index_rules::IndexRule;
-use super::layer::Layer;
-use super::values::{Count, Header, Pattern, Refusal, Span};
+use super::profiles::{ProfileRule, profile_for};
+use super::values::{Count, Pattern, Span, Switch};
 use crate::bulk::{Actions, Digest, Harmless, Target};
-use crate::client::ItemErrors::Drops;
-use crate::client::ItemErrors::DropsForCreate;
-use crate::client::ItemErrors::Reports;
-use crate::client::ItemErrors::Retries;
-use crate::client::ItemErrors::Retries429;
-use crate::client::{Cap, ItemErrors, Profile, Share};
+use crate::client::{Cap, Profile, Share};
 
 /// The settings that a reload changes.
-#[derive(Debug, Serialize)]
+#[derive(Debug)]
 pub struct Rules {
-    pub(super) steer: Vec<Pattern>,
-    harmless_header: Vec<Header>,
-    #[serde(skip)]
     pub harmless: Harmless,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(super) steer: Vec<Pattern>,
     pub(super) index: Vec<IndexRule>,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    profile: Vec<ProfileRule>,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    share: Vec<ShareRule>,
+    pub(super) profile: Vec<ProfileRule>,
+    pub(super) share: Vec<ShareRule>,
 }
 
-impl Rules {
-    pub(super) fn new(layer: Layer) -> Self {
-        let harmless_header = layer.harmless_header.unwrap_or_default();
-        let configured = harmless_header.iter().map(|name| name.0.clone()).collect();
-        Self {
-            steer: layer.steer.unwrap_or_default(),
-            harmless_header,
-            harmless: Harmless { configured },
-            index: layer.index,
-            profile: layer.profile,
-            share: layer.share,
-        }
-    }
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct IndexRule {
+    pattern: Pattern,
+    ids: Option<Ids>,
+    by_query_tasks: Option<Count>,
+    by_query_rate: Option<Count>,
+    search_lease: Option<Span>,
+    lease_ends_on_write: Option<Switch>,
+    partial_results: Option<PartialResults>,
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Ids {
+    /// Where a look-up shows that it is safe.
+    #[default]
+    Auto,
+    Always,
+    Never,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum PartialResults {
+    Flag,
+    Error,
+}
+
+/// All tasks under one rule share its limit on running tasks and its rate.
+#[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
+pub struct ByQueryRule {
+    number: usize,
+    pub tasks: Option<usize>,
+    /// Documents per second.
+    pub rate: Option<usize>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct LeaseRule {
+    pub time: Duration,
+    pub ends_on_write: bool,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -67,7 +83,64 @@ impl ShareRule {
     }
 }
 
+/// Where a function takes `names`, they have commas between them, as in a URL.
 impl Rules {
+    /// The value from the first `[[index]]` rule that matches `name` and has the key.
+    fn first<T>(&self, name: &str, key: impl Fn(&IndexRule) -> Option<T>) -> Option<T> {
+        self.index.iter().find_map(|rule| key(rule).filter(|_| rule.pattern.0.matches(name)))
+    }
+
+    pub fn ids(&self, target: &str) -> Ids {
+        self.first(target, |rule| rule.ids).unwrap_or_default()
+    }
+
+    pub fn is_steered(&self, target: &str) -> bool {
+        self.steer.iter().any(|pattern| pattern.0.matches(target))
+    }
+
+    pub fn is_strict(&self, names: &str) -> bool {
+        names.split(',').any(|name| {
+            self.first(name, |rule| rule.partial_results) == Some(PartialResults::Error)
+        })
+    }
+
+    /// Every name must have a lease, and the most cautious terms hold.
+    pub fn lease(&self, names: &str) -> Option<LeaseRule> {
+        names.split(',').try_fold(
+            LeaseRule { time: Duration::MAX, ends_on_write: false },
+            |so_far, name| {
+                let time =
+                    self.first(name, |rule| rule.search_lease).filter(|it| !it.0.is_zero())?.0;
+                let ends_on_write =
+                    self.first(name, |rule| rule.lease_ends_on_write).is_none_or(|it| it.0);
+                Some(LeaseRule {
+                    time: time.min(so_far.time),
+                    ends_on_write: ends_on_write || so_far.ends_on_write,
+                })
+            },
+        )
+    }
+
+    /// A call on `*` also reaches the indices of a narrower rule.
+    pub fn by_query(&self, names: &str) -> Option<ByQueryRule> {
+        let reaches = |pattern: &Pattern, name: &str| {
+            name == "_all"
+                || pattern.0.matches(name)
+                || (name.contains('*')
+                    && WildMatchPattern::<'*', '\0'>::new(name).matches(&pattern.0.pattern()))
+        };
+        self.index.iter().enumerate().find_map(|(number, rule)| {
+            let (tasks, rate) =
+                (rule.by_query_tasks.map(|it| it.0), rule.by_query_rate.map(|it| it.0));
+            (tasks.or(rate).is_some() && names.split(',').any(|name| reaches(&rule.pattern, name)))
+                .then_some(ByQueryRule { number, tasks, rate })
+        })
+    }
+
+    pub fn profile(&self, user_agent: &str) -> Profile {
+        profile_for(&self.profile, user_agent)
+    }
+
     pub fn share(&self, client: &str, actions: &Actions) -> Share {
         let matches = |pattern: &Option<Pattern>, name: &str| {
             pattern.as_ref().is_none_or(|it| it.0.matches(name))
@@ -89,74 +162,5 @@ impl Rules {
         };
         let mut rules = self.share.iter().filter(|rule| matches(&rule.client, client));
         rules.find_map(apply).unwrap_or_default()
-    }
-}
-
-#[derive(Clone, Debug, Deserialize, Serialize)]
-#[serde(deny_unknown_fields)]
-pub struct ProfileRule {
-    user_agent: Pattern,
-    hold: Option<Span>,
-    refusal: Option<Refusal>,
-    drops_item_errors: Option<bool>,
-}
-
-const TOO_MANY: StatusCode = StatusCode::TOO_MANY_REQUESTS;
-const UNAVAILABLE: StatusCode = StatusCode::SERVICE_UNAVAILABLE;
-
-/// User-Agents, and how those clients take bad news under their default settings. Each hold ends a
-/// little before that client's timeout.
-const BUILT_IN: [(&[&str], Profile); 13] = [
-    (&["Logstash/*"], Profile { splits_batches: true, ..profile(50, TOO_MANY, Retries) }),
-    (&["Elastic-*beat*", "Elastic-Agent*"], profile(80, TOO_MANY, Retries)),
-    (&["*OpenTelemetry*", "otelcol*"], profile(80, TOO_MANY, Retries429)),
-    (&["Vector/*"], profile(50, TOO_MANY, Drops)),
-    (&["Fluent-Bit*"], profile(600, TOO_MANY, Drops)),
-    (&["rsyslog*"], Profile { drops_refusals: true, ..profile(600, TOO_MANY, Drops) }),
-    (&["syslog-ng*"], profile(8, TOO_MANY, Drops)),
-    (&["elastic-web-crawler*"], profile(8, TOO_MANY, Retries)),
-    // Fluentd goes by the name of its Ruby client.
-    (
-        &["elastic*-ruby/*", "opensearch-ruby/*"],
-        Profile { splits_batches: true, ..profile(4, TOO_MANY, DropsForCreate) },
-    ),
-    (&["elasticsearch-py/*"], profile(8, TOO_MANY, Reports)),
-    (&["opensearch-py/*"], profile(8, UNAVAILABLE, Reports)),
-    (&["elastic*-js/*", "opensearch-js/*"], profile(25, UNAVAILABLE, Retries429)),
-    (&["go-elasticsearch/*", "opensearch-go/*"], profile(25, UNAVAILABLE, Reports)),
-];
-
-const fn profile(hold_seconds: u64, refusal: StatusCode, item_errors: ItemErrors) -> Profile {
-    let hold = Duration::from_secs(hold_seconds);
-    Profile { hold, refusal, item_errors, splits_batches: false, drops_refusals: false }
-}
-
-static PROFILES: LazyLock<Vec<(Pattern, Profile)>> = LazyLock::new(|| {
-    let compile = |agent: &&str| Pattern(WildMatchPattern::new_case_insensitive(agent));
-    (BUILT_IN.iter())
-        .flat_map(|(agents, profile)| agents.iter().map(move |agent| (compile(agent), *profile)))
-        .collect()
-});
-
-impl Rules {
-    /// What the user's rule leaves out comes from the built-in profile.
-    pub fn profile(&self, user_agent: &str) -> Profile {
-        let built_in = PROFILES.iter().find(|(pattern, _)| pattern.0.matches(user_agent));
-        let base = built_in.map(|(_, profile)| *profile).unwrap_or_default();
-        let Some(rule) = self.profile.iter().find(|rule| rule.user_agent.0.matches(user_agent))
-        else {
-            return base;
-        };
-        Profile {
-            hold: rule.hold.as_ref().map_or(base.hold, |hold| hold.0),
-            refusal: rule.refusal.as_ref().map_or(base.refusal, |refusal| refusal.0),
-            item_errors: match rule.drops_item_errors {
-                Some(true) => Drops,
-                Some(false) => Retries,
-                None => base.item_errors,
-            },
-            splits_batches: base.splits_batches,
-            drops_refusals: base.drops_refusals && rule.refusal.is_none(),
-        }
     }
 }

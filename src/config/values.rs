@@ -1,9 +1,13 @@
 //! The kinds of value that settings have. Each error says what is allowed.
 
+use std::ffi::OsString;
+use std::fmt;
 use std::net::{SocketAddr, ToSocketAddrs};
+use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
+use bytesize::ByteSize;
 use http::HeaderName;
 use http::uri::Authority;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
@@ -42,7 +46,7 @@ value!(Address(SocketAddr): Copy, "a host and a port, such as 127.0.0.1:9201", |
 });
 value!(Size(usize): Copy, "a size with its unit, such as 512KiB, 256MiB or 1GiB", |text| {
     // A bare number may be meant as documents.
-    text.parse::<bytesize::ByteSize>()
+    text.parse::<ByteSize>()
         .ok()
         .filter(|_| text.ends_with(char::is_alphabetic))?
         .as_u64()
@@ -78,7 +82,28 @@ value!(Refusal(http::StatusCode): Copy, "429 or 503", |text| {
     text.parse().ok().filter(|_| matches!(text, "429" | "503"))
 });
 
-/// Declares how a value in a rule is written back.
+/// Text that is never shown.
+#[derive(Clone)]
+pub struct Hidden(pub String);
+
+impl fmt::Debug for Hidden {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.write_str("(hidden)")
+    }
+}
+
+/// A path. Unlike a `PathBuf`, it can be written back even if it is not UTF-8.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(transparent)]
+pub struct File(pub PathBuf);
+
+impl From<OsString> for File {
+    fn from(path: OsString) -> Self {
+        Self(path.into())
+    }
+}
+
+/// Declares how a value is written back as TOML.
 macro_rules! shown {
     ($($name:ident: $show:expr;)*) => {$(
         impl Serialize for $name {
@@ -91,6 +116,15 @@ macro_rules! shown {
 }
 
 shown! {
+    Address: |address| address.0.to_string().into();
+    File: |file| file.0.display().to_string().into();
+    HostPort: |address| address.0.as_str().into();
+    Level: |level| level.0.to_string().into();
+    Size: |&Size(bytes)| {
+        let rounded = ByteSize(bytes as u64).to_string();
+        let is_exact = rounded.parse() == Ok(ByteSize(bytes as u64));
+        if is_exact { rounded.replace(".0 ", "") } else { format!("{bytes}B") }.into()
+    };
     Count: |count| (count.0 as i64).into();
     Header: |name| name.0.as_str().into();
     Pattern: |pattern| pattern.0.pattern().into();
@@ -100,7 +134,7 @@ shown! {
 }
 
 /// Lets the file have `key = "a"` as well as `key = ["a", "b"]`.
-pub fn one_or_many<'de, D, T>(input: D) -> Result<Option<Vec<T>>, D::Error>
+pub fn one_or_many<'de, D, T>(input: D) -> Result<Vec<T>, D::Error>
 where
     D: Deserializer<'de>,
     T: Deserialize<'de>,
@@ -112,5 +146,5 @@ where
     let read = |value: toml::Value| {
         T::deserialize(value).map_err(|error| serde::de::Error::custom(error.message()))
     };
-    values.into_iter().map(read).collect::<Result<_, _>>().map(Some)
+    values.into_iter().map(read).collect()
 }

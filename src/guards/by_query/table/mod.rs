@@ -1,10 +1,8 @@
 //! The by-query tasks that wait or run, and what is known of each. Pure.
 //!
-//! The cluster's own list is the truth, so tasks that were started around the proxy, or before it
+//! The cluster's own list is the truth, so tasks that were started without the proxy, or before it
 //! was restarted, count like its own.
 #![deny(clippy::disallowed_methods)]
-
-mod plan;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -12,21 +10,23 @@ use std::time::{Duration, Instant};
 
 use http::HeaderMap;
 
-pub use self::plan::Rethrottle;
-use self::plan::is_share;
 use super::call::ByQueryCall;
 use super::status::{TaskStatus, TasksStatus};
 use crate::config::{ByQueryRule, Rules};
 use crate::metadata::{Listed, Listing, TaskKind};
 use crate::stats::{Account, Count};
 
-/// A task that cannot be followed keeps its place for this long.
+/// A task that cannot be followed counts against its rule's limit for this long.
 const UNSEEN_LIFETIME: Duration = Duration::from_secs(60);
 /// Beyond this, tasks under no rule are not shown, and no more calls wait.
 const MAX_TASKS: usize = 1024;
 const MAX_WAITING_PER_ACCOUNT: usize = 64;
 /// Rates within this part of each other are the same: the cluster rounds them.
 const RATE_TOLERANCE: f64 = 0.02;
+/// A rule's rate is multiplied by this before it is shared out, which gives rates that no person
+/// would pick. The cluster does not record who set a task's rate, and after a restart the proxy has
+/// to tell its own shares, which it may raise, from a client's rate, which it may not.
+const WATERMARK: f64 = 0.99873;
 
 pub(super) struct Owner {
     pub account: Arc<Account>,
@@ -37,7 +37,7 @@ enum Stage<W> {
     Waiting(W),
     /// The client's call is with the cluster.
     Calling,
-    /// Only the list tells whether it still runs. It did at this time.
+    /// No call is waiting on it, so only the list shows whether it runs. Holds when it was last seen.
     Unattended(Instant),
 }
 
@@ -61,6 +61,42 @@ pub(super) struct TaskTable<W> {
     last_serial: u64,
 }
 
+pub struct Rethrottle {
+    pub serial: u64,
+    pub kind: TaskKind,
+    pub id: String,
+    pub rate: f64,
+    pub credentials: Option<Arc<HeaderMap>>,
+}
+
+pub struct Plan<W> {
+    /// The calls that may start, with the rate of each.
+    pub starts: Vec<(W, Option<f64>)>,
+    pub rethrottles: Vec<Rethrottle>,
+}
+
+impl<W> Plan<W> {
+    fn apply(&mut self, now: Instant, serial: u64, task: &mut Task<W>, share: Option<f64>) {
+        if task.is_waiting()
+            && let Stage::Waiting(waiter) = std::mem::replace(&mut task.stage, Stage::Calling)
+        {
+            (task.started, task.rate) = (now, share.or(task.rate));
+            self.starts.push((waiter, share));
+        } else if let Some((rate, id)) = share.zip(task.id.clone())
+            && !task.rate.is_some_and(|now| is_same(now, rate))
+        {
+            let credentials = task.owner.as_ref().map(|owner| owner.credentials.clone());
+            self.rethrottles.push(Rethrottle {
+                serial,
+                kind: task.call.kind,
+                id,
+                rate,
+                credentials,
+            });
+        }
+    }
+}
+
 impl<W> Default for TaskTable<W> {
     fn default() -> Self {
         Self { tasks: BTreeMap::new(), last_serial: 0 }
@@ -72,7 +108,7 @@ impl<W> Task<W> {
         matches!(self.stage, Stage::Waiting(_))
     }
 
-    /// A call that waits for its task's end never learns the id.
+    /// Whether `listed` could be this task. A blocking call never learns its task's id.
     fn may_be(&self, listed: &Listed, now: Instant) -> bool {
         let is_about_to_learn_id = self.call.is_detached && matches!(self.stage, Stage::Calling);
         self.id.is_none()
@@ -110,6 +146,14 @@ impl<W> Task<W> {
 
 fn is_same(rate: f64, other: f64) -> bool {
     (rate - other).abs() <= other * RATE_TOLERANCE
+}
+
+/// Whether `rate` is a watermarked share: set by another replica, or by this one before a restart.
+fn is_share(rate: Option<f64>, rule: Option<ByQueryRule>) -> bool {
+    rate.zip(rule.and_then(|rule| rule.rate)).is_some_and(|(rate, whole)| {
+        let parts = whole as f64 * WATERMARK / rate;
+        (parts / parts.round() - 1.0).abs() < 1e-5
+    })
 }
 
 impl<W> TaskTable<W> {
@@ -184,9 +228,9 @@ impl<W> TaskTable<W> {
             .collect();
         for listed in listed {
             let rule = rules.by_query(&listed.indices);
-            let by_looks =
+            let by_description =
                 || self.tasks.iter().find(|(_, task)| task.may_be(listed, now)).map(|it| *it.0);
-            let serial = match by_id.get(&listed.id).copied().or_else(by_looks) {
+            let serial = match by_id.get(&listed.id).copied().or_else(by_description) {
                 Some(serial) => serial,
                 None if !self.has_room() && rule.is_none() => continue,
                 None => {
@@ -216,7 +260,31 @@ impl<W> TaskTable<W> {
         });
     }
 
-    /// For when no further list is going to tell their end.
+    /// Lets waiting calls start in their order, and shares each rule's rate among its tasks.
+    pub fn plan(&mut self, now: Instant, rules: &Rules) -> Plan<W> {
+        let mut groups: BTreeMap<Option<ByQueryRule>, Vec<_>> = BTreeMap::new();
+        for (serial, task) in &mut self.tasks {
+            groups.entry(rules.by_query(&task.call.indices)).or_default().push((*serial, task));
+        }
+        let mut plan = Plan { starts: Vec::new(), rethrottles: Vec::new() };
+        for (rule, mut tasks) in groups {
+            let running = tasks.iter().filter(|(_, task)| !task.is_waiting()).count();
+            tasks.sort_by_key(|(_, task)| task.is_waiting());
+            tasks.truncate(rule.and_then(|rule| rule.tasks).unwrap_or(usize::MAX).max(running));
+            // Max-min fairness: what a task with a low ceiling cannot use goes to the others.
+            let ceiling = |task: &Task<W>| task.call.ceiling.unwrap_or(f64::INFINITY);
+            tasks.sort_by(|a, b| ceiling(a.1).total_cmp(&ceiling(b.1)));
+            let mut unshared = rule.and_then(|rule| rule.rate).map(|rate| rate as f64 * WATERMARK);
+            for (left, (serial, task)) in (1..=tasks.len()).rev().zip(tasks) {
+                let share = unshared.map(|unshared| (unshared / left as f64).min(ceiling(task)));
+                unshared = unshared.zip(share).map(|(unshared, share)| unshared - share);
+                plan.apply(now, serial, task, share);
+            }
+        }
+        plan
+    }
+
+    /// Drops the tasks under no rule, for when no further listing will report their end.
     pub fn forget_unguarded(&mut self, rules: &Rules) {
         self.tasks
             .retain(|_, task| task.is_waiting() || rules.by_query(&task.call.indices).is_some());
@@ -226,7 +294,7 @@ impl<W> TaskTable<W> {
         self.tasks.entry(serial).and_modify(|task| task.rate = Some(rate));
     }
 
-    /// Those of the clients with a task under a rule, the running ones first.
+    /// The credentials of the clients with a task under a rule, the running ones first.
     pub fn credentials(&self, rules: &Rules) -> Vec<Arc<HeaderMap>> {
         let mut tasks: Vec<_> = self.guarded(rules).collect();
         tasks.sort_by_key(|task| task.is_waiting());
@@ -251,7 +319,7 @@ impl<W> TaskTable<W> {
         self.tasks.values().any(|it| it.owner.is_some() && matches!(it.stage, Stage::Unattended(_)))
     }
 
-    /// Each keeps its body, and one client's must leave room for another's.
+    /// Whether `owner` may queue another call. Each holds its body, so one client gets only a part.
     pub fn may_wait(&self, owner: &Owner) -> bool {
         let is_its = |other: &Owner| Arc::ptr_eq(&other.account, &owner.account);
         let its = self

@@ -55,7 +55,7 @@ impl Rig {
 const DETACHED: &str = "/pages-1/_update_by_query?wait_for_completion=false";
 
 #[test]
-fn places_are_handed_on_in_order_and_the_last_task_gets_the_whole_rate() {
+fn slots_are_handed_on_in_order_and_the_last_task_gets_the_whole_rate() {
     let mut rig = Rig::new();
     let [first, second, third] = [(); 3].map(|()| rig.enter(DETACHED));
     assert_eq!(rig.round(Some(&[])), "start 1 at 25, start 2 at 25");
@@ -70,7 +70,7 @@ fn places_are_handed_on_in_order_and_the_last_task_gets_the_whole_rate() {
 }
 
 #[test]
-fn tasks_from_elsewhere_take_places_and_are_never_sped_up() {
+fn tasks_from_elsewhere_take_slots_and_are_never_sped_up() {
     let mut rig = Rig::new();
     rig.enter(DETACHED);
     assert_eq!(rig.round(Some(&[("fast", None), ("slow", Some(10.0))])), "fast to 40");
@@ -79,8 +79,11 @@ fn tasks_from_elsewhere_take_places_and_are_never_sped_up() {
 
 #[test]
 fn a_share_from_before_a_restart_is_no_ceiling_but_a_rate_set_by_hand_is() {
+    let mut before = Rig::new();
+    before.enter(DETACHED);
+    before.enter(DETACHED);
+    let half = before.table.plan(before.now, &before.rules).starts[0].1;
     let mut rig = Rig::new();
-    let half = Some(25.0 * plan::MARK);
     assert_eq!(rig.round(Some(&[("a", half), ("b", half)])), "");
     assert_eq!(rig.round(Some(&[("a", half)])), "a to 50");
     for by_hand in [25.0, 25.0, 35.0] {
@@ -90,7 +93,7 @@ fn a_share_from_before_a_restart_is_no_ceiling_but_a_rate_set_by_hand_is() {
 }
 
 #[test]
-fn a_blocking_call_is_found_in_the_list_and_keeps_its_place_after_its_client_has_left() {
+fn a_blocking_call_is_found_in_the_list_and_keeps_its_slot_after_its_client_has_left() {
     let mut rig = Rig::new();
     let first = rig.enter("/pages-1/_update_by_query");
     assert_eq!(rig.round(Some(&[])), "start 1 at 50");
@@ -102,7 +105,7 @@ fn a_blocking_call_is_found_in_the_list_and_keeps_its_place_after_its_client_has
 }
 
 #[test]
-fn a_task_that_cannot_be_followed_gives_up_its_place_in_time() {
+fn a_task_that_cannot_be_followed_gives_up_its_slot_in_time() {
     let mut rig = Rig::new();
     let serials = [(); 3].map(|()| rig.enter(DETACHED));
     rig.round(None);

@@ -6,6 +6,11 @@ use std::ops::Range;
 use foldhash::quality::FixedState;
 use serde::Deserialize;
 
+pub const ID_LEN: usize = 20;
+
+/// An id assigned by the proxy, as base64url text.
+pub type Id = [u8; ID_LEN];
+
 #[derive(Clone, Copy, Debug, Default, Deserialize, Eq, Hash, PartialEq)]
 #[serde(rename_all = "lowercase")]
 pub enum Op {
@@ -69,6 +74,17 @@ pub enum Gap {
     BeforeOtherKeys,
 }
 
+impl Gap {
+    /// What goes before and after an id, and how many of the client's bytes it replaces.
+    pub(super) fn filling(self) -> (&'static [u8], &'static [u8], usize) {
+        match self {
+            Self::Null => (b"\"", b"\"", "null".len()),
+            Self::EmptyObject => (b"\"_id\":\"", b"\"", 0),
+            Self::BeforeOtherKeys => (b"\"_id\":\"", b"\",", 0),
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub struct Action {
     pub(super) start: u32,
@@ -88,6 +104,17 @@ impl Action {
     /// A position in [`Actions::targets`].
     pub fn target(&self) -> usize {
         self.target as usize
+    }
+
+    /// The bytes that an id adds to this action.
+    pub fn id_overhead(&self) -> usize {
+        match self.identity {
+            Identity::Named(_) => 0,
+            Identity::Unnamed { gap, .. } => {
+                let (before, after, replaced) = gap.filling();
+                before.len() + ID_LEN + after.len() - replaced
+            }
+        }
     }
 }
 
@@ -138,7 +165,7 @@ impl Actions {
         self.list.chunk_by(|a, b| a.target == b.target).map(|run| (run[0].target(), run.len()))
     }
 
-    /// The same for the same targets in any order.
+    /// A key for the set of targets, whatever their order.
     pub fn targets_hash(&self) -> u64 {
         self.targets.iter().fold(0, |sum, target| sum.wrapping_add(target.key()))
     }

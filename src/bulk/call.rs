@@ -69,7 +69,7 @@ impl CallKind {
 }
 
 impl Endpoint {
-    /// For a call that goes as it came, even if the rest of its URL is not understood.
+    /// For a passthrough call, even if the rest of its URL is not understood.
     pub(super) fn passthrough(path_and_query: &str) -> Self {
         let query = path_and_query.split_once('?').map_or("", |(_, query)| query);
         let pairs = || form_urlencoded::parse(query.as_bytes());
@@ -122,7 +122,7 @@ pub(super) fn read_bulk(path: &str, index: Option<&str>, query: &str) -> Option<
     Some((endpoint, shape))
 }
 
-/// `None` for a stray `%` or bytes that are not UTF-8, which the cluster has to judge.
+/// `None` for a stray `%` or bytes that are not UTF-8, which are left to the cluster.
 pub(super) fn decode(text: &str) -> Option<String> {
     let is_escape = |rest: &str| rest.bytes().take(2).filter(u8::is_ascii_hexdigit).count() == 2;
     let decoded = percent_decode_str(text).decode_utf8().ok().map(Cow::into_owned);

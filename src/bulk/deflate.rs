@@ -7,7 +7,7 @@ use flate2::write::GzEncoder;
 use http::HeaderMap;
 use http::header::ACCEPT_ENCODING;
 
-/// A shorter body fits one packet as it is.
+/// The smallest body worth compressing. A shorter one already fits one packet.
 pub const WORTH_GZIP_BYTES: usize = 512;
 
 /// Whether the request asks for a gzip reply.
@@ -24,7 +24,7 @@ pub fn gzip(pieces: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Vec<u8> {
     compress(pieces, Compression::fast())
 }
 
-/// Slow, and as small as any client would have made it.
+/// Compresses at the best level: slow, but no larger than any client would have made it.
 pub fn gzip_tightly(pieces: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Vec<u8> {
     compress(pieces, Compression::best())
 }

@@ -1,4 +1,4 @@
-//! A hash that can stand for what was hashed.
+//! A collision-resistant hash, to use as a key instead of the bytes themselves.
 
 /// Half of a BLAKE3 hash: for keys where a collision would lose or leak data.
 #[derive(Clone, Copy, Debug, Default, Eq, Hash, Ord, PartialEq, PartialOrd)]

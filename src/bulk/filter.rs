@@ -1,7 +1,7 @@
 //! `filter_path`. The proxy applies it itself, because a filtered reply can lose whole items.
 //!
-//! Each dotted path is a chain of states, and the states alive at one place in the JSON are the
-//! bits of a word, so filtering is one pass that allocates nothing but its output.
+//! This is a bit-parallel NFA: each dotted path is a chain of states, and the active states are the
+//! bits of a word. So filtering is one pass that allocates nothing but its output.
 
 use std::borrow::Cow;
 
@@ -9,7 +9,7 @@ use wildmatch::WildMatchPattern;
 
 use super::scan::{string_length, value_length};
 
-/// Beyond what the servers accept in a document, and shallow enough for the stack.
+/// The nesting limit: more than the servers accept in a document, and safe for the stack.
 const MAX_DEPTH: usize = 1100;
 
 #[derive(Debug)]

@@ -14,7 +14,7 @@ pub(super) fn header_bytes<'a>(
     headers.into_iter().flat_map(|(name, value)| [name.as_str().as_bytes(), value.as_bytes()])
 }
 
-/// A received value is a slice of the connection's read buffer, and would keep all of it alive.
+/// Copies a value. A received one is a slice of the read buffer, and would keep all of it alive.
 pub(super) fn secret_copy(value: &HeaderValue) -> Option<HeaderValue> {
     let mut copy = HeaderValue::from_bytes(value.as_bytes()).ok()?;
     copy.set_sensitive(true);

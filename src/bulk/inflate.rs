@@ -13,7 +13,7 @@ pub enum Encoding {
     Plain,
     Gzip,
     Deflate,
-    /// The cluster may know it.
+    /// An encoding that the proxy does not know, though the cluster may.
     Unknown,
 }
 
@@ -47,7 +47,7 @@ pub enum Inflated {
 pub struct Inflater {
     decoder: Box<dyn Read + Send>,
     format: &'static str,
-    /// What the stream says of its own size. Any client can lie here.
+    /// The inflated size that the stream declares. It is only a hint, since a client can lie.
     pub size_hint: usize,
 }
 
@@ -93,7 +93,7 @@ pub fn inflate_start(encoding: Encoding, start: &Bytes, limit: usize) -> (Bytes,
         return (start.slice(..start.len().min(limit)), start.len() <= limit);
     };
     let mut plain = Vec::new();
-    // A stream that breaks off here is no fault.
+    // This is only the start of the body, so a truncated stream is not an error.
     let is_all = matches!(inflater.inflate(&mut plain, limit), Ok(Inflated::Whole));
     (plain.into(), is_all)
 }

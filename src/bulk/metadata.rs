@@ -1,6 +1,6 @@
 //! Reads one action line, and the top level of an update's body.
 //!
-//! This is stricter than any server. What it does not understand is forwarded untouched, so a
+//! This is stricter than any server. What it does not understand is passed through, so a
 //! needless `None` costs a merge, while a wrong `Some` could fail a neighbour's request.
 
 use std::borrow::Cow;

@@ -5,7 +5,7 @@ use foldhash::HashMap;
 use super::action::{Action, Actions, Effect, Identity, Op, Target};
 use super::metadata::{ActionLine, LineId, read_action_line, read_update_body};
 
-/// Why a body has to travel alone and untouched. The cluster may still accept it.
+/// Why a body has to be passed through unbatched. The cluster may still accept it.
 #[derive(Clone, Copy, Debug, Eq, PartialEq, thiserror::Error)]
 pub enum Unreadable {
     #[error("it has no actions")]

@@ -12,8 +12,8 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use super::action::Op;
-use super::render::Summary;
 use super::scan::members;
+use super::summary::Summary;
 
 #[derive(Clone, Debug)]
 pub struct Reply {
@@ -215,7 +215,7 @@ pub struct FastPath<'a> {
 
 /// Cuts a compact reply without errors into runs of `counts` items, parsing only the last.
 ///
-/// `None` means only that this shortcut does not apply: [`Items::read`] has the last word.
+/// `None` means only that this fast path does not apply, so fall back to [`Items::read`].
 pub fn split_fast_path(
     body: &[u8],
     counts: impl ExactSizeIterator<Item = usize>,
@@ -230,7 +230,7 @@ pub fn split_fast_path(
     let without_items = [&body[..first], b"]}"].concat();
     let summary = serde_json::from_slice::<Envelope>(&without_items).ok()?.summary();
     let list = body.strip_suffix(b"]}").filter(|list| list.ends_with(b"}}"))?;
-    // The items of dropped documents may stand in one another's places.
+    // The items of dropped documents may come back in the wrong order.
     let has_dropped = || memchr::memmem::find(list, br#""result":"noop""#).is_some();
     if summary.errors
         || !starts_item(&list[first..])
@@ -238,7 +238,7 @@ pub fn split_fast_path(
     {
         return None;
     }
-    // A quote before a letter always opens a string, so no id or index name can fake a seam.
+    // A quote before a letter always opens a string, so no id or index name can fake a boundary.
     let mut last = first;
     let mut ends = SEAM
         .find_iter(&list[first..])
@@ -253,7 +253,7 @@ pub fn split_fast_path(
         runs.push(start..end);
         start = end + 1;
     }
-    // An update's returned `_source` can fake a seam, and so make up for a missing item.
+    // An update's returned `_source` can fake an item boundary, and so hide a missing item.
     if ends.next().is_some() || GET.find(list).is_some() {
         return None;
     }

@@ -20,7 +20,7 @@ pub struct Route {
     pub key: Digest,
     /// Covers the headers that may be credentials, and nothing else.
     pub credentials: Digest,
-    /// The request goes as it came, and the cluster's reply is relayed.
+    /// Passthrough: the request is sent unchanged, and the cluster's reply is relayed.
     pub is_passthrough: bool,
 }
 
@@ -67,7 +67,7 @@ impl Route {
         Self::new(endpoint, &headers, harmless)
     }
 
-    /// The route of a single-document call that had joined this one.
+    /// The route for sending a single-document call unbatched, after it had joined this bulk.
     pub fn back_to_single(&self, method: Method, path_and_query: &str) -> Self {
         let mut headers = self.headers.clone();
         if headers.get(CONTENT_TYPE) == Some(&NDJSON) {
@@ -82,7 +82,7 @@ impl Route {
         }
     }
 
-    /// The route of a request that is forwarded as it came. It shares nothing, so it has no key.
+    /// The route of a passthrough request. It shares nothing, so it has no key.
     pub fn passthrough(head: &Parts, credentials: Digest) -> Self {
         let mut headers = head.headers.clone();
         remove_hop_by_hop(&mut headers);
@@ -116,7 +116,7 @@ fn only<'a>(headers: &'a HeaderMap, name: &HeaderName) -> Option<Option<&'a Head
 
 enum MediaType {
     Plain,
-    /// Asks for one version's behaviour, so the cluster has to see it as it came.
+    /// Asks for one version's behaviour, so the cluster has to see it unchanged.
     Vendor(HeaderValue),
 }
 

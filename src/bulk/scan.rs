@@ -13,7 +13,7 @@ pub(super) fn string_length(json: &[u8]) -> usize {
     json.len()
 }
 
-/// At least 1, so that a pass always moves on.
+/// The length of the value that `json` starts with. At least 1, so that a scan always advances.
 pub(super) fn value_length(json: &[u8]) -> usize {
     let mut depth = 0_usize;
     let mut at = 0;

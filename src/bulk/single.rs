@@ -14,7 +14,7 @@ use super::reply::Item;
 /// Parameters that mean the same on a bulk, or that the proxy applies itself.
 const URL_PARAMETERS: [&str; 6] =
     ["filter_path", "human", "pretty", "refresh", "timeout", "wait_for_active_shards"];
-/// Likewise, but a delete does not know them.
+/// More such parameters, which a delete does not accept.
 const SOURCE_PARAMETERS: [&str; 4] =
     ["include_source_on_error", "pipeline", "require_alias", "require_data_stream"];
 
@@ -31,7 +31,7 @@ pub struct Single {
     /// The members of its action line, each followed by a comma.
     members: String,
     is_versioned: bool,
-    /// Some parameter is unknown, repeated or malformed, so the cluster has to judge it.
+    /// Some parameter is unknown, repeated or malformed, so only the cluster can validate it.
     is_unusual: bool,
 }
 
@@ -111,7 +111,7 @@ impl Single {
     pub fn put_as_bulk(&self, headers: &HeaderMap, source: &mut Vec<u8>) -> Option<usize> {
         let is_json = |value: &str| value.contains("json") && !value.contains("ndjson");
         let fits = match self.op {
-            // Alone, an update also runs the index's pipelines on documents that exist.
+            // Unbatched, an update also runs the index's pipelines on documents that exist.
             Op::Update => false,
             Op::Delete => source.is_empty(),
             // This API stores line breaks, also one at the end.
@@ -143,7 +143,7 @@ impl Single {
         Some(line.len())
     }
 
-    /// What the retry rules and the order need to know of a call that goes alone with `body`.
+    /// The action of an unbatched call with `body`, for retry decisions and ordering.
     pub fn as_action(&self, body: &[u8]) -> Actions {
         let effect = match self.op {
             _ if self.is_versioned => Effect::Versioned,

@@ -5,40 +5,11 @@ use std::mem;
 
 use bytes::Bytes;
 
-use super::action::{Action, Gap, Identity};
+use super::action::{Action, Id, Identity};
 
-pub const ID_LEN: usize = 20;
-
-/// An id assigned by the proxy, as base64url text.
-pub type Id = [u8; ID_LEN];
-
-/// Copying less than this is cheaper than one more piece for the socket.
+/// Shorter slices are copied, which is cheaper than one more piece for the socket.
 const SHARE_FROM_BYTES: usize = 32 * 1024;
 const PIECE_BYTES: usize = 128 * 1024;
-
-impl Gap {
-    /// What goes before and after an id, and how many of the client's bytes it replaces.
-    fn filling(self) -> (&'static [u8], &'static [u8], usize) {
-        match self {
-            Self::Null => (b"\"", b"\"", "null".len()),
-            Self::EmptyObject => (b"\"_id\":\"", b"\"", 0),
-            Self::BeforeOtherKeys => (b"\"_id\":\"", b"\",", 0),
-        }
-    }
-}
-
-impl Action {
-    /// The bytes that an id adds to this action.
-    pub fn id_overhead(&self) -> usize {
-        match self.identity {
-            Identity::Named(_) => 0,
-            Identity::Unnamed { gap, .. } => {
-                let (before, after, replaced) = gap.filling();
-                before.len() + ID_LEN + after.len() - replaced
-            }
-        }
-    }
-}
 
 pub struct BatchWriter {
     open: Vec<u8>,

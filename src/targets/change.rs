@@ -1,4 +1,4 @@
-//! Which forwarded calls outdate what is known about targets, or what a search has found in them.
+//! Which forwarded calls invalidate the cached metadata of targets, or cached search results.
 
 use http::Method;
 use percent_encoding::percent_decode_str;

@@ -59,7 +59,7 @@ impl Definition {
         }
     }
 
-    /// As when a later template overrides an earlier one.
+    /// Merges two definitions, as when a later template overrides an earlier one.
     pub fn under(self, upper: Self) -> Self {
         Self {
             mode: upper.mode.or(self.mode),
@@ -73,7 +73,7 @@ impl Definition {
         }
     }
 
-    /// Apart from its pipelines.
+    /// Which actions may be given an id, leaving pipelines aside.
     pub fn takes(&self) -> Result<Takes, UnprotectedReason> {
         let is_plain = |mode: &&str| {
             ["standard", "logsdb"].iter().any(|plain| mode.eq_ignore_ascii_case(plain))

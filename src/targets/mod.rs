@@ -1,4 +1,4 @@
-//! What an index allows, id minting and shard choice. Pure: it is handed its facts.
+//! What an index allows, id minting and shard choice. Pure: the caller fetches the metadata.
 #![deny(clippy::disallowed_methods)]
 
 mod change;

@@ -1,4 +1,4 @@
-//! When each target was last written to, for those who reuse answers about it.
+//! When each target was last written to, so that a search lease can end on a write.
 
 use std::num::NonZeroUsize;
 use std::time::{Duration, Instant};
@@ -12,14 +12,14 @@ use crate::bulk::read_time_value;
 const MAX_NAMES: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 const MAX_NAME_BYTES: usize = 512;
 const DEFAULT_REFRESH: Duration = Duration::from_secs(1);
-/// A refresh takes time of its own, and replicas have their own beat.
+/// Added to the refresh interval: a refresh takes time, and replicas refresh on their own schedule.
 const REFRESH_SLACK: Duration = Duration::from_secs(2);
 
 pub struct RecentWrites {
     by_name: LruCache<Box<str>, Instant>,
-    /// The last that may have been to any index.
+    /// The last write that may have gone to any index.
     anywhere: Option<Instant>,
-    /// The last to a name not seen before, which a template may have put behind any alias.
+    /// The last write to a new name, which a template may have put behind any alias.
     new_name: Option<Instant>,
 }
 
@@ -55,7 +55,7 @@ impl RecentWrites {
         self.anywhere = Some(now);
     }
 
-    /// Any name may lead somewhere else now.
+    /// Records a change after which any name may resolve to other indices.
     pub fn note_redefinition(&mut self, now: Instant) {
         self.by_name.clear();
         (self.anywhere, self.new_name) = (Some(now), Some(now));

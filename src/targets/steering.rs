@@ -1,11 +1,11 @@
-//! Picks the shards for a batch, and bends ids so that they hash there.
+//! Picks the shards for a batch, and adjusts ids so that they hash there.
 
 use foldhash::HashMap;
 
 use super::id::ALPHABET;
 use crate::bulk::{ID_LEN, Id};
 
-/// Past this many indices the tallies start again, which costs a little evenness and no more.
+/// Past this many indices the byte counts are reset, which only costs a little evenness.
 const MAX_INDICES: usize = 4096;
 
 /// How an index maps an id's hash to a shard.
@@ -92,8 +92,8 @@ pub struct Steering {
 }
 
 impl Steering {
-    /// Takes the `spread` shards that have had the least. Plain rotation would leave them far
-    /// apart, because batch sizes come in cycles too.
+    /// Picks the `spread` least-loaded shards, by bytes sent. Round robin would load them
+    /// unevenly, because batch sizes come in cycles too.
     pub fn select(
         &mut self,
         map: &ShardMap,

@@ -58,7 +58,7 @@ impl TemplateCache {
         Some(Self { legacy, ..Self::default() })
     }
 
-    /// The best composable template wins alone. Without one, all legacy templates apply in order.
+    /// Only the best composable template applies. Without one, all legacy templates do, in order.
     pub fn definition_for(&self, index: &str) -> Definition {
         let applies =
             |template: &&Template| template.patterns.iter().any(|pattern| pattern.matches(index));

@@ -5,7 +5,6 @@
 
 use std::time::{Duration, Instant};
 
-use super::Permit;
 use super::trial::{Parameter, PerParameter};
 
 const MIN_WINDOW: Duration = Duration::from_millis(100);
@@ -22,7 +21,7 @@ pub struct Reading {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Usage {
     pub peak: usize,
-    /// At some point it would have used more.
+    /// Whether the limit held the load back at some point.
     pub was_limited: bool,
 }
 
@@ -36,9 +35,9 @@ struct Window {
 }
 
 pub struct Meter {
-    /// Batches sent before this ran under another setting.
+    /// When the setting last changed. Batches sent earlier are not counted.
     since: Instant,
-    /// Batches sent since then that are back.
+    /// Batches sent since then that are back. The window opens after one for each slot in use.
     settling: usize,
     peak_slots: usize,
     window: Option<Window>,
@@ -90,21 +89,21 @@ impl Meter {
         }
     }
 
-    /// Call it after [`Self::set_bytes_in_flight`]. `served` is the part that needs no retry.
-    /// The window is `stretch` times the shortest.
+    /// Counts a batch that is back, and returns a reading once the window is `stretch` times the
+    /// shortest. `served` is the part that needs no retry. Call [`Self::set_bytes_in_flight`] first.
     pub fn record(
         &mut self,
         now: Instant,
-        permit: &Permit,
+        sent_at: Instant,
+        bytes: usize,
         served: f64,
         stretch: u32,
     ) -> Option<Reading> {
-        let Permit { sent_at, bytes, .. } = *permit;
         if sent_at < self.since {
             return None;
         }
         let Some(window) = &mut self.window else {
-            // The first round after a change meets a queue that is still that of the old setting.
+            // Skip the first round trip after a change: it waits in the queue of the old setting.
             self.settling += 1;
             self.window = (self.settling >= self.peak_slots).then(|| Window::new(now));
             return None;

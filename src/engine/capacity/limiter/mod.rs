@@ -206,7 +206,8 @@ impl Limiter {
 
     /// For a batch that held its slot to the end. `served` is the part that needs no retry.
     pub fn measure(&mut self, now: Instant, permit: &Permit, served: f64) {
-        let Some(reading) = self.meter.record(now, permit, served, self.search.reading_length())
+        let length = self.search.reading_length();
+        let Some(reading) = self.meter.record(now, permit.sent_at, permit.bytes, served, length)
         else {
             return;
         };

@@ -1,4 +1,7 @@
-//! Seeks the smallest settings that give the best goodput, by trying their neighbours in turn.
+//! Hill climbing, one parameter at a time, towards the smallest settings with the best goodput.
+//!
+//! A trial compares a neighbouring value, the probe, with the settled one. A probe that wins becomes
+//! the settled value. After one that loses, that kind of trial has a cooldown.
 
 use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
@@ -7,7 +10,7 @@ use super::meter::Reading;
 use super::trial::{Conclusion, Direction, Parameter, PerParameter, Step, Trial};
 use crate::stats::AdjustReason;
 
-/// In order of precedence. Each one's opposite is three places on.
+/// The kinds of trial, in order of precedence. The second half reverses the first.
 const KINDS: [(Parameter, Direction); 6] = [
     (Parameter::Slots, Direction::Up),
     (Parameter::Spread, Direction::Up),
@@ -23,10 +26,11 @@ const MORE_SPREAD: usize = 1;
 const LOSS_SHARE: f64 = 0.01;
 const TIME_SHARE: f64 = 0.2;
 const COOLDOWN: RangeInclusive<Duration> = Duration::from_secs(2)..=Duration::from_secs(60);
-/// A change in goodput of this much, beyond the noise, means that the world has changed.
+/// A change in goodput of this much, beyond the noise, means a different load or cluster.
 const SURPRISE: f64 = 0.2;
+/// A rise in goodput of this much since more slots last failed makes them worth another trial.
 const RELIEF: f64 = 0.05;
-/// A refresh, a flush or a collection lowers goodput for up to this long, and changes nothing.
+/// A drop in goodput for up to this long is a dip, as from a refresh, a flush or a GC pause.
 const LONGEST_DIP: Duration = Duration::from_secs(1);
 
 /// Goodput under the settled values, apart from dips.
@@ -67,11 +71,11 @@ pub struct Search {
     last_run: [Instant; KINDS.len()],
     /// The usual difference between two readings of the same settings.
     noise: f64,
-    /// Over how many readings that is averaged. It starts short, to leave the first guess soon.
+    /// The length of that moving average, in readings. It starts short, to forget the first guess.
     noise_memory: f64,
     baseline: Option<Baseline>,
     /// The goodput at which more slots last did not help.
-    last_refusal: Option<f64>,
+    plateau: Option<f64>,
     /// After a full queue, slots and spread grow by at most this much at a time.
     growth_cap: usize,
 }
@@ -94,7 +98,7 @@ impl Search {
             noise: 0.06,
             noise_memory: 2.0,
             baseline: None,
-            last_refusal: None,
+            plateau: None,
             growth_cap: usize::MAX,
         }
     }
@@ -123,7 +127,7 @@ impl Search {
         (self.running, self.baseline) = (None, None);
     }
 
-    /// Ends every rest.
+    /// Ends every cooldown, and the trial under way.
     pub fn reconsider(&mut self, now: Instant) {
         (self.running, self.due) = (None, [now; KINDS.len()]);
     }
@@ -136,7 +140,8 @@ impl Search {
         self.interrupt();
     }
 
-    /// The cluster's queue was full with `in_flight` batches of ours.
+    /// Multiplicative decrease, after the cluster's queue was full with `in_flight` of our batches.
+    /// If a higher value was being probed, ending that probe is enough.
     pub fn cut(&mut self, now: Instant, in_flight: usize, keep_away: Duration) {
         let settled = self.settled[Parameter::Slots as usize];
         match self
@@ -148,12 +153,13 @@ impl Search {
             None => self.set_slots(now, settled.min(in_flight) * 7 / 10),
         }
         let halfway = in_flight.saturating_sub(self.settled[Parameter::Slots as usize]) / 2;
-        (self.growth_cap, self.last_refusal) = (halfway.max(1), None);
+        (self.growth_cap, self.plateau) = (halfway.max(1), None);
         if halfway == 0 {
             (self.due[MORE_SLOTS], self.due[MORE_SPREAD]) = (now + keep_away, now + keep_away);
         }
     }
 
+    /// Takes the next reading. Returns the reason if a settled value has changed.
     pub fn take(&mut self, now: Instant, reading: &Reading) -> Option<AdjustReason> {
         let goodput = reading.goodput.max(1.0);
         let Some((running, probe)) =
@@ -168,7 +174,7 @@ impl Search {
         let change = probe.value as f64 / self.settled[running.trial.parameter as usize] as f64;
         let conclusion = running.trial.weigh((goodput / probe.baseline).ln(), change, self.noise);
         if kind == MORE_SLOTS && matches!(conclusion, Conclusion::Drop(_)) {
-            self.last_refusal = Some(probe.baseline);
+            self.plateau = Some(probe.baseline);
         }
         match conclusion {
             Conclusion::Unclear => {}
@@ -197,7 +203,8 @@ impl Search {
         None
     }
 
-    /// What a probe would have to beat. `None` in a dip, which would flatter any probe.
+    /// Updates the baseline and the noise, and returns the goodput that a probe has to beat.
+    /// `None` during a dip, when any probe would look like a gain.
     fn take_baseline(&mut self, now: Instant, goodput: f64) -> Option<f64> {
         let Some(last) = self.baseline else {
             self.baseline = Some(Baseline::new(goodput));
@@ -217,10 +224,10 @@ impl Search {
         }
         let change = (goodput / last.latest).ln().abs();
         let as_if_shortest = change.min(0.5) * f64::from(self.reading_length()).sqrt();
-        // The same slots giving more means a cluster with room, of which they may use too little.
+        // More goodput from the same slots means that the cluster has room again: try more.
         let is_capped = self.growth_cap < usize::MAX;
-        if (goodput / *self.last_refusal.get_or_insert(goodput)).ln() > RELIEF + 2.0 * self.noise {
-            (self.due[MORE_SLOTS], self.last_refusal) = (now, None);
+        if (goodput / *self.plateau.get_or_insert(goodput)).ln() > RELIEF + 2.0 * self.noise {
+            (self.due[MORE_SLOTS], self.plateau) = (now, None);
             if is_capped {
                 self.growth_cap = self.growth_cap.max(self.settled[Parameter::Slots as usize] / 2);
                 self.begin(now, MORE_SLOTS, Step::Small);
@@ -245,7 +252,7 @@ impl Search {
         // Where goodput follows the setting closely, the best one is still far away.
         let is_far = gain > (value as f64 / before as f64).ln().abs() / 2.0;
         self.begin(now, kind, if is_far { Step::Large } else { Step::Small });
-        (self.baseline, self.last_refusal) = (None, None);
+        (self.baseline, self.plateau) = (None, None);
         if direction == Direction::Up && parameter != Parameter::BatchBytes {
             self.growth_cap =
                 if self.growth_cap > value { usize::MAX } else { self.growth_cap * 2 };
@@ -289,7 +296,7 @@ impl Search {
         }
     }
 
-    /// `None` where a change could make no difference.
+    /// The value for `trial` to probe. `None` where a change could make no difference.
     fn neighbour(&self, trial: &Trial, reading: &Reading) -> Option<usize> {
         let at = trial.parameter as usize;
         let (settled, bounds, usage) = (self.settled[at], &self.bounds[at], reading.usage[at]);
@@ -316,7 +323,7 @@ fn opposite(kind: usize) -> usize {
     (kind + KINDS.len() / 2) % KINDS.len()
 }
 
-/// How long to leave a trial that `took` this long and showed this `gain`.
+/// The wait before repeating a trial that `took` this long and showed this `gain`.
 fn cooldown(took: Duration, gain: f64) -> Duration {
     let loss = 1.0 - gain.min(0.0).exp();
     took.mul_f64((loss / LOSS_SHARE).max(1.0 / TIME_SHARE))

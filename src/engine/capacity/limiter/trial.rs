@@ -1,11 +1,11 @@
-//! One question, whether a changed value is better, and the evidence on it so far.
+//! An A/B test of one parameter: is a neighbouring value better than the settled one?
 //!
 //! Readings under the settled value and under the changed one alternate, so that a drift in the
 //! load or in the cluster hits both alike. A clear difference decides at once; an unclear one is
 //! measured again, for longer.
 
 const MAX_PAIRS: u32 = 3;
-/// With more noise than this, one pair of readings moves nothing.
+/// With more noise than this, a single pair of readings cannot accept a value.
 const QUIET: f64 = 0.08;
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -28,9 +28,10 @@ pub enum Direction {
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum Step {
     Small,
-    /// Follows a step that paid well.
+    /// Follows a step that gained much.
     Large,
-    /// Follows a step that paid too little: small gains can add up, as they do where distance rules.
+    /// Follows a step that gained too little to keep. Where the round trip dominates, small gains
+    /// add up, so a far larger value can still be worth it.
     Max,
 }
 
@@ -49,7 +50,7 @@ pub struct Trial {
     pub step: Step,
     pairs: u32,
     has_seen_outlier: bool,
-    /// Each pair counts by its length.
+    /// The sum of the gains, each weighted by the length of its readings.
     weighted_gain: f64,
     weight: f64,
 }
@@ -82,7 +83,7 @@ impl Trial {
 
     fn needed_gain(&self) -> f64 {
         match (self.parameter, self.direction, self.step) {
-            // Neither size is a virtue, so it stays unless another is better.
+            // Neither direction is preferred, so the size stays unless another is better.
             (Parameter::BatchBytes, ..) => 0.02,
             // Growth has to pay for its queueing, or proxies on one cluster would outbid each other.
             (_, Direction::Up, Step::Max) => 0.06,
@@ -91,10 +92,10 @@ impl Trial {
         }
     }
 
-    /// `change` is the ratio of the tried value to the settled one.
+    /// Adds one pair of readings. `change` is the ratio of the tried value to the settled one.
     /// `noise` is the usual difference between two of the shortest readings of one setting.
     pub fn weigh(&mut self, gain: f64, change: f64, noise: f64) -> Conclusion {
-        // Goodput hardly rises more than the setting has moved, so that has to be seen twice.
+        // A gain well above the change in the setting is probably an outlier: measure again.
         let most = change.ln().abs();
         if gain > most * 1.5 && !std::mem::replace(&mut self.has_seen_outlier, true) {
             return Conclusion::Unclear;
@@ -106,7 +107,7 @@ impl Trial {
         let gain = self.weighted_gain / self.weight;
         let lead = gain - self.needed_gain();
         let margin = 2.0 * noise / self.weight.sqrt();
-        // Doubt counts against growth, or noise alone would raise the settings.
+        // Growth must win by a margin, or noise would ratchet the settings up.
         let bar = if self.needed_gain() > 0.0 { margin / 2.0 } else { 0.0 };
         match lead {
             _ if self.pairs == 1 && noise > QUIET && lead > 0.0 => Conclusion::Unclear,

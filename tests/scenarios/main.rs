@@ -131,6 +131,15 @@ fn a_short_queue_under_ten_times_its_load_is_kept_busy_and_rarely_full() {
     }
 }
 
+/// Each batch pays for every shard that it touches, so with many shards a larger one is cheaper.
+#[test]
+fn batches_grow_for_an_index_with_many_shards() {
+    let setup = Setup::new(node(2, 1.0), 30, &[Writers { count: 128, ..LARGE }]);
+    let limits = Limits { batch_bytes: 1 << 20..=1 << 20, ..setup.limits.clone() };
+    let fixed = goodput(&Setup { limits, ..setup.clone() }, 60.0, 60.0);
+    at_least("30 shards, against the starting batch size", 1.1, goodput(&setup, 60.0, 60.0), fixed);
+}
+
 #[test]
 fn batches_shrink_under_memory_pressure() {
     let setup = Setup::new(Settings { pressure_limit: 1 << 20, ..node(2, 1.0) }, 5, &[LARGE]);

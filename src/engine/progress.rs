@@ -163,6 +163,8 @@ impl Progress {
                 let failure = self
                     .setbacks
                     .get(&payload.actions.list[position].target())
+                    // Another action's lasting error would make the client give this one up.
+                    .filter(|failure| matches!(failure.status, 429 | 500..))
                     .unwrap_or(otherwise);
                 self.write_failed(
                     &mut items,

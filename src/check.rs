@@ -9,11 +9,12 @@ use serde_json::Value;
 use crate::bulk::{CallError, Reply};
 use crate::config::{Login, NodeUrl, Secret, Settings};
 use crate::keys::Keys;
-use crate::metadata::{Lookup, QUEUES, SharedTemplates, TASKS, TargetMetadata, WRITES};
+use crate::memory::Memory;
+use crate::metadata::{Api, Lookup, QUEUES, SharedTemplates, TASKS, TargetMetadata, WRITES};
 use crate::targets::Takes;
-use crate::transport::{Call, Sender, Transport};
+use crate::transport::{Call, Transport};
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A call that needs a privilege, what it reads, and what follows from its refusal.
 const PRIVILEGES: [(&str, &str, &str); 5] = [
@@ -67,28 +68,27 @@ pub async fn check(
     let mut clusters = Vec::new();
     for node in &settings.nodes {
         let alone = Settings { nodes: vec![node.clone()], ..settings.clone() };
-        let upstream = Transport::new(&alone, &keys, settings.max_connections);
-        if let Some(root) = check.greet(node, &upstream).await? {
+        let memory = Memory::new(settings.request_memory);
+        let transport = Transport::new(&alone, &keys, settings.max_connections, memory);
+        if let Some(root) = check.greet(node, &transport).await? {
             clusters.extend(root["cluster_uuid"].as_str().map(String::from));
-            usable = Some(upstream);
+            usable = Some(transport);
         }
     }
     if clusters.iter().any(|it| *it != clusters[0]) {
         check.problem("The nodes belong to different clusters.")?;
     }
-    if let Some(upstream) = usable {
-        check.try_privileges(&upstream).await?;
+    if let Some(transport) = usable {
+        check.try_privileges(&transport).await?;
         for index in indices {
-            check.resolve(&upstream, index).await?;
+            check.resolve(&transport, index).await?;
         }
     }
     Ok(check.is_usable)
 }
 
-async fn get(upstream: &Transport, path_and_query: &str) -> Result<Reply, CallError> {
-    upstream
-        .fetch(Call { path_and_query, sender: Sender::Proxy, ..Call::default() }, PATIENCE)
-        .await
+async fn get(transport: &Transport, path_and_query: &str) -> Result<Reply, CallError> {
+    transport.fetch(Call::own(path_and_query), TIMEOUT).await
 }
 
 impl<W: Write> Check<'_, W> {
@@ -125,8 +125,8 @@ impl<W: Write> Check<'_, W> {
     }
 
     /// `None` if no further call is worth making.
-    async fn greet(&mut self, node: &NodeUrl, upstream: &Transport) -> io::Result<Option<Value>> {
-        let reply = match get(upstream, "/").await {
+    async fn greet(&mut self, node: &NodeUrl, transport: &Transport) -> io::Result<Option<Value>> {
+        let reply = match get(transport, "/").await {
             Ok(reply) => reply,
             Err(error) => {
                 let text = error.to_string();
@@ -180,9 +180,9 @@ impl<W: Write> Check<'_, W> {
         Ok(Some(root))
     }
 
-    async fn try_privileges(&mut self, upstream: &Transport) -> io::Result<()> {
+    async fn try_privileges(&mut self, transport: &Transport) -> io::Result<()> {
         for (path, what, consequence) in PRIVILEGES {
-            match get(upstream, path).await.map(|reply| reply.status) {
+            match get(transport, path).await.map(|reply| reply.status) {
                 Ok(StatusCode::OK | StatusCode::NOT_FOUND) => {
                     writeln!(self.out, "It may read {what}.")
                 }
@@ -196,7 +196,7 @@ impl<W: Write> Check<'_, W> {
         writeln!(self.out, "The right to write was not tried.")
     }
 
-    async fn resolve(&mut self, upstream: &Transport, name: &str) -> io::Result<()> {
+    async fn resolve(&mut self, transport: &Transport, name: &str) -> io::Result<()> {
         let is_date_math = name.starts_with('<') && name.ends_with('>');
         if !is_date_math && name.contains([' ', '"', '*', '\\', '<', '|', ',', '>', '/', '?', '#'])
         {
@@ -205,8 +205,7 @@ impl<W: Write> Check<'_, W> {
         }
         let (templates, rules) = (SharedTemplates::default(), &self.settings.rules);
         let lookup = Lookup {
-            upstream,
-            credentials: None,
+            api: Api::new(transport, None),
             templates: &templates,
             templates_changed: Instant::now(),
         };

@@ -14,7 +14,7 @@ use rustls::{ClientConfig, RootCertStore, ServerConfig};
 use crate::bulk::Digest;
 use crate::config::{Certificate, KeyFile, KeySources, Login, NodeUrl, Secret, Settings};
 
-/// No text quotes what a file or a variable holds.
+/// No message quotes what a file or a variable holds.
 #[derive(Debug, thiserror::Error)]
 pub enum KeyError {
     #[error("cannot use the setting `{}`, {}: {cause}", file.setting, file.path.display())]

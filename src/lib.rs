@@ -35,6 +35,7 @@ use crate::config::Settings;
 use crate::guards::Tasks;
 use crate::ingest::Ingest;
 use crate::keys::{KeyError, Keys};
+use crate::memory::Memory;
 use crate::observe::{Admin, Exposition, Watch};
 use crate::open_files::ConnectionLimits;
 use crate::reload::{Reloader, Reloads};
@@ -67,14 +68,15 @@ pub async fn serve(
     let exposition = Arc::new(Exposition::install()?);
     let (fingerprint, keys) = (Keys::fingerprint(&settings.keys), Keys::read(&settings)?);
     let limits = connection_limits(&settings)?;
-    let upstream = Arc::new(Transport::new(&settings, &keys, limits.upstream));
+    let memory = Memory::new(settings.request_memory);
+    let upstream = Arc::new(Transport::new(&settings, &keys, limits.upstream, memory.clone()));
     let handshakes = keys.listener.map(Handshakes::new);
     let (clients, listen) =
         bind("listen", settings.listen, (limits.clients, WhenFull::Wait), &settings)?;
     let (operators, admin) =
         bind("admin", settings.admin, (limits.admin, WhenFull::CloseOldest), &settings)?;
     let rules = Arc::new(ArcSwap::new(settings.rules.clone()));
-    let ingest = Ingest::start(&settings, rules.clone(), upstream.clone());
+    let ingest = Ingest::start(&settings, rules.clone(), upstream.clone(), memory);
     let tasks = Tasks::start(&settings, rules.clone(), upstream.clone());
     let proxy = Proxy::new(&settings, rules, ingest.clone(), upstream.clone(), &tasks);
     let watch = Watch::start(

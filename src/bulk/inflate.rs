@@ -98,7 +98,7 @@ pub fn inflate_start(encoding: Encoding, start: &Bytes, limit: usize) -> (Bytes,
     (plain.into(), is_all)
 }
 
-fn has_zlib_header(bytes: &[u8]) -> bool {
+pub fn has_zlib_header(bytes: &[u8]) -> bool {
     bytes.first_chunk().is_some_and(|&[method, flags]| {
         method & 0x0F == 8 && u16::from_be_bytes([method, flags]).is_multiple_of(31)
     })

@@ -30,7 +30,9 @@ pub use self::digest::Digest;
 pub use self::failure::{Failure, UNKNOWN_OUTCOME};
 pub use self::filter::Filter;
 pub use self::headers::{Harmless, is_credential, is_signed, remove_hop_by_hop};
-pub use self::inflate::{Encoding, InflateError, Inflated, Inflater, inflate_start};
+pub use self::inflate::{
+    Encoding, InflateError, Inflated, Inflater, has_zlib_header, inflate_start,
+};
 pub use self::metadata::Document;
 pub use self::read::{Unreadable, count_lines, first_target, read_actions};
 pub use self::render::{Shape, Summary, error_body, error_object, write_created, write_failed};

@@ -1,52 +1,40 @@
-//! Hands a batch to the cluster, compressed where that is set or needed.
+//! Turns a batch into a call to the cluster.
 
-use http::StatusCode;
+use std::time::Duration;
 
-use super::Ingest;
-use crate::bulk::{WORTH_GZIP_BYTES, count_lines, gzip, gzip_tightly};
-use crate::engine::{Batch, BatchBody, Delivery};
+use crate::bulk::{CallError, Reply, count_lines};
+use crate::engine::Batch;
 use crate::memory::ALLOWANCE_PER_ACTION;
-use crate::offload::{GZIP_WORK, run_heavy};
+use crate::transport::{Call, ReplyLimit, RequestBody, Transport};
 
-const TIGHT_GZIP_WORK: usize = 64;
+/// `refresh=wait_for` is slow by design.
+const REFRESH_TIMEOUT: Duration = Duration::from_secs(10 * 60);
+/// A longer `timeout` in a URL is as good as none.
+const LONGEST_TIMEOUT: Duration = Duration::from_secs(24 * 60 * 60);
 
-impl Ingest {
-    pub(super) async fn deliver(&self, batch: &Batch) -> Delivery {
-        let body = (self.compresses && !batch.route().is_passthrough).then(|| batch.body());
-        let delivery = match body.filter(|body| body.remaining_bytes() >= WORTH_GZIP_BYTES) {
-            Some(body) => self.deliver_compressed(batch, body, GZIP_WORK, gzip).await,
-            None => self.upstream.deliver(batch, None, expected_reply_bytes(batch)).await,
-        };
-        // A gateway may count compressed bytes. A batch with more actions is cut instead.
-        let is_too_large = matches!(&delivery, Delivery::Replied(it) if it.status == StatusCode::PAYLOAD_TOO_LARGE);
-        if is_too_large && batch.actions() == 1 && batch.payloads().all(|it| it.was_inflated) {
-            return self
-                .deliver_compressed(batch, batch.body(), TIGHT_GZIP_WORK, gzip_tightly)
-                .await;
-        }
-        delivery
-    }
-
-    async fn deliver_compressed(
-        &self,
-        batch: &Batch,
-        body: BatchBody,
-        work: usize,
-        compress: fn(BatchBody) -> Vec<u8>,
-    ) -> Delivery {
-        let gzipped = run_heavy(body.remaining_bytes() * work, move || compress(body)).await;
-        let size = gzipped.len();
-        let gzipped = self.memory.charge(gzipped.into(), size);
-        self.upstream.deliver(batch, Some(gzipped), expected_reply_bytes(batch)).await
-    }
-}
-
-/// What a reply without errors takes. A bulk that is not understood mostly has two lines
-/// for each action.
-fn expected_reply_bytes(batch: &Batch) -> usize {
+pub(super) async fn deliver(transport: &Transport, batch: &Batch) -> Result<Reply, CallError> {
+    let (route, endpoint) = (batch.route(), &batch.route().endpoint);
+    let mut headers = route.headers.clone();
+    headers.extend(batch.tracing_headers().iter().cloned());
+    // A bulk that was not parsed mostly has two lines for each action.
     let actions = match batch.actions() {
         0 => batch.payloads().map(|payload| count_lines(&payload.body)).sum::<usize>() / 2,
         actions => actions,
     };
-    actions * ALLOWANCE_PER_ACTION
+    let owned = Batch { id: batch.id, ranges: batch.ranges.clone(), entries: Vec::new() };
+    let call = Call {
+        method: route.method.clone(),
+        path_and_query: endpoint.path_and_query.to_string(),
+        headers,
+        body: RequestBody::replayable(batch.body().remaining_bytes(), move || owned.body()),
+        is_relayed: route.is_passthrough,
+        // A batch with more actions is cut into parts instead.
+        gzips_if_too_large: batch.actions() == 1 && batch.payloads().all(|it| it.was_inflated),
+        reply_limit: ReplyLimit::Bulk { expected_bytes: actions * ALLOWANCE_PER_ACTION },
+        ..Call::default()
+    };
+    // The waits that the URL asks the cluster for come on top of the attempt's timeout.
+    let at_least = if endpoint.waits_for_refresh { REFRESH_TIMEOUT } else { Duration::ZERO };
+    let asked_for = endpoint.timeout.unwrap_or_default().min(LONGEST_TIMEOUT);
+    transport.fetch(call, transport.attempt_timeout.max(at_least) + asked_for).await
 }

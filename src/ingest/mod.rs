@@ -13,7 +13,7 @@ use tokio::sync::{Notify, oneshot};
 use tokio_util::sync::CancellationToken;
 
 use self::batch_log::BatchLog;
-use crate::bulk::Op;
+use crate::bulk::{CallError, Op};
 use crate::config::{Rules, Settings};
 use crate::engine::{
     Answer, Batch, Delivery, Engine, Epoch, Original, Payload, RequestId, Response, TargetFeedback,
@@ -37,7 +37,6 @@ pub struct Ingest {
     abandon: CancellationToken,
     rules: Arc<ArcSwap<Rules>>,
     upstream: Arc<Transport>,
-    compresses: bool,
     log: BatchLog,
     pub cache: Arc<MetadataCache>,
     pub memory: Memory,
@@ -56,6 +55,7 @@ impl Ingest {
         settings: &Settings,
         rules: Arc<ArcSwap<Rules>>,
         upstream: Arc<Transport>,
+        memory: Memory,
     ) -> Arc<Self> {
         let since_unix = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         let epoch = Epoch { instant: Instant::now(), since_unix };
@@ -71,11 +71,10 @@ impl Ingest {
             cache: MetadataCache::new(rules.clone(), upstream.clone()),
             rules,
             upstream,
-            compresses: settings.upstream_gzip,
             log: BatchLog::new(),
             stats_table: Arc::default(),
             recent_writes: Arc::default(),
-            memory: Memory::new(settings.request_memory),
+            memory,
         });
         tokio::spawn(ingest.clone().run_timer());
         ingest
@@ -225,7 +224,19 @@ impl Ingest {
     async fn attempt(self: Arc<Self>, batch: Batch) {
         let started = Instant::now();
         batch.record_offered();
-        let delivery = self.abandon.run_until_cancelled(self.deliver(&batch)).await;
+        let delivery =
+            self.abandon.run_until_cancelled(deliver::deliver(&self.upstream, &batch)).await;
+        let delivery = delivery.map(|result| match result {
+            Ok(reply) => Delivery::Replied(reply),
+            Err(error @ CallError::NeverSent(_)) => Delivery::NeverSent(error.to_string()),
+            Err(error @ CallError::MaybeSent(_)) => {
+                Delivery::MaybeSent(UnknownCause::ReplyLost, error.to_string())
+            }
+            Err(error @ CallError::TimedOut(_)) => {
+                Delivery::MaybeSent(UnknownCause::StillRunning, error.to_string())
+            }
+            Err(error) => Delivery::MaybeSent(UnknownCause::Unexplained, error.to_string()),
+        });
         let mut delivery = delivery.unwrap_or_else(|| {
             Delivery::MaybeSent(
                 UnknownCause::StillRunning,

@@ -1,22 +1,24 @@
 //! The body of a reply or of a forwarded call, whose start can be looked at on its way.
 
-use std::convert::Infallible;
-use std::future::ready;
+use std::io;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
+use async_compression::tokio::bufread::{DeflateDecoder, GzipDecoder, ZlibDecoder};
 use bytes::Bytes;
-use http::header::CONTENT_ENCODING;
-use http::{HeaderValue, Request, Response};
+use futures_util::TryStreamExt;
+use http::Response;
+use http::header::{CONTENT_ENCODING, CONTENT_LENGTH};
 use http_body_util::combinators::BoxBody;
-use http_body_util::{BodyExt, Either};
+use http_body_util::{BodyExt, Either, StreamBody};
 use hyper::body::{Body as _, Frame, Incoming, SizeHint};
-use tower::{BoxError, ServiceExt, service_fn};
-use tower_http::decompression::Decompression;
+use tokio::io::AsyncRead;
+use tokio_util::io::{ReaderStream, StreamReader};
+use tower::BoxError;
 
-use crate::bulk::Encoding;
+use crate::bulk::{Encoding, ReplyBuffer, has_zlib_header};
 
-/// What is at hand goes first, and then whatever is still to arrive.
+/// Buffered pieces, followed by a stream of whatever is still to arrive.
 #[derive(Default)]
 pub struct Body {
     pieces: [Bytes; 3],
@@ -47,7 +49,7 @@ impl Body {
         self.rest.is_none()
     }
 
-    /// Waits until `bytes` or all of a streamed body are at hand, and returns what is.
+    /// Waits until `bytes` or all of a streamed body are buffered, and returns the buffer.
     pub async fn gather(&mut self, bytes: usize) -> Result<Bytes, BoxError> {
         let start = &mut self.pieces[0];
         while start.len() < bytes
@@ -69,6 +71,15 @@ impl Body {
         Ok(start.clone())
     }
 
+    /// Copies frames as they come, so that a large reply is not held once in frames and once whole.
+    pub async fn read_whole(mut self, mut whole: ReplyBuffer) -> Result<Bytes, BoxError> {
+        whole.expect(self.size_hint().lower() as usize);
+        while let Some(frame) = self.frame().await {
+            whole.push(frame?.data_ref().map_or(&[], |data| data))?;
+        }
+        Ok(whole.finish())
+    }
+
     /// Puts `new` in place of the first `bytes` that were gathered.
     pub fn replace_start(&mut self, bytes: usize, new: Vec<u8>) {
         self.pieces = [new.into(), self.pieces[0].slice(bytes..), Bytes::new()];
@@ -76,18 +87,34 @@ impl Body {
 }
 
 /// Undoes a reply's gzip or deflate as it streams. A gateway may compress without being asked.
-pub async fn inflate(mut reply: Response<Body>) -> Response<Body> {
-    // The library knows one spelling of each.
-    let encoding = HeaderValue::from_static(match Encoding::of(reply.headers()) {
-        Encoding::Plain | Encoding::Unknown => return reply,
-        Encoding::Gzip => "gzip",
-        Encoding::Deflate => "deflate",
-    });
-    reply.headers_mut().insert(CONTENT_ENCODING, encoding);
-    let mut reply = Some(reply);
-    let source = service_fn(move |_| ready(Ok::<_, Infallible>(reply.take().unwrap_or_default())));
-    let Ok(plain) = Decompression::new(source).oneshot(Request::new(())).await;
-    plain.map(|body| Body { rest: Some(Either::Right(body.boxed())), ..Body::default() })
+pub async fn inflate(reply: Response<Body>) -> Response<Body> {
+    let encoding = Encoding::of(reply.headers());
+    if matches!(encoding, Encoding::Plain | Encoding::Unknown) {
+        return reply;
+    }
+    let (mut head, mut body) = reply.into_parts();
+    head.headers.remove(CONTENT_ENCODING);
+    head.headers.remove(CONTENT_LENGTH);
+    // If this fails, the decoder meets a stream that breaks off, and fails too.
+    let start = body.gather(2).await;
+    let input = StreamReader::new(body.map_err(io::Error::other).into_data_stream());
+    let plain: Pin<Box<dyn AsyncRead + Send + Sync>> = match start {
+        Ok(start) if start.is_empty() => Box::pin(input),
+        Ok(start) if encoding == Encoding::Deflate && has_zlib_header(&start) => {
+            Box::pin(ZlibDecoder::new(input))
+        }
+        Ok(_) if encoding == Encoding::Deflate => Box::pin(DeflateDecoder::new(input)),
+        _ => {
+            let mut decoder = GzipDecoder::new(input);
+            decoder.multiple_members(true);
+            Box::pin(decoder)
+        }
+    };
+    let frames = StreamBody::new(ReaderStream::new(plain).map_ok(Frame::data).err_into());
+    Response::from_parts(
+        head,
+        Body { rest: Some(Either::Right(frames.boxed())), ..Body::default() },
+    )
 }
 
 impl hyper::body::Body for Body {

@@ -2,14 +2,13 @@
 
 use std::time::Duration;
 
-use http::{HeaderMap, Method};
+use http::Method;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use strum::IntoStaticStr;
 
-use super::lookup::{Miss, encode};
+use super::api::{Api, Miss, encode};
 use crate::targets::UnprotectedReason;
-use crate::transport::Transport;
 
 pub const QUEUES: &str = "/_nodes/stats/thread_pool?timeout=5s&filter_path=nodes.*.name,\
     nodes.*.thread_pool.write,nodes.*.thread_pool.search";
@@ -48,11 +47,11 @@ pub enum TaskKind {
 pub struct Listed {
     pub id: String,
     pub kind: TaskKind,
-    /// Those that it writes to, with commas between them.
+    /// The indices that it writes to, with commas between them.
     pub indices: Box<str>,
     /// Documents per second. `None` if it is not throttled.
     pub rate: Option<f64>,
-    /// How many are at work, if it has slices.
+    /// How many of its slices are running, if it has any.
     pub slices: Option<usize>,
     pub done: u64,
     pub total: u64,
@@ -65,49 +64,35 @@ pub struct Listing {
     pub is_complete: bool,
 }
 
-impl Transport {
-    pub async fn node_loads(&self) -> Result<Vec<NodeLoad>, Miss> {
-        const WHAT: &str = "the nodes' statistics";
-        let (_, stats) = self.ask(Method::GET, QUEUES, None, WHAT).await?;
-        Ok(read_node_loads(&stats).ok_or(UnprotectedReason::Unreadable(WHAT))?)
-    }
+pub async fn node_loads(api: Api<'_>) -> Result<Vec<NodeLoad>, Miss> {
+    const WHAT: &str = "the nodes' statistics";
+    Ok(read_node_loads(&api.get(QUEUES, WHAT).await?).ok_or(UnprotectedReason::Unreadable(WHAT))?)
+}
 
-    /// The writes that the primaries of today's indices have taken.
-    pub async fn writes_so_far(&self) -> Result<u64, Miss> {
-        let (_, stats) = self.ask(Method::GET, WRITES, None, "the indices' statistics").await?;
-        Ok(read_writes(&stats))
-    }
+/// The writes that the primaries of the existing indices have taken.
+pub async fn writes_so_far(api: Api<'_>) -> Result<u64, Miss> {
+    Ok(read_writes(&api.get(WRITES, "the indices' statistics").await?))
+}
 
-    /// The aliases and refresh intervals of `indices`, as a part of the cluster state.
-    pub async fn refresh_state(&self, indices: &str, client: &HeaderMap) -> Result<Value, Miss> {
-        let path = format!(
-            "/_cluster/state/metadata/{}?filter_path=metadata.indices.*.state,\
-             metadata.indices.*.aliases,metadata.indices.*.settings.index.refresh_interval",
-            encode(indices)
-        );
-        Ok(self.ask(Method::GET, &path, Some(client), "the cluster state").await?.1)
-    }
+/// The aliases and refresh intervals of `indices`, as a part of the cluster state.
+pub async fn refresh_state(api: Api<'_>, indices: &str) -> Result<Value, Miss> {
+    let path = format!(
+        "/_cluster/state/metadata/{}?filter_path=metadata.indices.*.state,\
+         metadata.indices.*.aliases,metadata.indices.*.settings.index.refresh_interval",
+        encode(indices)
+    );
+    api.get(&path, "the cluster state").await
+}
 
-    pub async fn list_tasks(&self, client: Option<&HeaderMap>) -> Result<Listing, Miss> {
-        const WHAT: &str = "the tasks";
-        let (_, list) = self.ask(Method::GET, TASKS, client, WHAT).await?;
-        Ok(read_listing(&list).ok_or(UnprotectedReason::Unreadable(WHAT))?)
-    }
+pub async fn list_tasks(api: Api<'_>) -> Result<Listing, Miss> {
+    const WHAT: &str = "the tasks";
+    Ok(read_listing(&api.get(TASKS, WHAT).await?).ok_or(UnprotectedReason::Unreadable(WHAT))?)
+}
 
-    pub async fn rethrottle(
-        &self,
-        kind: TaskKind,
-        id: &str,
-        rate: f64,
-        client: Option<&HeaderMap>,
-    ) -> Result<(), Miss> {
-        let path = format!(
-            "/_{}/{}/_rethrottle?requests_per_second={rate}",
-            <&str>::from(kind),
-            encode(id)
-        );
-        self.ask(Method::POST, &path, client, "a task's throttle").await.map(drop)
-    }
+pub async fn rethrottle(api: Api<'_>, kind: TaskKind, id: &str, rate: f64) -> Result<(), Miss> {
+    let (kind, id) = (<&str>::from(kind), encode(id));
+    let path = format!("/_{kind}/{id}/_rethrottle?requests_per_second={rate}");
+    api.call(Method::POST, &path, "a task's throttle").await.map(drop)
 }
 
 /// Reads the reply to [`QUEUES`]. `None` for a shape that is not known.
@@ -125,7 +110,7 @@ pub fn read_writes(stats: &Value) -> u64 {
     sum_counts(&stats["_all"]["primaries"]["indexing"], &["index_total", "delete_total"])
 }
 
-/// Stops at the largest number, and skips what is not a count.
+/// Adds up the named counts, saturating. Skips a member that is not a count.
 fn sum_counts(object: &Value, names: &[&str]) -> u64 {
     names.iter().filter_map(|name| object[name].as_u64()).fold(0, u64::saturating_add)
 }

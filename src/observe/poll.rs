@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::status::{ClusterStatus, Polling};
-use crate::metadata::{Miss, NodeLoad};
+use crate::metadata::{Api, Miss, NodeLoad, monitor};
 use crate::transport::{RETRY_FORBIDDEN, Transport};
 
 /// The estimate is taken over this many polls, since the two counts are never read at one instant.
@@ -85,10 +85,10 @@ pub(super) async fn poll(
     let (mut queues, mut writes, mut bypass) =
         (Source::default(), Source::default(), Bypass::default());
     loop {
-        let nodes = queues.read(upstream.node_loads()).await;
+        let nodes = queues.read(monitor::node_loads(Api::new(&upstream, None))).await;
         let mut bypass_share = None;
         if nodes.is_ok()
-            && let Ok(all) = writes.read(upstream.writes_so_far()).await
+            && let Ok(all) = writes.read(monitor::writes_so_far(Api::new(&upstream, None))).await
         {
             bypass_share = bypass.share((all, written()));
         }

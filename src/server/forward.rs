@@ -60,7 +60,7 @@ impl Shared {
         }
         let call = Call {
             method: head.method,
-            path_and_query: head.uri.path_and_query().map_or("/", |both| both.as_str()),
+            path_and_query: head.uri.path_and_query().map_or("/", |both| both.as_str()).into(),
             headers: head.headers,
             body: body.into(),
             ..Call::default()
@@ -69,7 +69,7 @@ impl Shared {
         remove_hop_by_hop(&mut head.headers);
         // The version is that of the client's connection, not of the cluster's.
         head.version = Default::default();
-        Ok(Response::from_parts(head, Body::streamed(body)))
+        Ok(Response::from_parts(head, body))
     }
 
     fn fail(&self, error: &CallError) -> Response<Body> {

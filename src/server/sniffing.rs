@@ -12,7 +12,6 @@ use tower::Service;
 
 use crate::bulk::{ReplyBuffer, is_signed};
 use crate::message::{Body, Responding, inflate, own_failure};
-use crate::transport::read_whole;
 
 const MAX_LIST_BYTES: usize = 16 * 1024 * 1024;
 
@@ -55,7 +54,7 @@ where
         let response = self.inner.call(request);
         Box::pin(async move {
             let (mut head, body) = inflate(response.await?).await.into_parts();
-            let list = match read_whole(body, ReplyBuffer::exact(MAX_LIST_BYTES)).await {
+            let list = match body.read_whole(ReplyBuffer::exact(MAX_LIST_BYTES)).await {
                 Ok(list) => list,
                 Err(error) => {
                     let reason = format!("the node list could not be read: {error}");

@@ -1,4 +1,4 @@
-//! What makes a reply that the proxy has put together look like the cluster's own.
+//! The cluster's product header and its spelling of header names, for replies that the proxy builds.
 
 use std::sync::OnceLock;
 

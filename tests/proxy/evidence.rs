@@ -104,14 +104,28 @@ async fn a_gateways_404_costs_a_request_neither_its_ids_nor_its_unwritten_action
 #[tokio::test]
 async fn replies_that_a_gateway_compresses_unasked_are_read() {
     for encoding in ["gzip", "X-GZIP"] {
-        compressed_unasked(encoding).await;
+        compressed_unasked(encoding, gzip).await;
     }
 }
 
-async fn compressed_unasked(encoding: &'static str) {
+#[tokio::test]
+async fn replies_in_several_gzip_members_or_either_kind_of_deflate_are_read() {
+    use flate2::Compression;
+    use flate2::read::{DeflateEncoder, ZlibEncoder};
+    fn all(mut encoder: impl std::io::Read) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        encoder.read_to_end(&mut bytes).unwrap();
+        bytes
+    }
+    compressed_unasked("gzip", |body| body.chunks(50).flat_map(gzip).collect()).await;
+    compressed_unasked("deflate", |body| all(ZlibEncoder::new(body, Compression::fast()))).await;
+    compressed_unasked("deflate", |body| all(DeflateEncoder::new(body, Compression::fast()))).await;
+}
+
+async fn compressed_unasked(encoding: &'static str, compress: fn(&[u8]) -> Vec<u8>) {
     let node = Node::start(elasticsearch()).unwrap();
     let gateway = Gateway::start(&node.url());
-    gateway.compress_replies(encoding);
+    gateway.compress_replies(encoding, compress);
     let rig = Rig { proxy: Proxy::start(&gateway.url()).await, node };
     assert!(rig.gives_ids(&documents("a", 2)).await);
     rig.send(&bulk(index("b", json!({"text": "b".repeat(20_000)})))).await.assert_items(&[201]);

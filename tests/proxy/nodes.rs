@@ -5,7 +5,7 @@ use serde_json::json;
 
 use crate::bodies::{bulk, documents, increment, index};
 use crate::rig::{HOLDS, Pending, assert_unknown, elasticsearch};
-use crate::support::{Proxy, Request, Serve};
+use crate::support::{Gateway, Proxy, Request, Serve};
 
 async fn two_nodes() -> (Proxy, [Node; 2]) {
     let nodes = [(); 2].map(|()| Node::start(elasticsearch()).unwrap());
@@ -91,4 +91,48 @@ async fn a_node_of_another_cluster_gets_no_write_even_when_the_first_is_down() {
     nodes[0].stop().await;
     assert_eq!(request.agent("hasty").send(proxy.addr).await.status, 429);
     assert_eq!(nodes.each_ref().map(|node| node.count("t")), [6, 0]);
+    assert_eq!(proxy.status().await["diagnosis"]["state"], "misconfigured");
+}
+
+#[tokio::test]
+async fn a_rebuilt_cluster_is_followed_while_a_node_of_the_old_one_stays_down() {
+    let (proxy, mut nodes) = two_nodes().await;
+    write(&proxy, 0).await;
+    for node in &mut nodes {
+        node.stop().await;
+    }
+    let held = Pending::send(&documents("held", 1), proxy.addr);
+    for node in &nodes {
+        until_up(&proxy, node, false).await;
+    }
+    let settings = Settings { cluster_uuid: "rebuilt", ..elasticsearch() };
+    let rebuilt = Node::bind(nodes[1].address(), settings).unwrap();
+    proxy.until_logged("answers again").await;
+    assert_eq!(proxy.status().await["diagnosis"]["state"], "misconfigured");
+    assert_eq!(rebuilt.count("t"), 0, "the old cluster may yet come back");
+
+    held.reply().await.assert_items(&[201]);
+    assert_eq!(rebuilt.count("t"), 1);
+    assert_ne!(proxy.status().await["diagnosis"]["state"], "misconfigured");
+}
+
+#[tokio::test]
+async fn a_node_that_hides_its_cluster_is_used_only_while_the_others_are_down() {
+    let (mut shown, hidden) =
+        (Node::start(elasticsearch()).unwrap(), Node::start(elasticsearch()).unwrap());
+    let gateway = Gateway::start(&hidden.url());
+    gateway.hide_cluster();
+    let serve = Serve::upstream(&shown.url()).args(["--upstream", &gateway.url()]);
+    let proxy = serve.config(HOLDS).start().await;
+    for id in 0..2 {
+        write(&proxy, id).await;
+    }
+    shown.stop().await;
+    write(&proxy, 2).await;
+    shown.resume().unwrap();
+    until_up(&proxy, &shown, true).await;
+    for id in 3..5 {
+        write(&proxy, id).await;
+    }
+    assert_eq!([shown.count("t"), hidden.count("t")], [4, 1]);
 }

@@ -9,6 +9,8 @@ use bulkweir_loadtest::server::Server;
 use http::HeaderValue;
 use http::header::{ACCEPT, CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE};
 
+type Compress = fn(&[u8]) -> Vec<u8>;
+
 pub struct Gateway {
     server: Server,
     relay: Arc<Relay>,
@@ -25,7 +27,8 @@ struct State {
     drops_next_reply: bool,
     fails_look_ups: bool,
     poses_as_elasticsearch: bool,
-    encoding: Option<&'static str>,
+    hides_cluster: bool,
+    encoding: Option<(&'static str, Compress)>,
     max_body_bytes: Option<usize>,
     targets: Vec<String>,
     bulk_replies: Vec<Reply>,
@@ -66,10 +69,14 @@ impl Gateway {
         self.relay.state.lock().unwrap().fails_look_ups = fails;
     }
 
-    /// From now on, every reply is compressed, whether or not that was asked for. `encoding` is a
-    /// spelling of gzip.
-    pub fn compress_replies(&self, encoding: &'static str) {
-        self.relay.state.lock().unwrap().encoding = Some(encoding);
+    /// From now on, `GET /` gets 403.
+    pub fn hide_cluster(&self) {
+        self.relay.state.lock().unwrap().hides_cluster = true;
+    }
+
+    /// From now on, every reply is compressed, whether or not that was asked for.
+    pub fn compress_replies(&self, encoding: &'static str, compress: Compress) {
+        self.relay.state.lock().unwrap().encoding = Some((encoding, compress));
     }
 
     /// From now on, a longer body gets 413. It counts as it is sent, compressed or not.
@@ -100,6 +107,9 @@ impl Relay {
         {
             return Outcome::Reply(Reply::new(503, ""));
         }
+        if request.target == "/" && self.state.lock().unwrap().hides_cluster {
+            return Outcome::Reply(Reply::new(403, ""));
+        }
         if self.state.lock().unwrap().max_body_bytes.is_some_and(|max| request.body.len() > max) {
             return Outcome::Reply(Reply::new(413, ""));
         }
@@ -119,10 +129,10 @@ impl Relay {
                 return Outcome::Close;
             }
         }
-        if let Some(encoding) = state.encoding
+        if let Some((encoding, compress)) = state.encoding
             && !reply.headers.contains_key(CONTENT_ENCODING)
         {
-            reply.body = bulkweir::bulk::gzip([&reply.body]).into();
+            reply.body = compress(&reply.body).into();
             reply.headers.insert(CONTENT_ENCODING, HeaderValue::from_static(encoding));
             reply.headers.remove(CONTENT_LENGTH);
         }

@@ -13,7 +13,7 @@ use super::call::ByQueryCall;
 use super::status::TasksStatus;
 use super::table::{Owner, Rethrottle, TaskTable};
 use crate::config::{Rules, Settings};
-use crate::metadata::{Listing, Miss};
+use crate::metadata::{Api, Listing, Miss, monitor};
 use crate::stats::RateLimitedLog;
 use crate::transport::{RETRY_FORBIDDEN, Transport};
 
@@ -177,17 +177,19 @@ impl Tasks {
     /// Without a login of its own, the proxy asks in the name of the clients whose tasks it guards.
     async fn list(&self, rules: &Rules) -> Result<Listing, Miss> {
         let clients = self.table.lock().credentials(rules);
-        let mut result = self.upstream.list_tasks(clients.first().map(Arc::as_ref)).await;
+        let list = |client| monitor::list_tasks(Api::new(&self.upstream, client));
+        let mut result = list(clients.first().map(Arc::as_ref)).await;
         for client in clients.iter().take(MAX_CREDENTIALS_TRIED).skip(1) {
             if matches!(result, Err(Miss::Denied(_))) {
-                result = self.upstream.list_tasks(Some(client)).await;
+                result = list(Some(client)).await;
             }
         }
         result
     }
 
     async fn rethrottle(&self, Rethrottle { serial, kind, id, rate, credentials }: Rethrottle) {
-        match self.upstream.rethrottle(kind, &id, rate, credentials.as_deref()).await {
+        let api = Api::new(&self.upstream, credentials.as_deref());
+        match monitor::rethrottle(api, kind, &id, rate).await {
             Ok(()) => self.table.lock().note_rate(serial, rate),
             Err(Miss::Denied(_)) => {
                 if let Some(times) = self.unthrottled.note() {

@@ -1,4 +1,4 @@
-//! Empty answers that are reused for identical searches.
+//! Leases: empty search results that are reused for identical searches, for a limited time.
 
 use std::num::NonZeroUsize;
 use std::sync::Arc;
@@ -15,6 +15,7 @@ use tokio::time::timeout;
 use crate::bulk::Digest;
 use crate::config::LeaseRule;
 use crate::message::Body;
+use crate::metadata::{Api, monitor};
 use crate::targets::{RecentWrites, Scope};
 use crate::transport::Transport;
 
@@ -23,7 +24,7 @@ const MAX_SCOPES: NonZeroUsize = NonZeroUsize::new(256).unwrap();
 const SCOPE_LIFETIME: Duration = Duration::from_secs(30);
 /// A scope that is out of date gives no lease, but is not read again sooner than this.
 const SCOPE_COOLDOWN: Duration = Duration::from_secs(3);
-const SCOPE_PATIENCE: Duration = Duration::from_secs(1);
+const SCOPE_TIMEOUT: Duration = Duration::from_secs(1);
 const LEASE: HeaderName = HeaderName::from_static("x-bulkweir-lease");
 
 pub struct Leases {
@@ -31,11 +32,11 @@ pub struct Leases {
     /// By credentials and the names that are searched.
     scopes: Mutex<LruCache<Digest, Arc<Scope>>>,
     writes: Arc<Mutex<RecentWrites>>,
-    upstream: Arc<Transport>,
+    transport: Arc<Transport>,
 }
 
 enum Lease {
-    /// Closed when that call ends.
+    /// A search is under way, and identical ones wait for it (single flight). Closed when it ends.
     Asking(watch::Receiver<()>),
     Held(Box<Held>),
     /// The last answer could not be reused, so waiting for the next would only add delay.
@@ -44,7 +45,7 @@ enum Lease {
 
 struct Held {
     asked: Instant,
-    /// `None` if no write ends it.
+    /// The indices in which a write ends the lease. `None` if no write does.
     scope: Option<Arc<Scope>>,
     answer: Response<Bytes>,
 }
@@ -57,16 +58,16 @@ pub(super) struct Request<'a> {
     pub credentials: (Digest, HeaderMap),
 }
 
-/// Those who wait for this call go on when it is dropped.
+/// The search that goes to the cluster. Dropping it wakes the identical ones that wait.
 pub(super) struct Leader {
     asked: Instant,
     _done: Option<watch::Sender<()>>,
 }
 
 impl Leases {
-    pub fn new(writes: Arc<Mutex<RecentWrites>>, upstream: Arc<Transport>) -> Arc<Self> {
+    pub fn new(writes: Arc<Mutex<RecentWrites>>, transport: Arc<Transport>) -> Arc<Self> {
         let (table, scopes) = (LruCache::new(MAX_LEASES).into(), LruCache::new(MAX_SCOPES).into());
-        Arc::new(Self { table, scopes, writes, upstream })
+        Arc::new(Self { table, scopes, writes, transport })
     }
 
     /// An answer to reuse, or else the caller's turn to ask.
@@ -96,7 +97,7 @@ impl Leases {
         }
     }
 
-    /// `empty` is the reply, if it is complete and holds nothing.
+    /// Stores the result of the leader's search. `empty` is the reply, if it is complete and holds nothing.
     pub(super) async fn conclude(
         &self,
         request: &Request<'_>,
@@ -131,15 +132,15 @@ impl Leases {
         {
             return scope;
         }
-        let state =
-            timeout(SCOPE_PATIENCE, self.upstream.refresh_state(indices, &credentials.1)).await;
+        let api = Api::new(&self.transport, Some(&credentials.1));
+        let state = timeout(SCOPE_TIMEOUT, monitor::refresh_state(api, indices)).await;
         let scope = Arc::new(Scope::read(now, indices, state.ok().and_then(Result::ok).as_ref()));
         self.scopes.lock().put(key, scope.clone());
         scope
     }
 }
 
-/// What was received is a slice of a connection's read buffer, and would keep all of it alive.
+/// A deep copy. The reply is a slice of a connection's read buffer, and would keep all of it alive.
 fn copy(reply: &Response<Body>) -> Option<Response<Bytes>> {
     let mut answer = Response::new(reply.body().pieces().concat().into());
     for (name, value) in

@@ -8,9 +8,9 @@ use crate::bulk::Digest;
 use crate::metadata::lookup::TargetMetadata;
 use crate::targets::{AddedRouting, Change, IdPolicy, UnprotectedReason};
 
-/// After this, facts are still used while they are fetched again.
+/// Older metadata is still used, while it is fetched again.
 const FRESH: Duration = Duration::from_secs(30);
-/// After this, a write waits for new ones: they have not been kept up.
+/// With older metadata, a write waits for the look-up.
 const OUTDATED: Duration = Duration::from_secs(90);
 /// How long writes wait for a look-up, counted from when it was first needed.
 pub const PATIENCE: Duration = Duration::from_secs(3);
@@ -29,11 +29,11 @@ pub struct Entry {
     /// False while only writes with ids of their own have asked.
     pub needs_ids: bool,
     metadata: TargetMetadata,
-    /// When `metadata` were asked for. `None` if they are known to be out of date.
+    /// When `metadata` was asked for. `None` if it is known to be out of date.
     asked: Option<Instant>,
     /// Counts the changes, so that a look-up which ran during one is not trusted.
     pub generation: u64,
-    /// Closed when the look-up under way ends.
+    /// The one look-up under way (single flight). Closed when it ends.
     pub looking: Option<watch::Receiver<()>>,
     /// Set while writes are waiting, or have given up waiting.
     pub wait_until: Option<Instant>,
@@ -92,8 +92,8 @@ impl Entry {
         (now < until).then_some((looking, until))
     }
 
-    /// `None` if the cluster did not answer. The old facts then stand, since overload is when ids
-    /// matter.
+    /// `metadata` is `None` if the cluster did not answer. The old then stays in use, since ids
+    /// matter most under overload.
     pub fn finish_look(
         &mut self,
         now: Instant,
@@ -126,7 +126,7 @@ impl Entry {
         self.generation += 1;
     }
 
-    /// The target may be a different thing now.
+    /// Also forgets a rejection of ids, since the target may be a different index now.
     pub fn redefine(&mut self, now: Instant) {
         self.rejects_ids_until = None;
         self.outdate(now);

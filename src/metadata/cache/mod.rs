@@ -2,7 +2,6 @@
 //! served by what another was allowed to read, or can tell where another has been writing.
 
 mod entry;
-mod refresh;
 
 use std::hash::BuildHasher;
 use std::num::NonZeroUsize;
@@ -17,15 +16,14 @@ use metrics::{Counter, counter};
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, watch};
 
-use self::entry::{Entry, Key};
-use self::refresh::Tenant;
-use super::lookup::SharedTemplates;
+use self::entry::{Entry, Key, PATIENCE};
+use super::api::{Api, Miss};
+use super::lookup::{Lookup, SharedTemplates};
 use super::status::TargetStatus;
-use crate::bulk::Actions;
-use crate::bulk::{Digest, Identity, Route, Target};
+use crate::bulk::{Actions, Digest, Identity, Route, Target};
 use crate::config::{Ids, Rules};
 use crate::stats::RateLimitedLog;
-use crate::targets::{AddedRouting, Change, Finding, IdPolicy};
+use crate::targets::{AddedRouting, Change, Finding, IdPolicy, UnprotectedReason};
 use crate::transport::Transport;
 
 const MAX_TARGETS: NonZeroUsize = NonZeroUsize::new(8192).unwrap();
@@ -35,12 +33,16 @@ const NEWCOMER_PERIOD: Duration = Duration::from_secs(30);
 const MAX_LOOKUPS_AT_ONCE: usize = 16;
 /// No index has a longer name, even in date math, and no pipeline in practice.
 const MAX_NAME_BYTES: usize = 512;
+/// A limit for each credential, so that one client's new indices do not hold up another's.
+const LOOKUPS_PER_TENANT: usize = 4;
+const RECONNECT_PAUSE: Duration = Duration::from_millis(200);
+const RECONNECT_LIMIT: Duration = Duration::from_secs(30);
 
 pub struct MetadataCache {
     state: Mutex<State>,
     hasher: RandomState,
     rules: Arc<ArcSwap<Rules>>,
-    upstream: Arc<Transport>,
+    transport: Arc<Transport>,
     own_templates: SharedTemplates,
     lookups: Semaphore,
     warnings: RateLimitedLog,
@@ -55,6 +57,12 @@ pub struct Write<'a> {
     pub actions: &'a Actions,
 }
 
+/// What the look-ups under one credential share.
+struct Tenant {
+    turns: Semaphore,
+    templates: SharedTemplates,
+}
+
 struct State {
     /// By the hash of the key, so that a write can find its entry without allocating.
     entries: LruCache<u64, Entry>,
@@ -65,8 +73,8 @@ struct State {
 }
 
 impl State {
-    /// A header that changes with each request makes each a new tenant, and would cost the
-    /// cluster's master a look-up for every write.
+    /// Limits how many new credentials a client may bring. A header that changes with each request
+    /// would otherwise cost the cluster's master a look-up for every write.
     fn admits(&mut self, now: Instant, write: Write) -> bool {
         if self.tenants.contains(&write.route.credentials) {
             return true;
@@ -81,7 +89,7 @@ impl State {
 }
 
 impl MetadataCache {
-    pub fn new(rules: Arc<ArcSwap<Rules>>, upstream: Arc<Transport>) -> Arc<Self> {
+    pub fn new(rules: Arc<ArcSwap<Rules>>, transport: Arc<Transport>) -> Arc<Self> {
         let (mut entries, mut tenants) = (LruCache::unbounded(), LruCache::unbounded());
         // Made with their bounds, they would take all of that memory at once.
         entries.resize(MAX_TARGETS);
@@ -96,7 +104,7 @@ impl MetadataCache {
             hasher: RandomState::default(),
             rules,
             own_templates: SharedTemplates::default(),
-            upstream,
+            transport,
             lookups: Semaphore::new(MAX_LOOKUPS_AT_ONCE),
             warnings: RateLimitedLog::default(),
             rollover_repeats: counter!("bulkweir_rollover_repeats_total"),
@@ -194,6 +202,70 @@ impl MetadataCache {
         )
     }
 
+    /// Runs one look-up and stores its result. Dropping `done` wakes the writes that wait.
+    async fn look_up(
+        self: Arc<Self>,
+        slot: u64,
+        key: Key,
+        route: Arc<Route>,
+        done: watch::Sender<()>,
+    ) {
+        let new_tenant = || {
+            Arc::new(Tenant {
+                turns: Semaphore::new(LOOKUPS_PER_TENANT),
+                templates: SharedTemplates::default(),
+            })
+        };
+        let tenant = self.state.lock().tenants.get_or_insert(key.credentials, new_tenant).clone();
+        let credentials = route.credential_headers();
+        let give_up = Instant::now() + RECONNECT_LIMIT;
+        let (started, metadata) = loop {
+            let turn = async { (tenant.turns.acquire().await, self.lookups.acquire().await) };
+            // Once its entry has been pushed out of the cache, nobody needs the answer.
+            let turn = tokio::select! {
+                turn = turn => turn,
+                () = done.closed() => return,
+            };
+            let Some(generation) = self.with_entry(slot, &key, |entry| entry.generation) else {
+                return;
+            };
+            let started = (Instant::now(), generation);
+            let templates_changed = self.state.lock().templates_changed;
+            let lookup = Lookup {
+                api: Api::new(&self.transport, Some(&credentials)),
+                templates: if self.transport.has_own_login() {
+                    &self.own_templates
+                } else {
+                    &tenant.templates
+                },
+                templates_changed,
+            };
+            let rules = self.rules.load_full();
+            let (ids, is_steered) = (rules.ids(&key.target), |name: &str| rules.is_steered(name));
+            let metadata =
+                lookup.resolve(&key.target, key.pipeline.as_deref(), ids, is_steered).await;
+            drop(turn);
+            if !matches!(metadata, Err(Miss::Unreachable)) || Instant::now() >= give_up {
+                break (started, metadata.ok());
+            }
+            // The write could not go either, so waiting costs it nothing.
+            self.with_entry(slot, &key, |entry| entry.wait_until = Some(Instant::now() + PATIENCE));
+            tokio::time::sleep(RECONNECT_PAUSE).await;
+        };
+        self.with_entry(slot, &key, |entry| {
+            let before = entry.metadata().id_policy.clone().err();
+            entry.finish_look(Instant::now(), started, metadata);
+            let after = entry.metadata().id_policy.as_ref().err();
+            if after != before.as_ref() && after != Some(&UnprotectedReason::SwitchedOff) {
+                self.warn_if_unprotected(entry);
+            }
+        });
+    }
+
+    fn with_entry<T>(&self, slot: u64, key: &Key, work: impl FnOnce(&mut Entry) -> T) -> Option<T> {
+        self.state.lock().entries.peek_mut(&slot).filter(|entry| entry.key == *key).map(work)
+    }
+
     fn slot(&self, route: &Route, target: &Target) -> u64 {
         self.hasher.hash_one((route.credentials, &target.name, pipeline_of(route, target)))
     }
@@ -236,7 +308,7 @@ impl MetadataCache {
         }
     }
 
-    /// The rules have changed.
+    /// Has every target looked up again, as after a change of the rules.
     pub fn outdate_all(&self) {
         let now = Instant::now();
         self.state.lock().entries.iter_mut().for_each(|(_, entry)| entry.outdate(now));

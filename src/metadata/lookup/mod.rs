@@ -4,56 +4,50 @@
 //! Shippers' roles may read the cluster state and little else. So indices are read from there, and
 //! templates and pipelines too when their own APIs are refused.
 
-mod resolve;
 mod shards;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use http::{HeaderMap, Method, StatusCode};
-use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
-use serde_json::Value;
+use http::{Method, StatusCode};
 use tokio::sync::Mutex;
 
-pub use self::resolve::TargetMetadata;
-use crate::bulk::CallError;
+use self::shards::shard_map;
+use super::api::{Api, Miss, encode};
+use crate::config::Ids;
 use crate::targets::{
-    Definition, Index, Pipeline, SETTINGS, Takes, TemplateCache, UnprotectedReason,
+    AddedRouting, Definition, IdPolicy, Index, Pipeline, SETTINGS, Takes, TemplateCache,
+    UnprotectedReason,
 };
-use crate::transport::{Call, Sender, Transport};
 
-const CALL_TIMEOUT: Duration = Duration::from_secs(30);
-/// Reading the whole metadata loads the master.
+/// Long, since reading all templates from the cluster state loads the master.
 const TEMPLATES_LIFETIME: Duration = Duration::from_secs(5 * 60);
 const MAX_PIPELINES: usize = 256;
 const STATE: &str = "the cluster state";
 const TEMPLATES_PATH: &str = "/_cluster/state/metadata?filter_path=metadata.ingest,metadata.templates,\
     metadata.index_template,metadata.component_template";
 
+/// All that the proxy needs to know about one target.
 #[derive(Clone, Debug)]
-pub enum Miss {
-    /// An answer of its own kind, which stands until the next look-up.
-    Denied(UnprotectedReason),
-    /// A timeout, a rejection or a 5xx. Earlier facts stand.
-    NoAnswer,
-    Unreachable,
+pub struct TargetMetadata {
+    pub id_policy: Result<IdPolicy, UnprotectedReason>,
+    /// Why a target that was to be steered is not.
+    pub unsteered: Option<UnprotectedReason>,
+    pub routing: AddedRouting,
+    /// The concrete indices that the target stands for.
+    pub indices: Vec<String>,
+    /// Their other names.
+    pub aliases: Vec<String>,
 }
 
-impl From<UnprotectedReason> for Miss {
-    fn from(reason: UnprotectedReason) -> Self {
-        Self::Denied(reason)
-    }
-}
-
-/// One credential's copy of the library, with the time at which it was asked for.
+/// The templates and pipelines that one credential has read, and when it asked. The lock is held
+/// while they are read, so concurrent look-ups make one call.
 pub type SharedTemplates = Mutex<Option<(Instant, Result<Arc<TemplateCache>, UnprotectedReason>)>>;
 
 pub struct Lookup<'a> {
-    pub upstream: &'a Transport,
-    /// The client's, for where the proxy has none of its own.
-    pub credentials: Option<&'a HeaderMap>,
+    pub api: Api<'a>,
     pub templates: &'a SharedTemplates,
-    /// A library from before this is out of date.
+    /// Templates that were read before this are out of date.
     pub templates_changed: Instant,
 }
 
@@ -64,6 +58,59 @@ enum Found {
 }
 
 impl Lookup<'_> {
+    /// Fails only if the cluster did not answer.
+    pub async fn resolve(
+        &self,
+        target: &str,
+        pipeline: Option<&str>,
+        ids: Ids,
+        is_steered: impl Fn(&str) -> bool,
+    ) -> Result<TargetMetadata, Miss> {
+        let found = match ids {
+            Ids::Never => Err(UnprotectedReason::SwitchedOff),
+            // Steering has the only use for a look-up here.
+            Ids::Always if !is_steered(target) => Ok(Found::Indices(Vec::new())),
+            Ids::Always | Ids::Auto => answered(self.find(target).await)?,
+        };
+        let takes = match &found {
+            _ if ids == Ids::Always => Ok(Takes::Ids),
+            Ok(found) => answered(self.takes(found, pipeline).await)?,
+            Err(reason) => Err(reason.clone()),
+        };
+        let existing = match &found {
+            Ok(Found::Indices(indices)) => &indices[..],
+            _ => &[],
+        };
+        let indices: Vec<_> = existing.iter().map(|index| index.name.clone()).collect();
+        let aliases: Vec<_> = existing.iter().flat_map(|index| index.aliases.clone()).collect();
+        let routing = match &takes {
+            Err(UnprotectedReason::Pipeline { may_route: true, .. }) => AddedRouting::ByPipeline,
+            _ if aliases.iter().any(|alias| alias == target) => {
+                answered(self.alias_routing(target, &indices).await)?.unwrap_or_default()
+            }
+            _ => AddedRouting::None,
+        };
+        let is_steered = is_steered(target) || indices.iter().any(|it| is_steered(it));
+        let shards = match &found {
+            _ if !is_steered || takes.is_err() => Ok(None),
+            Ok(_) => answered(shard_map(self.api, existing).await)?,
+            Err(reason) => Err(reason.clone()),
+        };
+        let unsteered = shards.as_ref().err().cloned();
+        let id_policy =
+            takes.map(|takes| IdPolicy { takes, shards: shards.ok().flatten().map(Arc::new) });
+        Ok(TargetMetadata { id_policy, unsteered, routing, indices, aliases })
+    }
+
+    /// The routing that an alias adds, for `Location`. The cluster state has only aliases' names.
+    async fn alias_routing(&self, alias: &str, indices: &[String]) -> Result<AddedRouting, Miss> {
+        let found = self.api.get(&format!("/_alias/{}", encode(alias)), "aliases").await?;
+        let entries = indices.iter().map(|index| &found[index]["aliases"][alias]);
+        let written = entries.max_by_key(|entry| entry["is_write_index"] == true);
+        let routing = written.and_then(|entry| entry["index_routing"].as_str());
+        Ok(routing.map_or(AddedRouting::None, |routing| AddedRouting::ByAlias(routing.into())))
+    }
+
     async fn find(&self, target: &str) -> Result<Found, Miss> {
         if target.is_empty()
             || target.contains(['*', ','])
@@ -85,7 +132,7 @@ impl Lookup<'_> {
             encode(target),
             filter.join(",")
         );
-        let (status, state) = self.call(Method::GET, &path, STATE).await?;
+        let (status, state) = self.api.call(Method::GET, &path, STATE).await?;
         if status == StatusCode::NOT_FOUND && state["error"]["type"] == "index_not_found_exception"
         {
             return Ok(Found::Missing(state["error"]["index"].as_str().unwrap_or(target).into()));
@@ -95,7 +142,7 @@ impl Lookup<'_> {
         ))
     }
 
-    /// `pipeline` is the one that the client asked for.
+    /// Which actions may be given ids. `pipeline` is the one that the client asked for.
     async fn takes(&self, found: &Found, pipeline: Option<&str>) -> Result<Takes, Miss> {
         let definitions = match found {
             Found::Indices(indices) => {
@@ -125,18 +172,18 @@ impl Lookup<'_> {
     async fn template_from_apis(&self, index: &str) -> Result<Definition, Miss> {
         const TEMPLATES: &str = "the templates";
         let path = format!("/_index_template/_simulate_index/{}", encode(index));
-        let (_, simulated) = self.call(Method::POST, &path, TEMPLATES).await?;
+        let (_, simulated) = self.api.call(Method::POST, &path, TEMPLATES).await?;
         if let Some(template) = simulated.get("template") {
             return Ok(Definition::read(template));
         }
         // The simulation knows nothing of legacy templates.
-        let (_, legacy) = self.call(Method::GET, "/_template", TEMPLATES).await?;
+        let legacy = self.api.get("/_template", TEMPLATES).await?;
         let templates =
             TemplateCache::from_legacy(&legacy).filter(|_| simulated.get("error").is_none());
         Ok(templates.ok_or(UnprotectedReason::Unreadable(TEMPLATES))?.definition_for(index))
     }
 
-    /// Follows the calls from `names`, which grows as they are found.
+    /// Checks that the pipelines in `names`, and all that they call, are safe with ids.
     async fn check_pipelines(&self, mut names: Vec<String>) -> Result<(), Miss> {
         let first_nested = names.len();
         let mut next = 0;
@@ -166,11 +213,8 @@ impl Lookup<'_> {
     }
 
     async fn pipeline(&self, name: &str) -> Result<Option<Pipeline>, Miss> {
-        match self
-            .call(Method::GET, &format!("/_ingest/pipeline/{}", encode(name)), "the pipelines")
-            .await
-        {
-            Ok((_, found)) => Ok(found.get(name).map(Pipeline::read)),
+        match self.api.get(&format!("/_ingest/pipeline/{}", encode(name)), "the pipelines").await {
+            Ok(found) => Ok(found.get(name).map(Pipeline::read)),
             Err(Miss::Denied(_)) => Ok(self.templates().await?.pipeline(name).cloned()),
             Err(miss) => Err(miss),
         }
@@ -185,8 +229,8 @@ impl Lookup<'_> {
             return Ok(templates.clone()?);
         }
         let asked = Instant::now();
-        let templates = match self.call(Method::GET, TEMPLATES_PATH, STATE).await {
-            Ok((_, state)) => TemplateCache::from_state(&state["metadata"])
+        let templates = match self.api.get(TEMPLATES_PATH, STATE).await {
+            Ok(state) => TemplateCache::from_state(&state["metadata"])
                 .map(Arc::new)
                 .ok_or(UnprotectedReason::Unreadable(STATE)),
             Err(Miss::Denied(reason)) => Err(reason),
@@ -194,54 +238,13 @@ impl Lookup<'_> {
         };
         Ok(cache.insert((asked, templates)).1.clone()?)
     }
-
-    async fn call(
-        &self,
-        method: Method,
-        path: &str,
-        what: &'static str,
-    ) -> Result<(StatusCode, Value), Miss> {
-        self.upstream.ask(method, path, self.credentials, what).await
-    }
 }
 
-impl Transport {
-    /// Asks with the proxy's own login, or if it has none in the name of `client`. Succeeds for a
-    /// JSON object under a 200 or a 404.
-    pub async fn ask(
-        &self,
-        method: Method,
-        path_and_query: &str,
-        client: Option<&HeaderMap>,
-        what: &'static str,
-    ) -> Result<(StatusCode, Value), Miss> {
-        let (sender, headers) = match client.filter(|_| !self.has_own_login()) {
-            Some(client) => (Sender::Client, client.clone()),
-            None => (Sender::Proxy, HeaderMap::new()),
-        };
-        let call = Call {
-            method,
-            path_and_query,
-            headers,
-            sender,
-            waits_for_peers: true,
-            ..Call::default()
-        };
-        let reply = match self.fetch(call, CALL_TIMEOUT).await {
-            Ok(reply) => reply,
-            Err(CallError::NeverSent(_)) => return Err(Miss::Unreachable),
-            _ => return Err(Miss::NoAnswer),
-        };
-        let json = || serde_json::from_slice(&reply.body).ok().filter(Value::is_object);
-        match reply.status.as_u16() {
-            200 | 404 => Ok((reply.status, json().ok_or(UnprotectedReason::Unreadable(what))?)),
-            401 | 403 => Err(UnprotectedReason::Forbidden(what).into()),
-            408 | 429 | 500.. => Err(Miss::NoAnswer),
-            _ => Err(UnprotectedReason::Unreadable(what).into()),
-        }
+/// Separates a refusal, which is an answer, from having none.
+fn answered<T>(result: Result<T, Miss>) -> Result<Result<T, UnprotectedReason>, Miss> {
+    match result {
+        Ok(value) => Ok(Ok(value)),
+        Err(Miss::Denied(reason)) => Ok(Err(reason)),
+        Err(miss) => Err(miss),
     }
-}
-
-pub fn encode(name: &str) -> impl std::fmt::Display {
-    utf8_percent_encode(name, NON_ALPHANUMERIC)
 }

@@ -1,0 +1,93 @@
+//! The request that passes through the stack, and what makes a layer of an `async fn`.
+
+use std::time::Duration;
+
+use http::{HeaderMap, Method, Response};
+use tokio_util::sync::CancellationToken;
+use tower::util::BoxCloneSyncService;
+use tower::{Layer, Service, ServiceExt, layer::layer_fn, service_fn};
+
+use super::body::RequestBody;
+use crate::bulk::CallError;
+use crate::message::Body;
+
+/// A call to whichever node is chosen.
+#[derive(Clone, Default)]
+pub struct Call {
+    pub method: Method,
+    pub path_and_query: String,
+    pub headers: HeaderMap,
+    pub body: RequestBody,
+    pub sender: Sender,
+    /// It may wait for any node of the cluster, so its timeout says nothing about the one asked.
+    pub waits_for_peers: bool,
+    /// Its reply goes to a client as it comes, compressed or not.
+    pub is_relayed: bool,
+    /// After a 413 it is sent once more, compressed as tightly as possible.
+    pub gzips_if_too_large: bool,
+    pub reply_limit: ReplyLimit,
+    /// Set by `Transport::fetch`. Without it, the reply is streamed.
+    pub timeout: Option<Duration>,
+    /// Set by the size probe: the body waits for `100 Continue`, or until this is cancelled.
+    pub expect_continue: Option<CancellationToken>,
+}
+
+impl Call {
+    /// A `GET` in the proxy's own name.
+    pub fn own(path_and_query: &str) -> Self {
+        Self { path_and_query: path_and_query.into(), sender: Sender::Proxy, ..Self::default() }
+    }
+}
+
+/// Whose credentials a call carries.
+#[derive(Clone, Copy, Default, Eq, PartialEq)]
+pub enum Sender {
+    #[default]
+    Client,
+    Proxy,
+}
+
+/// How large a buffered reply may be.
+#[derive(Clone, Copy, Default)]
+pub enum ReplyLimit {
+    #[default]
+    MemoryBudget,
+    Bytes(usize),
+    /// A bulk reply. Its errors are cut short once it is the memory budget over the expected size.
+    Bulk {
+        expected_bytes: usize,
+    },
+}
+
+pub type Outcome = Result<Response<Body>, CallError>;
+pub type Stack<R> = BoxCloneSyncService<R, Response<Body>, CallError>;
+
+/// The layers below the current one.
+pub trait Next<R = Call>:
+    Service<R, Response = Response<Body>, Error = CallError, Future: Send> + Clone + Send + Sync
+{
+    fn run(&self, request: R) -> impl Future<Output = Outcome> + Send;
+}
+
+impl<R: Send, S> Next<R> for S
+where
+    S: Service<R, Response = Response<Body>, Error = CallError, Future: Send> + Clone + Send + Sync,
+{
+    fn run(&self, request: R) -> impl Future<Output = Outcome> + Send {
+        self.clone().oneshot(request)
+    }
+}
+
+/// Makes a layer of an `async fn(state, request, next)`.
+pub fn layer<T: Clone + Send + Sync, R: Send, S: Clone + Send + Sync, F>(
+    state: T,
+    call: fn(T, R, S) -> F,
+) -> impl Layer<S, Service: Next<R, Future = F>>
+where
+    F: Future<Output = Outcome> + Send,
+{
+    layer_fn(move |next: S| {
+        let state = state.clone();
+        service_fn(move |request| call(state.clone(), request, next.clone()))
+    })
+}

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use http::StatusCode;
 use serde_json::Value;
 
-use crate::bulk::{CallError, Reply};
+use crate::bulk::CallError;
 use crate::config::{Login, NodeUrl, Secret, Settings};
 use crate::keys::Keys;
 use crate::memory::Memory;
@@ -87,10 +87,6 @@ pub async fn check(
     Ok(check.is_usable)
 }
 
-async fn get(transport: &Transport, path_and_query: &str) -> Result<Reply, CallError> {
-    transport.fetch(Call::own(path_and_query), TIMEOUT).await
-}
-
 impl<W: Write> Check<'_, W> {
     fn problem(&mut self, text: &str) -> io::Result<()> {
         self.is_usable = false;
@@ -99,14 +95,12 @@ impl<W: Write> Check<'_, W> {
 
     fn describe_credentials(&mut self) -> io::Result<()> {
         let Some(login) = &self.settings.keys.login else {
-            let certificate =
-                match (&self.settings.keys.towards_cluster, self.settings.lends_credentials) {
-                    (None, _) => "",
-                    (Some(_), true) => " Its certificate is lent to clients that send none.",
-                    (Some(_), false) => {
-                        " It has a certificate, so it refuses clients that send none."
-                    }
-                };
+            let lends = self.settings.lends_credentials;
+            let certificate = match self.settings.keys.towards_cluster {
+                None => "",
+                Some(_) if lends => " Its certificate is lent to clients that send none.",
+                Some(_) => " It has a certificate, so it refuses clients that send none.",
+            };
             return writeln!(
                 self.out,
                 "The proxy has no user or API key, so look-ups use each client's.{certificate}"
@@ -126,7 +120,7 @@ impl<W: Write> Check<'_, W> {
 
     /// `None` if no further call is worth making.
     async fn greet(&mut self, node: &NodeUrl, transport: &Transport) -> io::Result<Option<Value>> {
-        let reply = match get(transport, "/").await {
+        let reply = match transport.fetch(Call::own("/"), TIMEOUT).await {
             Ok(reply) => reply,
             Err(error) => {
                 let text = error.to_string();
@@ -166,15 +160,12 @@ impl<W: Write> Check<'_, W> {
                 return Ok(None);
             }
             (StatusCode::UNAUTHORIZED, _) => {
-                return self
-                    .problem(&format!("{node} refuses the proxy's credentials."))
-                    .map(|()| None);
+                self.problem(&format!("{node} refuses the proxy's credentials."))?;
+                return Ok(None);
             }
             (status, _) => {
-                let text = format!(
-                    "{node} answers {status}, and not as Elasticsearch or OpenSearch would."
-                );
-                return self.problem(&text).map(|()| None);
+                let text = "and not as Elasticsearch or OpenSearch would";
+                return self.problem(&format!("{node} answers {status}, {text}.")).map(|()| None);
             }
         }
         Ok(Some(root))
@@ -182,7 +173,7 @@ impl<W: Write> Check<'_, W> {
 
     async fn try_privileges(&mut self, transport: &Transport) -> io::Result<()> {
         for (path, what, consequence) in PRIVILEGES {
-            match get(transport, path).await.map(|reply| reply.status) {
+            match transport.fetch(Call::own(path), TIMEOUT).await.map(|reply| reply.status) {
                 Ok(StatusCode::OK | StatusCode::NOT_FOUND) => {
                     writeln!(self.out, "It may read {what}.")
                 }
@@ -204,11 +195,8 @@ impl<W: Write> Check<'_, W> {
                 .problem(&format!("{name:?} is not the name of one index, alias or data stream."));
         }
         let (templates, rules) = (SharedTemplates::default(), &self.settings.rules);
-        let lookup = Lookup {
-            api: Api::new(transport, None),
-            templates: &templates,
-            templates_changed: Instant::now(),
-        };
+        let api = Api::new(transport, None);
+        let lookup = Lookup { api, templates: &templates, templates_changed: Instant::now() };
         let Ok(metadata) = lookup.resolve(name, None, rules.ids(name), |_| true).await else {
             return self.problem(&format!("The cluster did not answer the look-up of {name:?}."));
         };

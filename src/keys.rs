@@ -166,13 +166,11 @@ fn authorization(login: &Login) -> Result<HeaderValue, KeyError> {
     };
     let is_one_line = !secret.trim().is_empty() && !secret.contains(char::is_control);
     let cause = "expected the secret alone, on one line";
-    let mut value =
-        HeaderValue::try_from(header).ok().filter(|_| is_one_line).ok_or_else(|| {
-            match login.secret() {
-                Secret::File(file) => failure(file, cause),
-                Secret::Variable(name, _) => KeyError::Variable { name, cause },
-            }
-        })?;
+    let error = || match login.secret() {
+        Secret::File(file) => failure(file, cause),
+        Secret::Variable(name, _) => KeyError::Variable { name, cause },
+    };
+    let mut value = HeaderValue::try_from(header).ok().filter(|_| is_one_line).ok_or_else(error)?;
     value.set_sensitive(true);
     Ok(value)
 }

@@ -88,10 +88,10 @@ impl Body {
 
 /// Undoes a reply's gzip or deflate as it streams. A gateway may compress without being asked.
 pub async fn inflate(reply: Response<Body>) -> Response<Body> {
-    let encoding = Encoding::of(reply.headers());
-    if matches!(encoding, Encoding::Plain | Encoding::Unknown) {
-        return reply;
-    }
+    let is_deflate = match Encoding::of(reply.headers()) {
+        Encoding::Plain | Encoding::Unknown => return reply,
+        encoding => encoding == Encoding::Deflate,
+    };
     let (mut head, mut body) = reply.into_parts();
     head.headers.remove(CONTENT_ENCODING);
     head.headers.remove(CONTENT_LENGTH);
@@ -100,10 +100,8 @@ pub async fn inflate(reply: Response<Body>) -> Response<Body> {
     let input = StreamReader::new(body.map_err(io::Error::other).into_data_stream());
     let plain: Pin<Box<dyn AsyncRead + Send + Sync>> = match start {
         Ok(start) if start.is_empty() => Box::pin(input),
-        Ok(start) if encoding == Encoding::Deflate && has_zlib_header(&start) => {
-            Box::pin(ZlibDecoder::new(input))
-        }
-        Ok(_) if encoding == Encoding::Deflate => Box::pin(DeflateDecoder::new(input)),
+        Ok(start) if is_deflate && has_zlib_header(&start) => Box::pin(ZlibDecoder::new(input)),
+        Ok(_) if is_deflate => Box::pin(DeflateDecoder::new(input)),
         _ => {
             let mut decoder = GzipDecoder::new(input);
             decoder.multiple_members(true);
@@ -111,10 +109,8 @@ pub async fn inflate(reply: Response<Body>) -> Response<Body> {
         }
     };
     let frames = StreamBody::new(ReaderStream::new(plain).map_ok(Frame::data).err_into());
-    Response::from_parts(
-        head,
-        Body { rest: Some(Either::Right(frames.boxed())), ..Body::default() },
-    )
+    let rest = Some(Either::Right(frames.boxed()));
+    Response::from_parts(head, Body { rest, ..Body::default() })
 }
 
 impl hyper::body::Body for Body {

@@ -1,16 +1,15 @@
 //! Layer: gives a call to the least busy node, and ejects a node that fails it.
 
-use std::sync::Arc;
+use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use http::Response;
 use http::header::CONTENT_TYPE;
 
-use super::call::{Call, Next, Outcome};
-use super::node::Node;
+use super::call::{Call, Next, Outcome, ToNode};
 use super::nodes::Nodes;
 use crate::bulk::CallError;
 
-pub async fn call(nodes: Arc<Nodes>, call: Call, next: impl Next<(Arc<Node>, Call)>) -> Outcome {
+pub async fn call(nodes: Arc<Nodes>, call: Call, next: impl Next<ToNode>) -> Outcome {
     let (is_streamed, waits_for_peers) = (call.timeout.is_none(), call.waits_for_peers);
     let node = nodes.choose();
     let _in_flight = node.count_call();
@@ -20,7 +19,7 @@ pub async fn call(nodes: Arc<Nodes>, call: Call, next: impl Next<(Arc<Node>, Cal
         Err(CallError::MaybeSent(_)) if is_streamed => {}
         Err(CallError::TimedOut(_)) if waits_for_peers => {}
         Ok(response) if is_gateway_failure(response) => nodes.fail(node, &response.status()),
-        Ok(_) | Err(CallError::TooLarge(_)) => nodes.note_answer(),
+        Ok(_) | Err(CallError::TooLarge(_)) => nodes.failures_in_a_row.store(0, Relaxed),
         Err(error) => nodes.fail(node, error),
     }
     outcome

@@ -2,13 +2,14 @@
 
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
-use http_body_util::Either;
-use hyper::body::{Body, Frame, SizeHint};
+use futures_util::{StreamExt, TryFutureExt, stream};
+use http_body_util::combinators::UnsyncBoxBody;
+use http_body_util::{BodyExt, StreamBody};
+use hyper::body::{Body, Frame};
 use parking_lot::Mutex;
 use tower::BoxError;
 use tower_http::timeout::TimeoutBody;
@@ -19,9 +20,10 @@ use crate::message;
 const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub type Pieces = Box<dyn Iterator<Item = Bytes> + Send>;
-type Stream = Arc<Mutex<Pin<Box<TimeoutBody<message::Body>>>>>;
-/// Holds a body back until it ends. `None` means that the body is no longer wanted.
-pub type Gate = BoxFuture<'static, Option<()>>;
+/// A body on its way to one node.
+pub type OpenBody = UnsyncBoxBody<Bytes, BoxError>;
+/// Holds a body back until it is ready, or fails it.
+pub type Gate = BoxFuture<'static, Result<(), BoxError>>;
 
 #[derive(Clone, Default)]
 pub enum RequestBody {
@@ -30,7 +32,7 @@ pub enum RequestBody {
     /// Can be sent any number of times: `pieces` yields it afresh.
     Replayable { bytes: usize, pieces: Arc<dyn Fn() -> Pieces + Send + Sync> },
     /// Clones share one stream. A failed connect reads none of it, so another node can be tried.
-    Streamed(Stream),
+    Streamed(Arc<Mutex<Pin<Box<TimeoutBody<message::Body>>>>>),
 }
 
 impl RequestBody {
@@ -45,13 +47,19 @@ impl RequestBody {
         if let Self::Replayable { bytes, .. } = self { Some(*bytes) } else { None }
     }
 
-    pub(super) fn open(self, gate: Option<Gate>) -> OpenBody {
-        let source = match self {
-            Self::Empty => Either::Left((0, Box::new(std::iter::empty()) as Pieces)),
-            Self::Replayable { bytes, pieces } => Either::Left((bytes, pieces())),
-            Self::Streamed(stream) => Either::Right(stream),
+    /// Starts to read the body. Also returns its length, if it has one and is not empty.
+    pub(super) fn open(self, gate: Gate) -> (OpenBody, Option<u64>) {
+        let (frames, bytes) = match self {
+            Self::Empty | Self::Replayable { bytes: 0, .. } => return Default::default(),
+            Self::Replayable { bytes, pieces } => {
+                (stream::iter(pieces().map(Frame::data).map(Ok)).boxed(), Some(bytes as u64))
+            }
+            Self::Streamed(body) => {
+                let bytes = body.lock().size_hint().exact();
+                (stream::poll_fn(move |cx| body.lock().as_mut().poll_frame(cx)).boxed(), bytes)
+            }
         };
-        OpenBody { gate, source }
+        (StreamBody::new(gate.map_ok(|()| frames).try_flatten_stream()).boxed_unsync(), bytes)
     }
 }
 
@@ -61,47 +69,5 @@ impl From<message::Body> for RequestBody {
             return Self::Empty;
         }
         Self::Streamed(Arc::new(Box::pin(TimeoutBody::new(STALL_TIMEOUT, body)).into()))
-    }
-}
-
-/// A body on its way to one node.
-pub struct OpenBody {
-    gate: Option<Gate>,
-    /// Pieces come with the number of bytes that are left.
-    source: Either<(usize, Pieces), Stream>,
-}
-
-impl Body for OpenBody {
-    type Data = Bytes;
-    type Error = BoxError;
-
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        context: &mut Context,
-    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
-        if let Some(gate) = &mut self.gate {
-            let opened = ready!(gate.as_mut().poll(context));
-            self.gate = None;
-            opened.ok_or("answered before it was sent")?;
-        }
-        match &mut self.source {
-            Either::Left((bytes, pieces)) => {
-                let piece = pieces.next().inspect(|piece| *bytes -= piece.len());
-                Poll::Ready(piece.map(|piece| Ok(Frame::data(piece))))
-            }
-            Either::Right(stream) => stream.lock().as_mut().poll_frame(context),
-        }
-    }
-
-    fn is_end_stream(&self) -> bool {
-        self.size_hint().exact() == Some(0)
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        match &self.source {
-            // With a length, a body that is too large is refused before any of it is written.
-            Either::Left((bytes, _)) => SizeHint::with_exact(*bytes as u64),
-            Either::Right(stream) => stream.lock().size_hint(),
-        }
     }
 }

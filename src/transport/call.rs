@@ -1,13 +1,15 @@
 //! The request that passes through the stack, and what makes a layer of an `async fn`.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use http::{HeaderMap, Method, Response};
 use tokio_util::sync::CancellationToken;
-use tower::util::BoxCloneSyncService;
+use tower::util::{BoxCloneSyncService, ServiceFn};
 use tower::{Layer, Service, ServiceExt, layer::layer_fn, service_fn};
 
 use super::body::RequestBody;
+use super::node::Node;
 use crate::bulk::CallError;
 use crate::message::Body;
 
@@ -59,13 +61,13 @@ pub enum ReplyLimit {
     },
 }
 
+/// The request below the balancer.
+pub type ToNode = (Arc<Node>, Call);
 pub type Outcome = Result<Response<Body>, CallError>;
 pub type Stack<R> = BoxCloneSyncService<R, Response<Body>, CallError>;
 
 /// The layers below the current one.
-pub trait Next<R = Call>:
-    Service<R, Response = Response<Body>, Error = CallError, Future: Send> + Clone + Send + Sync
-{
+pub trait Next<R = Call>: Clone + Send + Sync {
     fn run(&self, request: R) -> impl Future<Output = Outcome> + Send;
 }
 
@@ -79,13 +81,10 @@ where
 }
 
 /// Makes a layer of an `async fn(state, request, next)`.
-pub fn layer<T: Clone + Send + Sync, R: Send, S: Clone + Send + Sync, F>(
+pub fn layer<T: Clone, R, S: Clone, F: Future<Output = Outcome>>(
     state: T,
     call: fn(T, R, S) -> F,
-) -> impl Layer<S, Service: Next<R, Future = F>>
-where
-    F: Future<Output = Outcome> + Send,
-{
+) -> impl Layer<S, Service = ServiceFn<impl FnMut(R) -> F + Clone>> {
     layer_fn(move |next: S| {
         let state = state.clone();
         service_fn(move |request| call(state.clone(), request, next.clone()))

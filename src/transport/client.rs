@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
-use http::header::{AUTHORIZATION, EXPECT};
+use http::header::{AUTHORIZATION, CONTENT_LENGTH, EXPECT, TRANSFER_ENCODING};
 use http::{HeaderValue, Request, Uri};
 use hyper_rustls::{HttpsConnectorBuilder, MaybeHttpsStream};
 use hyper_util::client::legacy::connect::HttpConnector;
@@ -12,6 +12,7 @@ use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use rustls::ClientConfig;
 use tokio::net::TcpStream;
 use tokio::sync::Semaphore;
+use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tower::timeout::Timeout;
 use tower::util::BoxCloneSyncService;
@@ -100,8 +101,13 @@ impl Client {
         *request.uri_mut() = uri.map_err(|error| CallError::NeverSent(node.describe(&error)))?;
         *request.method_mut() = call.method;
         *request.headers_mut() = call.headers;
-        let gate = call.expect_continue.map(|ended| expect_continue(&mut request, ended));
-        let request = request.map(|()| call.body.open(gate));
+        let gate = expect_continue(&mut request, call.expect_continue);
+        let (body, bytes) = call.body.open(gate);
+        // With a length, a body that is too large is refused before any of it is written.
+        if let Some(bytes) = bytes.filter(|_| !request.headers().contains_key(TRANSFER_ENCODING)) {
+            request.headers_mut().entry(CONTENT_LENGTH).or_insert(bytes.into());
+        }
+        let request = request.map(|()| body);
         match certified.unwrap_or(&keyed.anonymous).request(request).await {
             Ok(response) => Ok(response.map(Body::streamed)),
             Err(error) if error.is_connect() => Err(CallError::NeverSent(node.describe(&error))),
@@ -110,14 +116,15 @@ impl Client {
     }
 }
 
-/// Makes the request ask for `100 Continue`, and returns the wait for it.
-fn expect_continue(request: &mut Request<()>, ended: CancellationToken) -> Gate {
+/// With `ended`, makes the request ask for `100 Continue`, and returns the wait for it.
+fn expect_continue(request: &mut Request<()>, ended: Option<CancellationToken>) -> Gate {
+    let Some(ended) = ended else { return Box::pin(async { Ok(()) }) };
     let go_ahead = CancellationToken::new();
     let signal = go_ahead.clone().cancelled_owned();
     request.headers_mut().insert(EXPECT, HeaderValue::from_static("100-continue"));
     hyper::ext::on_informational(request, move |_| go_ahead.cancel());
-    let wait = async { _ = tokio::time::timeout(CONTINUE_TIMEOUT, signal).await };
-    Box::pin(ended.run_until_cancelled_owned(wait))
+    let wait = ended.run_until_cancelled_owned(async { timeout(CONTINUE_TIMEOUT, signal).await });
+    Box::pin(async { wait.await.map(drop).ok_or("answered before it was sent".into()) })
 }
 
 fn keyed(keys: &Keys, limits: &PoolLimits) -> Arc<Keyed> {

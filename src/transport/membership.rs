@@ -3,8 +3,6 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tokio::sync::Mutex;
-
 use super::call::{Call, Next, Outcome};
 use super::client::{CONNECT_TIMEOUT, Client};
 use super::nodes::{Login, Nodes};
@@ -13,21 +11,11 @@ use super::roster::Check;
 /// The timeout of a check that calls are waiting for. Some clients leave after 5 s.
 const BLOCKING_TIMEOUT: Duration = Duration::from_secs(2);
 
-pub struct State {
-    nodes: Arc<Nodes>,
-    client: Arc<Client>,
-    /// Held during a check. Holds the time at which the last one ended, if no node answered it.
-    checking: Arc<Mutex<Option<Instant>>>,
-}
-
-impl State {
-    pub fn new(nodes: &Arc<Nodes>, client: &Arc<Client>) -> Arc<Self> {
-        Arc::new(Self { nodes: nodes.clone(), client: client.clone(), checking: Arc::default() })
-    }
-}
-
-pub async fn call(state: Arc<State>, call: Call, next: impl Next) -> Outcome {
-    let State { nodes, client, checking } = &*state;
+pub async fn call(
+    (nodes, client): (Arc<Nodes>, Arc<Client>),
+    call: Call,
+    next: impl Next,
+) -> Outcome {
     if nodes.all.len() == 1 {
         return next.run(call).await;
     }
@@ -43,7 +31,7 @@ pub async fn call(state: Arc<State>, call: Call, next: impl Next) -> Outcome {
     match due() {
         Check::NotDue => {}
         Check::InBackground => {
-            if let Ok(turn) = checking.clone().try_lock_owned() {
+            if let Ok(turn) = nodes.checking.clone().try_lock_owned() {
                 let (nodes, login) = (nodes.clone(), login());
                 tokio::spawn(async move {
                     nodes.identify_all(login, CONNECT_TIMEOUT).await;
@@ -53,7 +41,7 @@ pub async fn call(state: Arc<State>, call: Call, next: impl Next) -> Outcome {
         }
         Check::BeforeCall => {
             let since = Instant::now();
-            let mut last_unanswered = checking.lock().await;
+            let mut last_unanswered = nodes.checking.lock().await;
             // If no node answered the check that this call has waited for, none will now.
             if due() == Check::BeforeCall && last_unanswered.is_none_or(|at| at < since) {
                 let is_answered = nodes.identify_all(login(), BLOCKING_TIMEOUT).await;

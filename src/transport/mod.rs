@@ -19,7 +19,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::Method;
-use tower::util::BoxCloneSyncService;
 use tower::{ServiceBuilder, service_fn};
 
 pub use self::body::RequestBody;
@@ -54,25 +53,20 @@ impl Transport {
             .layer(layer(settings.request_memory, buffer::call))
             // Last, so that the layers above see only the credentials that the caller gave.
             .service(service_fn(move |(node, call)| sender.clone().send(node, call)));
-        let nodes = Nodes::new(&settings.nodes, BoxCloneSyncService::new(to_node.clone()));
+        let nodes = Nodes::new(&settings.nodes, Stack::new(to_node.clone()));
         let stack = ServiceBuilder::new()
             // First, so that a body is compressed once, however many nodes are tried.
             .layer(layer((settings.upstream_gzip, memory), compress::call))
             // Below compression, since size limits count the bytes on the wire.
             .layer(layer(Arc::default(), size_probe::call))
             // Above the choice of a node, since it decides which nodes may be chosen.
-            .layer(layer(membership::State::new(&nodes, &client), membership::call))
+            .layer(layer((nodes.clone(), client.clone()), membership::call))
             // Above the balancer, so that each try gets a new choice.
             .layer(layer(nodes.clone(), failover::call))
             .layer(layer(nodes.clone(), balance::call))
             .service(to_node);
-        Self {
-            stack: BoxCloneSyncService::new(stack),
-            nodes,
-            client,
-            attempt_timeout: settings.attempt_timeout,
-            upstream_headers: UpstreamHeaders::default(),
-        }
+        let (stack, attempt_timeout) = (Stack::new(stack), settings.attempt_timeout);
+        Self { stack, nodes, client, attempt_timeout, upstream_headers: Default::default() }
     }
 
     /// Makes a call whose reply streams back as it comes, with no time limit.

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use serde_json::Value;
 use tokio::task::JoinSet;
 
-use super::call::{Call, Next, ReplyLimit, Sender, Stack};
+use super::call::{Call, Next, ReplyLimit, Sender, Stack, ToNode};
 use super::client::CONNECT_TIMEOUT;
 use super::node::Node;
 use super::roster::{Role, Roster, Told};
@@ -24,28 +24,31 @@ const PROBE_LIMIT: ReplyLimit = ReplyLimit::Bytes(64 * 1024);
 /// The id that a node shows before it has joined a cluster.
 const NO_CLUSTER: &str = "_na_";
 
+/// The error says why the node counts as failed.
+type Answer = Result<Told, String>;
+
 pub struct Nodes {
     pub all: Vec<Arc<Node>>,
     pub roster: Mutex<Roster>,
     /// The credentials to which a node has last shown its cluster.
     pub known_login: Mutex<Option<Login>>,
-    to_node: Stack<(Arc<Node>, Call)>,
+    /// Held during a check. Holds the time at which the last one ended, if no node answered it.
+    pub checking: Arc<tokio::sync::Mutex<Option<Instant>>>,
+    to_node: Stack<ToNode>,
     turn: AtomicUsize,
-    failures_in_a_row: AtomicUsize,
+    pub failures_in_a_row: AtomicUsize,
 }
 
 impl Nodes {
     /// `urls` must not be empty.
-    pub fn new(urls: &[NodeUrl], to_node: Stack<(Arc<Node>, Call)>) -> Arc<Self> {
+    pub fn new(urls: &[NodeUrl], to_node: Stack<ToNode>) -> Arc<Self> {
         let role = if urls.len() == 1 { Role::Member } else { Role::Unknown };
+        let node = |(position, url): (_, &NodeUrl)| Node::new(position, url.clone(), role);
         Arc::new(Self {
-            all: urls
-                .iter()
-                .enumerate()
-                .map(|(at, url)| Node::new(at, url.clone(), role))
-                .collect(),
+            all: urls.iter().enumerate().map(node).collect(),
             roster: Roster::new(urls.len()).into(),
             known_login: Mutex::default(),
+            checking: Arc::default(),
             to_node,
             turn: 0.into(),
             failures_in_a_row: 0.into(),
@@ -76,10 +79,6 @@ impl Nodes {
     pub fn is_unreachable(&self) -> bool {
         self.failures_in_a_row.load(Relaxed) >= FAILURES_FOR_OUTAGE
             && self.foreign().all(|node| node.is_ejected())
-    }
-
-    pub fn note_answer(&self) {
-        self.failures_in_a_row.store(0, Relaxed);
     }
 
     pub fn fail(self: &Arc<Self>, node: &Arc<Node>, cause: &dyn Display) {
@@ -139,14 +138,9 @@ impl Nodes {
         self.all.iter().for_each(|node| node.set_role(roster.role(node.position)));
     }
 
-    /// Asks a node for its cluster. The error says why it counts as failed.
-    async fn identify(
-        &self,
-        node: &Arc<Node>,
-        login: Login,
-        timeout: Duration,
-    ) -> Result<Told, String> {
-        let (Login { sender, headers }, timeout) = (login, Some(timeout));
+    /// Asks a node for its cluster.
+    async fn identify(&self, node: &Arc<Node>, login: Login, limit: Duration) -> Answer {
+        let (Login { sender, headers }, timeout) = (login, Some(limit));
         let call = Call { sender, headers, timeout, reply_limit: PROBE_LIMIT, ..Call::own("/") };
         let response = match self.to_node.run((node.clone(), call)).await {
             Ok(it) if it.status().is_server_error() => return Err(it.status().to_string()),

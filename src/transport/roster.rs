@@ -156,10 +156,13 @@ impl Roster {
 mod tests {
     use super::*;
 
+    fn cluster(id: &str) -> Told {
+        Told::Cluster(id.into())
+    }
+
     #[test]
     fn the_cluster_changes_only_once_no_node_was_last_seen_in_it() {
         let (now, mut roster) = (Instant::now(), Roster::new(2));
-        let cluster = |id: &str| Told::Cluster(id.into());
         for (answers, members) in [
             ([Told::Hidden, Told::Nothing], [true, false]),
             ([Told::Hidden, Told::Hidden], [true, true]),
@@ -182,12 +185,9 @@ mod tests {
     fn a_silent_cluster_is_given_up_only_for_one_that_a_member_has_moved_to() {
         for (first, role) in [("a", Role::Member), ("b", Role::Foreign)] {
             let (now, mut roster) = (Instant::now(), Roster::new(2));
-            roster.learn(
-                now,
-                ["a", first].map(|id| Told::Cluster(id.into())).into_iter().enumerate(),
-            );
+            roster.learn(now, [(0, cluster("a")), (1, cluster(first))]);
             for (at, role) in [(now, Role::Foreign), (now + REBUILD_SILENCE, role)] {
-                roster.learn(at, [(0, Told::Nothing), (1, Told::Cluster("b".into()))]);
+                roster.learn(at, [(0, Told::Nothing), (1, cluster("b"))]);
                 assert_eq!(roster.role(1), role);
             }
         }

@@ -106,10 +106,8 @@ impl Leases {
     ) {
         let mut lease = Lease::Open;
         if let Some(answer) = empty.and_then(copy) {
-            let scope = match request.rule.ends_on_write {
-                true => Some(self.scope(request).await),
-                false => None,
-            };
+            let scope =
+                if request.rule.ends_on_write { Some(self.scope(request).await) } else { None };
             let held = Held { asked: leader.asked, scope, answer };
             if self.is_current(&held) {
                 lease = Lease::Held(held.into());
@@ -143,9 +141,7 @@ impl Leases {
 /// A deep copy. The reply is a slice of a connection's read buffer, and would keep all of it alive.
 fn copy(reply: &Response<Body>) -> Option<Response<Bytes>> {
     let mut answer = Response::new(reply.body().pieces().concat().into());
-    for (name, value) in
-        reply.headers().iter().filter(|(name, _)| ![SET_COOKIE, DATE].contains(name))
-    {
+    for (name, value) in reply.headers().iter().filter(|it| ![SET_COOKIE, DATE].contains(it.0)) {
         answer.headers_mut().append(name, HeaderValue::from_bytes(value.as_bytes()).ok()?);
     }
     Some(answer)

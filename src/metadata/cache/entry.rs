@@ -28,7 +28,7 @@ pub struct Entry {
     pub key: Key,
     /// False while only writes with ids of their own have asked.
     pub needs_ids: bool,
-    metadata: TargetMetadata,
+    pub metadata: TargetMetadata,
     /// When `metadata` was asked for. `None` if it is known to be out of date.
     asked: Option<Instant>,
     /// Counts the changes, so that a look-up which ran during one is not trusted.
@@ -64,10 +64,6 @@ impl Entry {
             last_index: None,
             rolled_over: None,
         }
-    }
-
-    pub fn metadata(&self) -> &TargetMetadata {
-        &self.metadata
     }
 
     pub fn id_policy(&self, now: Instant) -> Result<&IdPolicy, &UnprotectedReason> {

@@ -20,7 +20,7 @@ use self::entry::{Entry, Key, PATIENCE};
 use super::api::{Api, Miss};
 use super::lookup::{Lookup, SharedTemplates};
 use super::status::TargetStatus;
-use crate::bulk::{Actions, Digest, Identity, Route, Target};
+use crate::bulk::{Action, Actions, Digest, Identity, Route, Target};
 use crate::config::{Ids, Rules};
 use crate::stats::RateLimitedLog;
 use crate::targets::{AddedRouting, Change, Finding, IdPolicy, UnprotectedReason};
@@ -94,13 +94,10 @@ impl MetadataCache {
         // Made with their bounds, they would take all of that memory at once.
         entries.resize(MAX_TARGETS);
         tenants.resize(MAX_TENANTS);
+        let newcomers = LruCache::new(MAX_TENANTS);
+        let state = State { entries, tenants, newcomers, templates_changed: Instant::now() };
         Arc::new(Self {
-            state: Mutex::new(State {
-                entries,
-                tenants,
-                newcomers: LruCache::new(MAX_TENANTS),
-                templates_changed: Instant::now(),
-            }),
+            state: state.into(),
             hasher: RandomState::default(),
             rules,
             own_templates: SharedTemplates::default(),
@@ -126,11 +123,8 @@ impl MetadataCache {
         }
         let mut is_asked = vec![!actions.has_named || needs_routing; actions.targets.len()];
         if actions.has_named {
-            for action in
-                actions.list.iter().filter(|it| matches!(it.identity, Identity::Unnamed { .. }))
-            {
-                is_asked[action.target()] = true;
-            }
+            let unnamed = |action: &&Action| matches!(action.identity, Identity::Unnamed { .. });
+            actions.list.iter().filter(unnamed).for_each(|it| is_asked[it.target()] = true);
         }
         let (mut waits, mut routing) = (Vec::new(), AddedRouting::None);
         let mut id_policies = vec![IdPolicy::default(); is_asked.len()];
@@ -180,11 +174,8 @@ impl MetadataCache {
                 if !state.admits(now, write) {
                     return Default::default();
                 }
-                let key = Key {
-                    credentials: route.credentials,
-                    target: target.name.clone(),
-                    pipeline: pipeline.map(Into::into),
-                };
+                let (target, pipeline) = (target.name.clone(), pipeline.map(Into::into));
+                let key = Key { credentials: route.credentials, target, pipeline };
                 state.entries.pop(&slot);
                 state.entries.get_or_insert_mut(slot, || Entry::new(key, now))
             }
@@ -195,11 +186,8 @@ impl MetadataCache {
             entry.looking = Some(looking);
             tokio::spawn(self.clone().look_up(slot, entry.key.clone(), route.clone(), done));
         }
-        (
-            entry.id_policy(now).cloned().unwrap_or_default(),
-            entry.metadata().routing.clone(),
-            entry.wait(now),
-        )
+        let id_policy = entry.id_policy(now).cloned().unwrap_or_default();
+        (id_policy, entry.metadata.routing.clone(), entry.wait(now))
     }
 
     /// Runs one look-up and stores its result. Dropping `done` wakes the writes that wait.
@@ -210,12 +198,8 @@ impl MetadataCache {
         route: Arc<Route>,
         done: watch::Sender<()>,
     ) {
-        let new_tenant = || {
-            Arc::new(Tenant {
-                turns: Semaphore::new(LOOKUPS_PER_TENANT),
-                templates: SharedTemplates::default(),
-            })
-        };
+        let turns = Semaphore::new(LOOKUPS_PER_TENANT);
+        let new_tenant = || Arc::new(Tenant { turns, templates: SharedTemplates::default() });
         let tenant = self.state.lock().tenants.get_or_insert(key.credentials, new_tenant).clone();
         let credentials = route.credential_headers();
         let give_up = Instant::now() + RECONNECT_LIMIT;
@@ -231,15 +215,10 @@ impl MetadataCache {
             };
             let started = (Instant::now(), generation);
             let templates_changed = self.state.lock().templates_changed;
-            let lookup = Lookup {
-                api: Api::new(&self.transport, Some(&credentials)),
-                templates: if self.transport.has_own_login() {
-                    &self.own_templates
-                } else {
-                    &tenant.templates
-                },
-                templates_changed,
-            };
+            let has_own_login = self.transport.has_own_login();
+            let templates = if has_own_login { &self.own_templates } else { &tenant.templates };
+            let api = Api::new(&self.transport, Some(&credentials));
+            let lookup = Lookup { api, templates, templates_changed };
             let rules = self.rules.load_full();
             let (ids, is_steered) = (rules.ids(&key.target), |name: &str| rules.is_steered(name));
             let metadata =
@@ -253,9 +232,9 @@ impl MetadataCache {
             tokio::time::sleep(RECONNECT_PAUSE).await;
         };
         self.with_entry(slot, &key, |entry| {
-            let before = entry.metadata().id_policy.clone().err();
+            let before = entry.metadata.id_policy.clone().err();
             entry.finish_look(Instant::now(), started, metadata);
-            let after = entry.metadata().id_policy.as_ref().err();
+            let after = entry.metadata.id_policy.as_ref().err();
             if after != before.as_ref() && after != Some(&UnprotectedReason::SwitchedOff) {
                 self.warn_if_unprotected(entry);
             }
@@ -273,9 +252,7 @@ impl MetadataCache {
     pub fn learn(&self, route: &Route, target: &Target, finding: Finding) {
         let now = Instant::now();
         let mut state = self.state.lock();
-        let Some(entry) = state.entries.peek_mut(&self.slot(route, target)) else {
-            return;
-        };
+        let Some(entry) = state.entries.peek_mut(&self.slot(route, target)) else { return };
         match finding {
             // With `always`, a pipeline that replaces some ids is the operator's choice.
             Finding::ReplacedId if self.rules.load().ids(&target.name) == Ids::Always => {}
@@ -325,16 +302,11 @@ impl MetadataCache {
     pub fn targets(&self) -> Vec<TargetStatus> {
         let now = Instant::now();
         let describe = |(_, entry): (_, &Entry)| {
-            let (key, unsteered) = (&entry.key, entry.metadata().unsteered.as_ref());
+            let (key, unsteered) = (&entry.key, entry.metadata.unsteered.as_ref());
             TargetStatus::new(&key.target, key.pipeline.as_deref(), entry.id_policy(now), unsteered)
         };
-        self.state
-            .lock()
-            .entries
-            .iter()
-            .filter(|(_, entry)| entry.needs_ids)
-            .map(describe)
-            .collect()
+        let state = self.state.lock();
+        state.entries.iter().filter(|(_, entry)| entry.needs_ids).map(describe).collect()
     }
 
     fn warn_if_unprotected(&self, entry: &Entry) {

@@ -112,20 +112,15 @@ impl Lookup<'_> {
     }
 
     async fn find(&self, target: &str) -> Result<Found, Miss> {
-        if target.is_empty()
+        if matches!(target, "" | "." | "..")
             || target.contains(['*', ','])
             || target.starts_with('_')
-            || matches!(target, "." | "..")
         {
             return Err(UnprotectedReason::InvalidName.into());
         }
         let settings = SETTINGS.map(|name| format!("settings.index.{name}"));
-        let parts = settings.iter().map(String::as_str).chain([
-            "aliases",
-            "routing_num_shards",
-            "rollover_info",
-            "mappings.*._routing",
-        ]);
+        let others = ["aliases", "routing_num_shards", "rollover_info", "mappings.*._routing"];
+        let parts = settings.iter().map(String::as_str).chain(others);
         let filter: Vec<_> = parts.map(|part| format!("metadata.indices.*.{part}")).collect();
         let path = format!(
             "/_cluster/state/metadata/{}?ignore_unavailable=false&filter_path={}",
@@ -137,9 +132,8 @@ impl Lookup<'_> {
         {
             return Ok(Found::Missing(state["error"]["index"].as_str().unwrap_or(target).into()));
         }
-        Ok(Found::Indices(
-            Index::candidates(&state, target).ok_or(UnprotectedReason::Unreadable(STATE))?,
-        ))
+        let indices = Index::candidates(&state, target);
+        Ok(Found::Indices(indices.ok_or(UnprotectedReason::Unreadable(STATE))?))
     }
 
     /// Which actions may be given ids. `pipeline` is the one that the client asked for.
@@ -197,10 +191,8 @@ impl Lookup<'_> {
                 None => None,
             };
             if let Some(hazard) = hazard {
-                let may_route = pipeline.is_some_and(|pipeline| pipeline.may_route);
-                return Err(
-                    UnprotectedReason::Pipeline { pipeline: name, hazard, may_route }.into()
-                );
+                let may_route = pipeline.as_ref().is_some_and(|pipeline| pipeline.may_route);
+                Err(UnprotectedReason::Pipeline { pipeline: name, hazard, may_route })?;
             }
             for nested in pipeline.into_iter().flat_map(|pipeline| pipeline.nested) {
                 if !names.contains(&nested) {

@@ -11,10 +11,8 @@ const WHAT: &str = "the shard layout";
 /// `None` if there is nothing to steer between, yet.
 pub async fn shard_map(api: Api<'_>, indices: &[Index]) -> Result<Option<ShardMap>, Miss> {
     let Some(index) = indices.last() else { return Ok(None) };
-    if indices
-        .iter()
-        .any(|it| (it.shards, it.routing_shards) != (index.shards, index.routing_shards))
-    {
+    let layout = |index: &Index| (index.shards, index.routing_shards);
+    if indices.iter().any(|it| layout(it) != layout(index)) {
         return Err(UnprotectedReason::Unreadable(WHAT).into());
     }
     if index.shards == 1 {

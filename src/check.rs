@@ -6,14 +6,15 @@ use std::time::{Duration, Instant};
 use http::StatusCode;
 use serde_json::Value;
 
-use crate::bulk::{CallError, Reply};
+use crate::bulk::CallError;
 use crate::config::{Login, NodeUrl, Secret, Settings};
 use crate::keys::Keys;
-use crate::metadata::{Lookup, QUEUES, SharedTemplates, TASKS, TargetMetadata, WRITES};
+use crate::memory::Memory;
+use crate::metadata::{Api, Lookup, QUEUES, SharedTemplates, TASKS, TargetMetadata, WRITES};
 use crate::targets::Takes;
-use crate::transport::{Call, Sender, Transport};
+use crate::transport::{Call, Transport};
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A call that needs a privilege, what it reads, and what follows from its refusal.
 const PRIVILEGES: [(&str, &str, &str); 5] = [
@@ -67,28 +68,23 @@ pub async fn check(
     let mut clusters = Vec::new();
     for node in &settings.nodes {
         let alone = Settings { nodes: vec![node.clone()], ..settings.clone() };
-        let upstream = Transport::new(&alone, &keys, settings.max_connections);
-        if let Some(root) = check.greet(node, &upstream).await? {
+        let memory = Memory::new(settings.request_memory);
+        let transport = Transport::new(&alone, &keys, settings.max_connections, memory);
+        if let Some(root) = check.greet(node, &transport).await? {
             clusters.extend(root["cluster_uuid"].as_str().map(String::from));
-            usable = Some(upstream);
+            usable = Some(transport);
         }
     }
     if clusters.iter().any(|it| *it != clusters[0]) {
         check.problem("The nodes belong to different clusters.")?;
     }
-    if let Some(upstream) = usable {
-        check.try_privileges(&upstream).await?;
+    if let Some(transport) = usable {
+        check.try_privileges(&transport).await?;
         for index in indices {
-            check.resolve(&upstream, index).await?;
+            check.resolve(&transport, index).await?;
         }
     }
     Ok(check.is_usable)
-}
-
-async fn get(upstream: &Transport, path_and_query: &str) -> Result<Reply, CallError> {
-    upstream
-        .fetch(Call { path_and_query, sender: Sender::Proxy, ..Call::default() }, PATIENCE)
-        .await
 }
 
 impl<W: Write> Check<'_, W> {
@@ -99,14 +95,12 @@ impl<W: Write> Check<'_, W> {
 
     fn describe_credentials(&mut self) -> io::Result<()> {
         let Some(login) = &self.settings.keys.login else {
-            let certificate =
-                match (&self.settings.keys.towards_cluster, self.settings.lends_credentials) {
-                    (None, _) => "",
-                    (Some(_), true) => " Its certificate is lent to clients that send none.",
-                    (Some(_), false) => {
-                        " It has a certificate, so it refuses clients that send none."
-                    }
-                };
+            let lends = self.settings.lends_credentials;
+            let certificate = match self.settings.keys.towards_cluster {
+                None => "",
+                Some(_) if lends => " Its certificate is lent to clients that send none.",
+                Some(_) => " It has a certificate, so it refuses clients that send none.",
+            };
             return writeln!(
                 self.out,
                 "The proxy has no user or API key, so look-ups use each client's.{certificate}"
@@ -125,8 +119,8 @@ impl<W: Write> Check<'_, W> {
     }
 
     /// `None` if no further call is worth making.
-    async fn greet(&mut self, node: &NodeUrl, upstream: &Transport) -> io::Result<Option<Value>> {
-        let reply = match get(upstream, "/").await {
+    async fn greet(&mut self, node: &NodeUrl, transport: &Transport) -> io::Result<Option<Value>> {
+        let reply = match transport.fetch(Call::own("/"), TIMEOUT).await {
             Ok(reply) => reply,
             Err(error) => {
                 let text = error.to_string();
@@ -166,23 +160,20 @@ impl<W: Write> Check<'_, W> {
                 return Ok(None);
             }
             (StatusCode::UNAUTHORIZED, _) => {
-                return self
-                    .problem(&format!("{node} refuses the proxy's credentials."))
-                    .map(|()| None);
+                self.problem(&format!("{node} refuses the proxy's credentials."))?;
+                return Ok(None);
             }
             (status, _) => {
-                let text = format!(
-                    "{node} answers {status}, and not as Elasticsearch or OpenSearch would."
-                );
-                return self.problem(&text).map(|()| None);
+                let text = "and not as Elasticsearch or OpenSearch would";
+                return self.problem(&format!("{node} answers {status}, {text}.")).map(|()| None);
             }
         }
         Ok(Some(root))
     }
 
-    async fn try_privileges(&mut self, upstream: &Transport) -> io::Result<()> {
+    async fn try_privileges(&mut self, transport: &Transport) -> io::Result<()> {
         for (path, what, consequence) in PRIVILEGES {
-            match get(upstream, path).await.map(|reply| reply.status) {
+            match transport.fetch(Call::own(path), TIMEOUT).await.map(|reply| reply.status) {
                 Ok(StatusCode::OK | StatusCode::NOT_FOUND) => {
                     writeln!(self.out, "It may read {what}.")
                 }
@@ -196,7 +187,7 @@ impl<W: Write> Check<'_, W> {
         writeln!(self.out, "The right to write was not tried.")
     }
 
-    async fn resolve(&mut self, upstream: &Transport, name: &str) -> io::Result<()> {
+    async fn resolve(&mut self, transport: &Transport, name: &str) -> io::Result<()> {
         let is_date_math = name.starts_with('<') && name.ends_with('>');
         if !is_date_math && name.contains([' ', '"', '*', '\\', '<', '|', ',', '>', '/', '?', '#'])
         {
@@ -204,12 +195,8 @@ impl<W: Write> Check<'_, W> {
                 .problem(&format!("{name:?} is not the name of one index, alias or data stream."));
         }
         let (templates, rules) = (SharedTemplates::default(), &self.settings.rules);
-        let lookup = Lookup {
-            upstream,
-            credentials: None,
-            templates: &templates,
-            templates_changed: Instant::now(),
-        };
+        let api = Api::new(transport, None);
+        let lookup = Lookup { api, templates: &templates, templates_changed: Instant::now() };
         let Ok(metadata) = lookup.resolve(name, None, rules.ids(name), |_| true).await else {
             return self.problem(&format!("The cluster did not answer the look-up of {name:?}."));
         };

@@ -14,7 +14,7 @@ use rustls::{ClientConfig, RootCertStore, ServerConfig};
 use crate::bulk::Digest;
 use crate::config::{Certificate, KeyFile, KeySources, Login, NodeUrl, Secret, Settings};
 
-/// No text quotes what a file or a variable holds.
+/// No message quotes what a file or a variable holds.
 #[derive(Debug, thiserror::Error)]
 pub enum KeyError {
     #[error("cannot use the setting `{}`, {}: {cause}", file.setting, file.path.display())]
@@ -169,13 +169,11 @@ fn authorization(login: &Login) -> Result<HeaderValue, KeyError> {
     };
     let is_one_line = !secret.trim().is_empty() && !secret.contains(char::is_control);
     let cause = "expected the secret alone, on one line";
-    let mut value =
-        HeaderValue::try_from(header).ok().filter(|_| is_one_line).ok_or_else(|| {
-            match login.secret() {
-                Secret::File(file) => failure(file, cause),
-                Secret::Variable(name, _) => KeyError::Variable { name, cause },
-            }
-        })?;
+    let error = || match login.secret() {
+        Secret::File(file) => failure(file, cause),
+        Secret::Variable(name, _) => KeyError::Variable { name, cause },
+    };
+    let mut value = HeaderValue::try_from(header).ok().filter(|_| is_one_line).ok_or_else(error)?;
     value.set_sensitive(true);
     Ok(value)
 }

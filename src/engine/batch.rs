@@ -109,13 +109,28 @@ impl Batch {
         only.len() == only.payload.actions.list.len() && only.action_refs().all(|it| !it.with_id)
     }
 
-    pub fn body(&self) -> BatchBody {
-        if self.is_as_received() {
-            return self.ranges[0].payload.body.clone().into();
+    /// The size of the body.
+    pub fn bytes(&self) -> usize {
+        match self.is_as_received() {
+            true => self.ranges[0].payload.body.len(),
+            false => self.ranges.iter().map(ActionRange::encoded_bytes).sum(),
         }
-        let remaining_bytes = self.ranges.iter().map(ActionRange::encoded_bytes).sum();
-        let writer = BatchWriter::new(remaining_bytes);
-        BatchBody { ranges: self.ranges.clone(), writer, range: 0, nth: 0, remaining_bytes }
+    }
+
+    /// Returns the size of the body, and a function that yields the body afresh on each call.
+    pub fn body(&self) -> (usize, impl Fn() -> BatchBody + use<>) {
+        let (bytes, ranges) = (self.bytes(), self.ranges.clone());
+        let whole = self.is_as_received().then(|| ranges[0].payload.body.clone());
+        (bytes, move || {
+            let mut writer = BatchWriter::new(if whole.is_some() { 0 } else { bytes });
+            let shared = whole.clone().map(|whole| writer.share(whole));
+            BatchBody {
+                ranges: ranges.clone(),
+                writer,
+                range: usize::from(shared.is_some()),
+                nth: 0,
+            }
+        })
     }
 }
 
@@ -123,36 +138,22 @@ impl Batch {
 pub struct BatchBody {
     ranges: Arc<[ActionRange]>,
     writer: BatchWriter,
+    /// The next action to write is the `nth` of this range.
     range: usize,
     nth: usize,
-    remaining_bytes: usize,
-}
-
-impl From<Bytes> for BatchBody {
-    fn from(whole: Bytes) -> Self {
-        let (mut writer, remaining_bytes) = (BatchWriter::new(0), whole.len());
-        writer.share(whole);
-        Self { ranges: Arc::default(), writer, range: 0, nth: 0, remaining_bytes }
-    }
-}
-
-impl BatchBody {
-    pub fn remaining_bytes(&self) -> usize {
-        self.remaining_bytes
-    }
 }
 
 impl Iterator for BatchBody {
     type Item = Bytes;
 
     fn next(&mut self) -> Option<Bytes> {
-        let piece = loop {
+        loop {
             if let Some(piece) = self.writer.pop_piece() {
-                break piece;
+                return Some(piece);
             }
             let Some(range) = self.ranges.get(self.range) else {
                 self.writer.close_piece();
-                break self.writer.pop_piece()?;
+                return self.writer.pop_piece();
             };
             let ActionRef { position, with_id } = range.action_ref(self.nth);
             let payload = &range.payload;
@@ -162,8 +163,6 @@ impl Iterator for BatchBody {
             if self.nth == range.len() {
                 (self.range, self.nth) = (self.range + 1, 0);
             }
-        };
-        self.remaining_bytes -= piece.len();
-        Some(piece)
+        }
     }
 }

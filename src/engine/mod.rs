@@ -20,7 +20,7 @@ mod verdict;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-pub use self::batch::{Batch, BatchBody, RequestId};
+pub use self::batch::{Batch, RequestId};
 use self::capacity::Capacity;
 pub use self::counters::Counters;
 use self::finished::End;

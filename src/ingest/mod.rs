@@ -15,6 +15,7 @@ use tokio::sync::{Notify, oneshot};
 use tokio_util::sync::CancellationToken;
 
 use self::batch_log::BatchLog;
+use self::deliver::deliver;
 use crate::bulk::{CallError, Op, Reply};
 use crate::config::{Rules, Settings};
 use crate::engine::{
@@ -47,7 +48,6 @@ pub struct Ingest {
     runtime: Handle,
     rules: Arc<ArcSwap<Rules>>,
     upstream: Arc<Transport>,
-    compresses: bool,
     log: BatchLog,
     pub cache: Arc<MetadataCache>,
     pub memory: Memory,
@@ -66,6 +66,7 @@ impl Ingest {
         settings: &Settings,
         rules: Arc<ArcSwap<Rules>>,
         upstream: Arc<Transport>,
+        memory: Memory,
     ) -> Arc<Self> {
         let since_unix = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         let epoch = Epoch { instant: Instant::now(), since_unix };
@@ -83,11 +84,10 @@ impl Ingest {
             cache: MetadataCache::new(rules.clone(), upstream.clone()),
             rules,
             upstream,
-            compresses: settings.upstream_gzip,
             log: BatchLog::new(),
             stats_table: Arc::default(),
             recent_writes: Arc::default(),
-            memory: Memory::new(settings.request_memory),
+            memory,
         });
         tokio::spawn(ingest.clone().run_timer());
         tokio::spawn(ingest.clone().expire_ids());
@@ -252,7 +252,7 @@ impl Ingest {
         let started = Instant::now();
         self.ids.steer(&batch);
         self.counters.record_batch(&batch);
-        let result = self.abandon.run_until_cancelled(self.deliver(&batch)).await;
+        let result = self.abandon.run_until_cancelled(deliver(&self.upstream, &batch)).await;
         let mut result = result.unwrap_or(Err(CallError::ShutDown));
         let mut work = batch.actions() * ALLOWANCE_PER_ACTION;
         if let Ok(reply) = &mut result

@@ -9,7 +9,6 @@ use serde_json::{Value, json};
 use crate::bulk::{ReplyBuffer, is_signed};
 use crate::config::Settings;
 use crate::message::{Body, inflate, own_failure};
-use crate::transport::read_whole;
 
 const MAX_LIST_BYTES: usize = 16 * 1024 * 1024;
 
@@ -45,7 +44,7 @@ impl Sniffing {
         request.headers_mut().remove(ACCEPT_ENCODING);
         let (mut head, body) = inflate(next(request).await).await.into_parts();
         head.headers.remove(CONTENT_LENGTH);
-        match read_whole(body, ReplyBuffer::exact(MAX_LIST_BYTES)).await {
+        match body.read_whole(ReplyBuffer::exact(MAX_LIST_BYTES)).await {
             Ok(list) => Response::from_parts(
                 head,
                 readdress(&list, &address).map_or(list.into(), Body::from),

@@ -226,7 +226,7 @@ impl World {
         while let Some(batch) = self.engines[proxy].poll_batch(self.now) {
             self.ids[proxy].steer(&batch);
             if self.is_reachable {
-                let body = batch.body().collect::<Vec<_>>().concat();
+                let body = batch.body().1().collect::<Vec<_>>().concat();
                 let id = self.node.handle_request(self.now, Request::bulk(body));
                 self.in_flight.insert(id, Sender::Proxy(proxy, batch));
             } else {

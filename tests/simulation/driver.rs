@@ -189,13 +189,12 @@ impl<W> Driver<W> {
     ) {
         self.ids.steer(&batch);
         self.counters.record_batch(&batch);
-        let (route, pieces) = (batch.route(), batch.body());
-        let announced = pieces.remaining_bytes();
+        let (route, (announced, pieces)) = (batch.route(), batch.body());
         let request = Request {
             method: route.method.clone(),
             target: route.endpoint.path_and_query.clone(),
             headers: route.headers.clone(),
-            body: pieces.collect::<Vec<_>>().concat().into(),
+            body: pieces().collect::<Vec<_>>().concat().into(),
         };
         assert_eq!(request.body.len(), announced, "a batch's Content-Length is wrong");
         // A malformed bulk leaves its fault in the queue.

@@ -72,7 +72,7 @@ fn failure_of(reply: &Reply) -> Failure {
 }
 
 pub fn decide(batch: Batch, result: Result<Reply, CallError>) -> Report {
-    let (sent_bytes, was_as_received) = (batch.body().remaining_bytes(), batch.is_as_received());
+    let (sent_bytes, was_as_received) = (batch.bytes(), batch.is_as_received());
     let whole = BatchFailure::new(&batch, result, sent_bytes);
     // A document that is refused has been served, as it would have been in a bulk.
     let is_served = whole.verdict == Verdict::Stored

@@ -20,8 +20,6 @@ pub struct Route {
     pub key: Digest,
     /// Covers the headers that may be credentials, and nothing else.
     pub credentials: Digest,
-    /// Passthrough: the request is sent unchanged, and the cluster's reply is relayed.
-    pub is_passthrough: bool,
 }
 
 impl Route {
@@ -41,14 +39,7 @@ impl Route {
             headers.insert(ACCEPT, value);
         }
         let key = Digest::of(header_bytes(&headers).chain([endpoint.path_and_query.as_bytes()]));
-        Some(Self {
-            method: Method::POST,
-            endpoint,
-            headers,
-            key,
-            credentials,
-            is_passthrough: false,
-        })
+        Some(Self { method: Method::POST, endpoint, headers, key, credentials })
     }
 
     /// For the bulk that a single-document call joins. A delete comes without a content type, and
@@ -73,13 +64,7 @@ impl Route {
         if headers.get(CONTENT_TYPE) == Some(&NDJSON) {
             headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
         }
-        Self {
-            method,
-            endpoint: Endpoint::passthrough(path_and_query),
-            headers,
-            is_passthrough: true,
-            ..*self
-        }
+        Self { method, endpoint: Endpoint::passthrough(path_and_query), headers, ..*self }
     }
 
     /// The route of a passthrough request. It shares nothing, so it has no key.
@@ -95,7 +80,7 @@ impl Route {
         let endpoint =
             Endpoint::passthrough(head.uri.path_and_query().map_or("/", |both| both.as_str()));
         let (method, key) = (head.method.clone(), Digest::default());
-        Self { method, endpoint, headers, key, credentials, is_passthrough: true }
+        Self { method, endpoint, headers, key, credentials }
     }
 
     /// The headers that make a look-up the client's own call.

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use http::HeaderMap;
 use http::header::{CONTENT_ENCODING, CONTENT_LENGTH, DATE, SET_COOKIE};
-use http::{HeaderMap, HeaderName, HeaderValue};
 
 use super::progress::{ActionRef, Progress};
-use crate::bulk::{BatchWriter, Route, remove_hop_by_hop};
+use crate::bulk::{BatchWriter, remove_hop_by_hop};
 use crate::request::Payload;
 
 slotmap::new_key_type! {
@@ -15,14 +15,17 @@ slotmap::new_key_type! {
     pub struct BatchId;
 }
 
-/// The actions that one request has in a batch.
-pub struct ActionRange {
+/// One request's part in a batch.
+pub struct BatchEntry {
+    pub request: RequestId,
     pub payload: Arc<Payload>,
-    /// `None` for all of them.
+    /// The actions that are sent. `None` for all of them.
     pub refs: Option<Arc<[ActionRef]>>,
+    /// Its client has waited too long for more attempts that only tell items apart.
+    pub is_late: bool,
 }
 
-impl ActionRange {
+impl BatchEntry {
     pub fn len(&self) -> usize {
         self.refs.as_ref().map_or(self.payload.actions.list.len(), |refs| refs.len())
     }
@@ -34,60 +37,46 @@ impl ActionRange {
 
     /// Here `with_id` tells whether the action really carries an id of the proxy's.
     pub fn action_refs(&self) -> impl Iterator<Item = ActionRef> {
-        (0..self.len()).map(|nth| self.action_ref(nth)).map(|action_ref| ActionRef {
-            with_id: action_ref.with_id && self.payload.has_id(action_ref.position),
-            ..action_ref
-        })
+        let is_real = |it: ActionRef| it.with_id && self.payload.has_id(it.position);
+        let refs = (0..self.len()).map(|nth| self.action_ref(nth));
+        refs.map(move |it| ActionRef { with_id: is_real(it), ..it })
     }
 
     pub fn encoded_bytes(&self) -> usize {
-        let size = |action_ref: ActionRef| {
-            let action = &self.payload.actions.list[action_ref.position];
-            action.span().len() + if action_ref.with_id { action.id_overhead() } else { 0 }
+        let size = |ActionRef { position, with_id }| {
+            let action = &self.payload.actions.list[position];
+            action.span().len() + if with_id { action.id_overhead() } else { 0 }
         };
         self.action_refs().map(size).sum()
     }
 }
 
-/// A request's progress travels with its batch, so that a reply is classified outside the lock.
-pub struct BatchEntry {
-    pub request: RequestId,
-    pub progress: Option<Box<Progress>>,
-    /// Its client has waited too long for more attempts that only tell items apart.
-    pub is_late: bool,
-}
-
 pub struct Batch {
     pub(super) id: BatchId,
-    /// Never empty, and in step with `entries`.
-    pub(super) ranges: Arc<[ActionRange]>,
-    pub(super) entries: Vec<BatchEntry>,
+    /// Never empty.
+    pub(super) entries: Arc<[BatchEntry]>,
+    /// For each entry. It travels with the batch, so that a reply is classified outside the lock.
+    pub(super) progress: Vec<Option<Box<Progress>>>,
     /// Over how many shards of a steered index its new ids are spread.
     pub(super) spread: usize,
 }
 
 impl Batch {
-    pub fn route(&self) -> &Route {
-        &self.ranges[0].payload.route
-    }
-
-    pub fn tracing_headers(&self) -> &[(HeaderName, HeaderValue)] {
-        match &*self.ranges {
-            [only] => &only.payload.tracing_headers,
-            _ => &[],
-        }
+    /// Its first request. The others have the same route and targets.
+    pub fn first(&self) -> &Payload {
+        &self.entries[0].payload
     }
 
     pub fn requests(&self) -> usize {
-        self.ranges.len()
+        self.entries.len()
     }
 
     pub fn actions(&self) -> usize {
-        self.ranges.iter().map(ActionRange::len).sum()
+        self.entries.iter().map(BatchEntry::len).sum()
     }
 
     pub fn payloads(&self) -> impl Iterator<Item = &Payload> {
-        self.ranges.iter().map(|range| &*range.payload)
+        self.entries.iter().map(|entry| &*entry.payload)
     }
 
     /// A reply's headers, less those about its own transfer, and any cookie that is meant for one client.
@@ -105,41 +94,38 @@ impl Batch {
 
     /// Whether the body is byte for byte what one client sent.
     pub fn is_as_received(&self) -> bool {
-        let [only] = &*self.ranges else { return false };
+        let [only] = &*self.entries else { return false };
         only.len() == only.payload.actions.list.len() && only.action_refs().all(|it| !it.with_id)
     }
 
     /// The size of the body.
     pub fn bytes(&self) -> usize {
         match self.is_as_received() {
-            true => self.ranges[0].payload.body.len(),
-            false => self.ranges.iter().map(ActionRange::encoded_bytes).sum(),
+            true => self.entries[0].payload.body.len(),
+            false => self.entries.iter().map(BatchEntry::encoded_bytes).sum(),
         }
     }
 
     /// Returns the size of the body, and a function that yields the body afresh on each call.
     pub fn body(&self) -> (usize, impl Fn() -> BatchBody + use<>) {
-        let (bytes, ranges) = (self.bytes(), self.ranges.clone());
-        let whole = self.is_as_received().then(|| ranges[0].payload.body.clone());
+        let (bytes, entries, is_as_received) =
+            (self.bytes(), self.entries.clone(), self.is_as_received());
         (bytes, move || {
-            let mut writer = BatchWriter::new(if whole.is_some() { 0 } else { bytes });
-            let shared = whole.clone().map(|whole| writer.share(whole));
-            BatchBody {
-                ranges: ranges.clone(),
-                writer,
-                range: usize::from(shared.is_some()),
-                nth: 0,
+            let mut writer = BatchWriter::new(if is_as_received { 0 } else { bytes });
+            if is_as_received {
+                writer.share(entries[0].payload.body.clone());
             }
+            BatchBody { entries: entries.clone(), writer, entry: is_as_received.into(), nth: 0 }
         })
     }
 }
 
 /// Yields a batch's body in pieces, each made when the socket is ready for it.
 pub struct BatchBody {
-    ranges: Arc<[ActionRange]>,
+    entries: Arc<[BatchEntry]>,
     writer: BatchWriter,
-    /// The next action to write is the `nth` of this range.
-    range: usize,
+    /// The next action to write is the `nth` of this entry.
+    entry: usize,
     nth: usize,
 }
 
@@ -151,17 +137,17 @@ impl Iterator for BatchBody {
             if let Some(piece) = self.writer.pop_piece() {
                 return Some(piece);
             }
-            let Some(range) = self.ranges.get(self.range) else {
+            let Some(entry) = self.entries.get(self.entry) else {
                 self.writer.close_piece();
                 return self.writer.pop_piece();
             };
-            let ActionRef { position, with_id } = range.action_ref(self.nth);
-            let payload = &range.payload;
+            let ActionRef { position, with_id } = entry.action_ref(self.nth);
+            let payload = &entry.payload;
             let id = if with_id { payload.id(position) } else { None };
             self.writer.push(&payload.body, &payload.actions.list[position], id.as_ref());
             self.nth += 1;
-            if self.nth == range.len() {
-                (self.range, self.nth) = (self.range + 1, 0);
+            if self.nth == entry.len() {
+                (self.entry, self.nth) = (self.entry + 1, 0);
             }
         }
     }

@@ -2,7 +2,7 @@
 
 use metrics::Counter;
 
-use super::batch::{ActionRange, Batch};
+use super::batch::{Batch, BatchEntry};
 use super::finished::Finished;
 use super::progress::ActionOutcome;
 use crate::request::{Payload, Response};
@@ -74,7 +74,7 @@ impl Counters {
         if batch.requests() > 1 {
             self.merged_requests.increment(batch.requests() as u64);
         }
-        for ActionRange { payload, refs } in &*batch.ranges {
+        for BatchEntry { payload, refs, .. } in &*batch.entries {
             let offer = |(target, actions)| payload.stats.add(target, Count::Offered, actions);
             let Some(refs) = refs else {
                 payload.actions.runs().for_each(offer);

@@ -17,6 +17,7 @@ mod retry;
 mod scheduler;
 mod verdict;
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -26,10 +27,11 @@ pub use self::counters::Counters;
 use self::finished::End;
 pub use self::finished::Finished;
 pub use self::ids::{Epoch, IdAssigner};
-use self::requests::{RequestState, Requests};
+use self::requests::{Request, RequestState, Requests};
 use self::retry::{Next, RequestResult};
 pub use self::retry::{Report, TargetFeedback, classify};
 use self::scheduler::{Scheduler, Selection};
+use self::verdict::{UnknownCause, Verdict};
 use crate::client::Cap;
 use crate::config::Limits;
 use crate::request::Payload;
@@ -43,6 +45,8 @@ pub struct Engine<W> {
     requests: Requests<W>,
     scheduler: Scheduler,
     capacity: Capacity,
+    answers: VecDeque<(W, Finished)>,
+    removed: Vec<Request<W>>,
     next_sweep: Option<Instant>,
     /// For the jitter of back-offs.
     rng: fastrand::Rng,
@@ -54,6 +58,8 @@ impl<W> Engine<W> {
             requests: Requests::new(),
             scheduler: Scheduler::default(),
             capacity: Capacity::new(now, limits),
+            answers: VecDeque::new(),
+            removed: Vec::new(),
             next_sweep: None,
             rng: fastrand::Rng::with_seed(seed),
         }
@@ -113,7 +119,10 @@ impl<W> Engine<W> {
         // One draw for the batch, so that its requests come back together and merge again.
         let jitter = 0.5 + self.rng.f64() / 2.0;
         for RequestResult { request: id, progress, next, is_offence } in report.results {
-            self.requests.end_attempt(now, id, progress, report.verdict);
+            self.requests.end_attempt(id, progress);
+            if report.verdict == Some(Verdict::Unknown(UnknownCause::StillRunning)) {
+                self.requests.note_unsettled(now, id);
+            }
             if self.requests.state(id).is_none() {
                 self.remove(now, id);
                 continue;
@@ -180,21 +189,22 @@ impl<W> Engine<W> {
             is_unbatched,
             bytes,
         );
-        let (ranges, entries): (Vec<_>, _) =
+        let (entries, progress): (Vec<_>, _) =
             requests.into_iter().map(|id| self.requests.start_attempt(now, id)).unzip();
-        let steered = ranges.iter().map(|range| &range.payload).filter(|it| it.needs_steering());
+        let steered = entries.iter().map(|entry| &entry.payload).filter(|it| it.needs_steering());
         let shards = steered.map(|payload| payload.ids.steered_shards).max();
         let spread = shards.map_or(1, |shards| self.capacity.limiter().spread(shards));
-        Some(Batch { id, ranges: ranges.into(), entries, spread })
+        Some(Batch { id, entries: entries.into(), progress, spread })
     }
 
     pub fn poll_answer(&mut self) -> Option<(W, Finished)> {
-        self.requests.poll_answer()
+        self.answers.pop_front()
     }
 
-    /// What is left of the requests that have ended, for the driver to drop outside its lock.
+    /// The requests that have been removed. Freeing one takes time for each action, so the driver
+    /// drops them outside its lock.
     pub fn take_garbage(&mut self) -> impl Sized + use<W> {
-        self.requests.take_removed()
+        std::mem::take(&mut self.removed)
     }
 
     pub fn poll_timeout(&self) -> Option<Instant> {
@@ -241,15 +251,16 @@ impl<W> Engine<W> {
     }
 
     fn answer(&mut self, now: Instant, id: RequestId, end: End) {
-        self.requests.answer(id, end);
+        self.answers.extend(self.requests.finish(id, end));
         self.remove(now, id);
     }
 
     /// For a request that has no client any more. It stays while an attempt may take effect.
     fn remove(&mut self, now: Instant, id: RequestId) {
         self.scheduler.withdraw(id);
-        if let Some(payload) = self.requests.try_remove(now, id) {
-            self.scheduler.remove(id, payload);
+        if let Some(request) = self.requests.try_remove(now, id) {
+            self.scheduler.remove(id, &request.payload);
+            self.removed.push(request);
         }
     }
 }
@@ -289,7 +300,7 @@ mod tests {
             let batches: Vec<_> = std::iter::from_fn(|| engine.poll_batch(now)).collect();
             for batch in batches
                 .into_iter()
-                .filter(|it| it.route().endpoint.path_and_query.contains("green"))
+                .filter(|it| it.first().route.endpoint.path_and_query.contains("green"))
             {
                 let reply = Reply {
                     status: http::StatusCode::OK,

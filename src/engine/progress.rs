@@ -72,6 +72,7 @@ pub struct ActionRef {
 }
 
 /// Everything that earlier attempts at a request have left behind.
+#[derive(Default)]
 pub struct Progress {
     pub states: Vec<ActionState>,
     pub summary: Summary,
@@ -85,7 +86,7 @@ pub struct Progress {
     /// Attempts that ended in an error that may come every time.
     pub server_errors: u32,
     /// The most requests that may be in its next batch, itself included.
-    pub max_batch_requests: usize,
+    pub max_batch_requests: Option<usize>,
     /// Set once the cluster has refused the request for its size.
     pub max_bytes: Option<usize>,
     /// Set while actions go in small groups, to find out which item is whose.
@@ -101,23 +102,8 @@ pub struct Progress {
 
 impl Progress {
     pub fn new(payload: &Payload) -> Box<Self> {
-        Box::new(Self {
-            states: vec![ActionState::default(); payload.actions.list.len()],
-            summary: Summary::default(),
-            headers: Arc::default(),
-            setbacks: BTreeMap::new(),
-            retry_cause: None,
-            failures: 0,
-            server_errors: 0,
-            max_batch_requests: usize::MAX,
-            max_bytes: None,
-            max_actions: None,
-            was_unmatched: false,
-            next: Arc::default(),
-            next_bytes: payload.body.len(),
-            first_open: 0,
-            worded_items: 0,
-        })
+        let states = vec![ActionState::default(); payload.actions.list.len()];
+        Box::new(Self { states, next_bytes: payload.body.len(), ..Self::default() })
     }
 
     /// No action has been answered for, and none may have been written.
@@ -135,18 +121,11 @@ impl Progress {
     }
 
     /// Ends an action with an item in the proxy's words.
-    pub fn fail(
-        &mut self,
-        payload: &Payload,
-        position: usize,
-        outcome: ActionOutcome,
-        failure: &Failure,
-    ) {
+    pub fn fail(&mut self, payload: &Payload, position: usize, failure: &Failure) {
+        let state = &self.states[position];
         let outcome =
-            if self.states[position].maybe_written { ActionOutcome::Unknown } else { outcome };
+            if state.maybe_written { ActionOutcome::Unknown } else { ActionOutcome::Refused };
         let mut item = Vec::new();
-        let is_passing = self.states[position].failed_as.is_some();
-        let failure = if is_passing { &retriable(payload, failure) } else { failure };
         self.write_failed(&mut item, payload, position, failure, self.worded_items);
         self.worded_items += 1;
         self.end(position, outcome, item.into());
@@ -156,23 +135,17 @@ impl Progress {
     pub fn items(&self, payload: &Payload, otherwise: &Failure) -> Vec<u8> {
         let mut items = Vec::new();
         let mut worded = self.worded_items;
-        for (position, state) in self.states.iter().enumerate() {
+        for (position, (state, action)) in self.states.iter().zip(&payload.actions.list).enumerate()
+        {
             if let Some((_, item)) = &state.outcome {
                 items.extend_from_slice(item);
             } else {
-                let failure = self
-                    .setbacks
-                    .get(&payload.actions.list[position].target())
-                    // Another action's lasting error would make the client give this one up.
-                    .filter(|failure| matches!(failure.status, 429 | 500..))
-                    .unwrap_or(otherwise);
-                self.write_failed(
-                    &mut items,
-                    payload,
-                    position,
-                    &retriable(payload, failure),
-                    worded,
-                );
+                // Another action's lasting error would make the client give this one up.
+                let is_passing = |failure: &&Failure| matches!(failure.status, 429 | 500..);
+                let failure =
+                    self.setbacks.get(&action.target()).filter(is_passing).unwrap_or(otherwise);
+                let failure = &retriable(payload, failure);
+                self.write_failed(&mut items, payload, position, failure, worded);
                 worded += 1;
             }
             items.push(b',');
@@ -181,6 +154,7 @@ impl Progress {
         items
     }
 
+    /// `nth` counts the items that the proxy has worded for this request.
     fn write_failed(
         &self,
         out: &mut Vec<u8>,
@@ -191,10 +165,10 @@ impl Progress {
     ) {
         let (state, action) = (&self.states[position], &payload.actions.list[position]);
         let is_detailed = nth < DETAILED_ITEMS;
-        let failure = if state.maybe_written {
-            &Failure::unknown(is_detailed.then_some(failure))
-        } else {
-            failure
+        let failure = match state.maybe_written {
+            true => &Failure::unknown(is_detailed.then_some(failure)),
+            false if state.failed_as.is_some() => &retriable(payload, failure),
+            false => failure,
         };
         let assigned = payload.id(position).filter(|_| state.maybe_written && !state.without_id);
         let id = match &assigned {
@@ -202,13 +176,8 @@ impl Progress {
             None => Document::of(&payload.body[action.span()]).map(|document| document.id),
         };
         let error = if is_detailed { &failure.error } else { &failure.brief };
-        write_failed(
-            out,
-            action.op,
-            (&payload.target_of(action).name, id.as_deref()),
-            failure.status,
-            error,
-        );
+        let document = (&*payload.target_of(action).name, id.as_deref());
+        write_failed(out, action.op, document, failure.status, error);
     }
 
     /// Chooses the actions of the next attempt, and tells whether there are any. They are always

@@ -7,7 +7,6 @@ use tracing::{debug, warn};
 
 use crate::bulk::{CallError, Reply};
 use crate::engine::{Batch, Report};
-use crate::request::Payload;
 use crate::stats::RateLimitedLog;
 
 pub struct BatchLog {
@@ -43,7 +42,7 @@ impl BatchLog {
                 let status = reply.status.as_u16();
                 debug!(requests, actions, status, ?took, "batch");
                 // A passthrough single-document call can end in any status.
-                let is_single = batch.payloads().any(Payload::is_passthrough_single);
+                let is_single = batch.first().is_passthrough_single();
                 if !matches!(status, 200 | 429)
                     && (!is_single || status >= 500)
                     && let Some(batches) = self.failed_whole.note()

@@ -13,12 +13,14 @@ const REFRESH_TIMEOUT: Duration = Duration::from_secs(10 * 60);
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(24 * 60 * 60);
 
 pub(super) async fn deliver(transport: &Transport, batch: &Batch) -> Result<Reply, CallError> {
-    let (route, endpoint) = (batch.route(), &batch.route().endpoint);
+    let (route, endpoint) = (&batch.first().route, &batch.first().route.endpoint);
     let mut headers = route.headers.clone();
-    headers.extend(batch.tracing_headers().iter().cloned());
+    if batch.requests() == 1 {
+        headers.extend(batch.first().tracing_headers.iter().cloned());
+    }
     // A bulk that was not parsed mostly has two lines for each action.
     let actions = match batch.actions() {
-        0 => batch.payloads().map(|payload| count_lines(&payload.body)).sum::<usize>() / 2,
+        0 => count_lines(&batch.first().body) / 2,
         actions => actions,
     };
     let (bytes, pieces) = batch.body();
@@ -27,9 +29,9 @@ pub(super) async fn deliver(transport: &Transport, batch: &Batch) -> Result<Repl
         path_and_query: endpoint.path_and_query.to_string(),
         headers,
         body: RequestBody::replayable(bytes, pieces),
-        is_relayed: route.is_passthrough,
+        is_relayed: batch.first().is_passthrough(),
         // A batch with more actions is split into parts instead.
-        gzips_if_too_large: batch.actions() == 1 && batch.payloads().all(|it| it.was_inflated),
+        gzips_if_too_large: batch.actions() == 1 && batch.first().was_inflated,
         reply_limit: ReplyLimit::Bulk { expected_bytes: actions * ALLOWANCE_PER_ACTION },
         ..Call::default()
     };

@@ -155,15 +155,11 @@ impl Ingest {
     }
 
     fn request_stats(&self, now: Instant, payload: &Payload) -> RequestStats {
-        let mut names: Vec<_> =
-            payload.actions.targets.iter().map(|target| &*target.name).collect();
-        names.extend(names.is_empty().then_some(UNREAD_TARGET));
-        let mut stats_table = self.stats_table.lock();
-        let mut targets: Vec<_> = names
-            .iter()
-            .map(|name| (stats_table.account(now, &payload.client.name, name), 0))
-            .collect();
-        drop(stats_table);
+        let mut table = self.stats_table.lock();
+        let mut open = |name: &str| (table.account(now, &payload.client.name, name), 0);
+        let mut targets: Vec<_> = payload.actions.targets.iter().map(|it| open(&it.name)).collect();
+        targets.extend(targets.is_empty().then(|| open(UNREAD_TARGET)));
+        drop(table);
         payload.actions.runs().for_each(|(target, actions)| targets[target].1 += actions);
         RequestStats::open(targets, payload.body.len())
     }
@@ -266,14 +262,14 @@ impl Ingest {
         self.log.note_result(&batch, &result, took);
         self.note_writes(&batch, &result);
         let mut report = run_heavy(work, move || classify(batch, result)).await;
-        for TargetFeedback { payload, target, finding } in report.target_feedback.drain(..) {
+        for TargetFeedback { payload, target, finding } in report.feedback.drain(..) {
             self.cache.learn(&payload.route, &payload.actions.targets[target], finding);
         }
         self.log.note_report(&report);
         self.drive(|engine, now| engine.handle_report(now, report));
     }
 
-    /// The requests of a batch all have the same targets.
+    /// Ends the search leases on the batch's targets.
     fn note_writes(&self, batch: &Batch, result: &Result<Reply, CallError>) {
         let was_kept_out = match result {
             Ok(reply) => reply.refuses_credentials() || reply.status == StatusCode::FORBIDDEN,
@@ -284,9 +280,9 @@ impl Ingest {
             return;
         }
         let (mut writes, now) = (self.recent_writes.lock(), Instant::now());
-        match batch.payloads().next().map(|payload| &payload.actions.targets[..]) {
-            None | Some([]) => writes.note_anywhere(now),
-            Some(targets) => targets.iter().for_each(|target| writes.note(now, &target.name)),
+        match &batch.first().actions.targets[..] {
+            [] => writes.note_anywhere(now),
+            targets => targets.iter().for_each(|target| writes.note(now, &target.name)),
         }
     }
 

@@ -189,7 +189,7 @@ impl<W> Driver<W> {
     ) {
         self.ids.steer(&batch);
         self.counters.record_batch(&batch);
-        let (route, (announced, pieces)) = (batch.route(), batch.body());
+        let (route, (announced, pieces)) = (&batch.first().route, batch.body());
         let request = Request {
             method: route.method.clone(),
             target: route.endpoint.path_and_query.clone(),

@@ -3,10 +3,8 @@
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
-use metrics::Counter;
 
 use crate::bulk::Digest;
-use crate::engine::counters::counter;
 use crate::engine::verdict::{RetryCause, Verdict};
 
 /// For this long after a rejection or an outage, the cluster counts as troubled.
@@ -17,6 +15,7 @@ const STALL_MEMORY: Duration = Duration::from_secs(5);
 const SERVED_MEMORY: Duration = Duration::from_secs(1);
 
 /// A target here is the hash of a client and the targets of one of its unbatched requests.
+#[derive(Default)]
 pub struct Health {
     /// The last two credentials that had a batch served, and when.
     served: [Option<(Digest, Instant)>; 2],
@@ -26,24 +25,9 @@ pub struct Health {
     last_trouble: Option<Instant>,
     /// Until when each target counts as stalled.
     stalled: HashMap<u64, Instant>,
-    rejected_batches: Counter,
 }
 
 impl Health {
-    pub fn new() -> Self {
-        Self {
-            served: [None; 2],
-            last_served_target: None,
-            last_rejection: None,
-            last_trouble: None,
-            stalled: HashMap::default(),
-            rejected_batches: counter(
-                "bulkweir_rejected_batches_total",
-                "Batches that met a 429 for load",
-            ),
-        }
-    }
-
     /// Takes in a batch's verdict, and returns what it means for the cluster. A gateway's 429 is
     /// about load only if no other credentials are getting through.
     pub fn record(
@@ -67,7 +51,6 @@ impl Health {
             }
             _ if verdict.is_rejection() => {
                 self.last_rejection = Some(now);
-                self.rejected_batches.increment(1);
                 self.note_trouble(now);
             }
             _ if verdict.is_outage() => self.note_trouble(now),

@@ -5,19 +5,20 @@ mod limiter;
 
 use std::time::{Duration, Instant};
 
-use foldhash::HashMap;
-use slotmap::SlotMap;
-
 use self::health::Health;
 pub use self::limiter::BatchSize;
 use self::limiter::{Limiter, Permit};
 use super::batch::BatchId;
+use super::counters::counter;
 use super::retry::Report;
 use super::verdict::Verdict;
 use crate::bulk::Digest;
 use crate::config::Limits;
 use crate::request::{Payload, hash};
 use crate::stats::Snapshot;
+use foldhash::HashMap;
+use metrics::Counter;
+use slotmap::SlotMap;
 
 /// A batch is a straggler when it has been out this long, and this many times longer than usual.
 const STRAGGLER_AFTER: Duration = Duration::from_millis(250);
@@ -55,6 +56,7 @@ struct InFlightBatch {
 pub struct Capacity {
     limiter: Limiter,
     health: Health,
+    rejected_batches: Counter,
     max_in_flight: usize,
     batches: SlotMap<BatchId, InFlightBatch>,
     is_priority_taken: bool,
@@ -67,7 +69,11 @@ impl Capacity {
     pub fn new(now: Instant, limits: &Limits) -> Self {
         Self {
             limiter: Limiter::new(now, limits),
-            health: Health::new(),
+            health: Health::default(),
+            rejected_batches: counter(
+                "bulkweir_rejected_batches_total",
+                "Batches that met a 429 for load",
+            ),
             max_in_flight: *limits.in_flight.end(),
             batches: SlotMap::with_key(),
             is_priority_taken: false,
@@ -154,6 +160,7 @@ impl Capacity {
         if let Some(verdict) =
             report.verdict.and_then(|it| self.health.record(now, credentials, target, it))
         {
+            self.rejected_batches.increment(verdict.is_rejection().into());
             let is_served = verdict == Verdict::Stored;
             if is_served && matches!(kind, PermitKind::Slot | PermitKind::Straggler) {
                 // One stalled batch must not make stalls look usual, but a slower cluster has to.

@@ -87,12 +87,14 @@ impl IdAssigner {
     /// Gives a request its ids and its order keys. It is then ready for the engine.
     pub fn assign(&self, now: Instant, payload: &mut Payload) {
         if self.resend_cost(payload).is_some() {
-            let unnamed = (payload.actions.list.iter().enumerate())
+            let unnamed: Vec<_> = (payload.actions.list.iter().enumerate())
                 .filter(|(_, action)| matches!(action.identity, Identity::Unnamed { .. }))
                 .map(|(position, action)| (position, fingerprint(payload, action)))
                 .collect();
-            payload.ids.borrowed =
-                self.with_table(now, |it| it.borrow(payload.client.key, unnamed));
+            payload.ids.borrowed = self.with_table(now, |table| {
+                let take = |(position, it)| Some((position, table.take(payload.client.key, it)?));
+                unnamed.into_iter().filter_map(take).collect()
+            });
             self.borrowed.increment(payload.ids.borrowed.len() as u64);
         }
         if !payload.id_policies.is_empty() && !payload.is_unbatched() {
@@ -163,9 +165,7 @@ impl IdAssigner {
         // They stay pending until their clients are listed, so that no re-send slips in between.
         let requests = self.pending.lock().requests.clone();
         for (finished, got_items) in &requests {
-            let evicted =
-                table.remember(now, &finished.payload, finished.unacknowledged(*got_items));
-            self.evicted.increment(evicted as u64);
+            self.evicted.increment(table.remember(now, finished, *got_items) as u64);
         }
         table.expire(now);
         let result = work(&mut table);

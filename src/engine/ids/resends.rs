@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crate::bulk::{Action, Digest};
+use crate::engine::finished::Finished;
 use crate::request::{AssignedId, Payload};
 
 const LIFETIME: Duration = Duration::from_secs(10 * 60);
@@ -34,14 +35,6 @@ impl ClientEntries {
             self.by_fingerprint.remove(&(entry.fingerprint, serial));
         }
     }
-
-    fn take(&mut self, fingerprint: Digest) -> Option<AssignedId> {
-        let (&key, &id) =
-            self.by_fingerprint.range((fingerprint, 0)..=(fingerprint, u64::MAX)).next()?;
-        self.by_fingerprint.remove(&key);
-        self.by_age.remove(&key.1);
-        Some(id)
-    }
 }
 
 pub struct ResendTable {
@@ -59,38 +52,31 @@ impl ResendTable {
         self.clients.values().map(|entries| entries.by_age.len()).sum()
     }
 
-    pub fn clients(&self) -> impl Iterator<Item = Digest> {
+    /// The clients that have entries. The others are dropped.
+    pub fn clients(&mut self) -> impl Iterator<Item = Digest> {
+        self.clients.retain(|_, entries| !entries.by_age.is_empty());
         self.clients.keys().copied()
     }
 
-    /// Keeps the ids of the actions at `positions`. Returns how many entries had to make room.
-    pub fn remember(
-        &mut self,
-        now: Instant,
-        payload: &Payload,
-        positions: impl Iterator<Item = usize>,
-    ) -> usize {
-        let names: Vec<Arc<str>> =
-            payload.actions.targets.iter().map(|it| (*it.name).into()).collect();
-        let entries = self.clients.entry(payload.client.key).or_default();
-        let own_key = payload.own_order_key().unwrap_or_default();
-        for (position, id) in
-            positions.filter_map(|position| Some((position, payload.id(position)?)))
-        {
-            let action = &payload.actions.list[position];
-            let (fingerprint, target) =
-                (fingerprint(payload, action), names[action.target()].clone());
-            let id = payload.borrowed_id(position).unwrap_or(AssignedId { id, order_key: own_key });
-            entries
-                .by_age
-                .insert(self.next_serial, Entry { fingerprint, target, expires: now + LIFETIME });
+    /// Keeps the ids that the client has not heard of. Returns how many entries had to make room.
+    pub fn remember(&mut self, now: Instant, finished: &Finished, got_items: bool) -> usize {
+        let payload @ Payload { actions, client, .. } = &*finished.payload;
+        let names: Vec<Arc<str>> = actions.targets.iter().map(|it| (*it.name).into()).collect();
+        let entries = self.clients.entry(client.key).or_default();
+        let (order_key, expires) = (payload.own_order_key().unwrap_or_default(), now + LIFETIME);
+        for position in finished.unacknowledged(got_items) {
+            let Some(id) = payload.id(position) else { continue };
+            let id = payload.borrowed_id(position).unwrap_or(AssignedId { id, order_key });
+            let fingerprint = fingerprint(payload, &actions.list[position]);
+            let target = names[actions.list[position].target()].clone();
+            entries.by_age.insert(self.next_serial, Entry { fingerprint, target, expires });
             entries.by_fingerprint.insert((fingerprint, self.next_serial), id);
             self.next_serial += 1;
         }
         self.evict()
     }
 
-    /// The client with the most entries pays, so that one client's flood cannot push out another's entries.
+    /// The client with the most entries pays, so that one's flood cannot push out another's.
     fn evict(&mut self) -> usize {
         let excess = self.len().saturating_sub(self.capacity);
         let mut left = excess;
@@ -102,21 +88,17 @@ impl ResendTable {
             (0..share).for_each(|_| entries.drop_oldest());
             left -= share;
         }
-        self.drop_empty_clients();
         excess
     }
 
-    /// Takes out the ids that an earlier send used for these actions, each given with its position.
-    pub fn borrow(
-        &mut self,
-        client: Digest,
-        actions: Vec<(usize, Digest)>,
-    ) -> Vec<(usize, AssignedId)> {
-        let Some(entries) = self.clients.get_mut(&client) else { return Vec::new() };
-        let take = |(position, fingerprint)| Some((position, entries.take(fingerprint)?));
-        let ids = actions.into_iter().filter_map(take).collect();
-        self.drop_empty_clients();
-        ids
+    /// Takes out an id that an earlier send of the action used.
+    pub fn take(&mut self, client: Digest, fingerprint: Digest) -> Option<AssignedId> {
+        let ClientEntries { by_age, by_fingerprint } = self.clients.get_mut(&client)?;
+        let (&key, &id) =
+            by_fingerprint.range((fingerprint, 0)..=(fingerprint, u64::MAX)).next()?;
+        by_fingerprint.remove(&key);
+        by_age.remove(&key.1);
+        Some(id)
     }
 
     pub fn expire(&mut self, now: Instant) {
@@ -125,7 +107,6 @@ impl ResendTable {
                 entries.drop_oldest();
             }
         }
-        self.drop_empty_clients();
     }
 
     pub fn forget(&mut self, is_gone: impl Fn(&str) -> bool) {
@@ -135,11 +116,6 @@ impl ResendTable {
                 entries.by_fingerprint.remove(&(entry.fingerprint, serial));
             }
         }
-        self.drop_empty_clients();
-    }
-
-    fn drop_empty_clients(&mut self) {
-        self.clients.retain(|_, entries| !entries.by_age.is_empty());
     }
 }
 

@@ -2,17 +2,17 @@
 
 mod order;
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use slotmap::SlotMap;
 
 use self::order::Order;
-use super::batch::{ActionRange, BatchEntry, RequestId};
+use super::batch::{BatchEntry, RequestId};
 use super::finished::{End, Finished};
 use super::progress::Progress;
-use super::verdict::{RetryCause, UnknownCause, Verdict};
+use super::verdict::RetryCause;
 use crate::bulk::Failure;
 use crate::request::Payload;
 use crate::stats::{Unanswered, Wait};
@@ -26,7 +26,7 @@ const MAX_MATCHING_TIME: Duration = Duration::from_secs(5);
 pub struct Request<W> {
     /// `None` once the client has been answered or has left.
     waiter: Option<W>,
-    payload: Arc<Payload>,
+    pub payload: Arc<Payload>,
     arrived: Instant,
     state: RequestState,
     /// With the batch while it is in flight.
@@ -46,9 +46,7 @@ pub enum RequestState {
     Queued,
     InFlight,
     /// Backing off, or waiting for an earlier attempt to settle.
-    Paused {
-        until: Instant,
-    },
+    PausedUntil(Instant),
 }
 
 /// `W` is whatever the driver needs to deliver an answer.
@@ -60,22 +58,12 @@ pub struct Requests<W> {
     paused: BTreeSet<(Instant, RequestId)>,
     /// Set while draining: no hold lasts longer.
     last_call: Option<Instant>,
-    answers: VecDeque<(W, Finished)>,
-    /// Freeing a request takes time for each action, so the driver does it outside the lock.
-    removed: Vec<Request<W>>,
 }
 
 impl<W> Requests<W> {
     pub fn new() -> Self {
-        Self {
-            table: SlotMap::with_key(),
-            order: Order::default(),
-            order_due: None,
-            paused: BTreeSet::new(),
-            last_call: None,
-            answers: VecDeque::new(),
-            removed: Vec::new(),
-        }
+        let (table, order, paused) = Default::default();
+        Self { table, order, order_due: None, paused, last_call: None }
     }
 
     pub fn insert(&mut self, arrived: Instant, payload: Payload, waiter: W) -> RequestId {
@@ -135,16 +123,21 @@ impl<W> Requests<W> {
     }
 
     fn set_state(&mut self, id: RequestId, state: RequestState) {
-        if let RequestState::Paused { until } = std::mem::replace(&mut self.table[id].state, state)
+        if let RequestState::PausedUntil(until) =
+            std::mem::replace(&mut self.table[id].state, state)
         {
             self.paused.remove(&(until, id));
         }
-        if let RequestState::Paused { until } = state {
+        if let RequestState::PausedUntil(until) = state {
             self.paused.insert((until, id));
         }
     }
 
-    pub fn start_attempt(&mut self, now: Instant, id: RequestId) -> (ActionRange, BatchEntry) {
+    pub fn start_attempt(
+        &mut self,
+        now: Instant,
+        id: RequestId,
+    ) -> (BatchEntry, Option<Box<Progress>>) {
         let request = &mut self.table[id];
         request.state = RequestState::InFlight;
         let progress = request.progress.take();
@@ -152,24 +145,17 @@ impl<W> Requests<W> {
         let is_late = progress.as_ref().is_some_and(|it| it.was_unmatched)
             && now >= *request.matching_since.get_or_insert(now) + patience;
         let refs = progress.as_ref().map(|progress| progress.next.clone());
-        let range = ActionRange { payload: request.payload.clone(), refs };
-        (range, BatchEntry { request: id, progress, is_late })
+        (BatchEntry { request: id, payload: request.payload.clone(), refs, is_late }, progress)
     }
 
-    /// `verdict` is that of the whole batch.
-    pub fn end_attempt(
-        &mut self,
-        now: Instant,
-        id: RequestId,
-        progress: Option<Box<Progress>>,
-        verdict: Option<Verdict>,
-    ) {
-        let request = &mut self.table[id];
-        request.progress = progress;
-        request.state = RequestState::Blocked;
-        if verdict == Some(Verdict::Unknown(UnknownCause::StillRunning)) {
-            request.settled_at = Some(now + SETTLE_TIME);
-        }
+    pub fn end_attempt(&mut self, id: RequestId, progress: Option<Box<Progress>>) {
+        self.table[id].progress = progress;
+        self.table[id].state = RequestState::Blocked;
+    }
+
+    /// The request's last attempt may still be running in the cluster.
+    pub fn note_unsettled(&mut self, now: Instant, id: RequestId) {
+        self.table[id].settled_at = Some(now + SETTLE_TIME);
     }
 
     pub fn release(&mut self, id: RequestId, order_keys: Arc<[u64]>) {
@@ -181,7 +167,7 @@ impl<W> Requests<W> {
     pub fn pause(&mut self, now: Instant, id: RequestId, backoff: Option<Duration>) -> bool {
         let settled_at = self.table[id].settled_at.filter(|at| now < *at);
         let until = settled_at.max(backoff.map(|backoff| now + backoff));
-        until.inspect(|&until| self.set_state(id, RequestState::Paused { until })).is_some()
+        until.inspect(|&until| self.set_state(id, RequestState::PausedUntil(until))).is_some()
     }
 
     /// A request whose pause is over. The caller has to queue or remove it.
@@ -199,11 +185,6 @@ impl<W> Requests<W> {
         self.table[id].progress = None;
     }
 
-    pub fn answer(&mut self, id: RequestId, end: End) {
-        let answer = self.finish(id, end);
-        self.answers.extend(answer);
-    }
-
     /// `None` if the request has been answered already.
     pub fn cancel(&mut self, id: RequestId) -> Option<Finished> {
         let was_in_flight = self.state(id)? == RequestState::InFlight;
@@ -213,12 +194,13 @@ impl<W> Requests<W> {
         Some(self.finish(id, End::Cancelled { was_in_flight })?.1)
     }
 
-    fn finish(&mut self, id: RequestId, end: End) -> Option<(W, Finished)> {
+    /// Takes the request's client from it, if it still has one.
+    pub fn finish(&mut self, id: RequestId, end: End) -> Option<(W, Finished)> {
         let Request { waiter, payload, progress, .. } = &mut self.table[id];
-        Some((
-            waiter.take()?,
-            Finished { payload: payload.clone(), progress: progress.take(), end },
-        ))
+        let finished = |waiter| {
+            (waiter, Finished { payload: payload.clone(), progress: progress.take(), end })
+        };
+        waiter.take().map(finished)
     }
 
     /// Makes whoever borrows this request's ids wait until its own attempt is over.
@@ -227,7 +209,7 @@ impl<W> Requests<W> {
     }
 
     /// Removes a request that has no client any more, unless an attempt may still take effect.
-    pub fn try_remove(&mut self, now: Instant, id: RequestId) -> Option<&Payload> {
+    pub fn try_remove(&mut self, now: Instant, id: RequestId) -> Option<Request<W>> {
         if self.table[id].state == RequestState::InFlight {
             return None;
         }
@@ -237,16 +219,7 @@ impl<W> Requests<W> {
         }
         self.set_state(id, RequestState::Blocked);
         self.order.leave(id);
-        self.removed.extend(self.table.remove(id));
-        Some(&self.removed.last()?.payload)
-    }
-
-    pub fn poll_answer(&mut self) -> Option<(W, Finished)> {
-        self.answers.pop_front()
-    }
-
-    pub fn take_removed(&mut self) -> Vec<Request<W>> {
-        std::mem::take(&mut self.removed)
+        self.table.remove(id)
     }
 
     pub fn drain_by(&mut self, last_call: Instant) {

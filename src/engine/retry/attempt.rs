@@ -10,7 +10,7 @@ use super::report::{Next, RequestResult};
 use super::shape::{choose_shape, is_safe_in_parts};
 use crate::bulk::{Failure, Item};
 use crate::client::ItemErrors;
-use crate::engine::batch::{ActionRange, BatchEntry, RequestId};
+use crate::engine::batch::BatchEntry;
 use crate::engine::progress::{ActionOutcome, ActionRef, FailedAs, Progress};
 use crate::engine::verdict::{RetryCause, UnknownCause, Verdict};
 use crate::request::{Payload, Response};
@@ -26,12 +26,10 @@ const SMALLEST_PART_BYTES: usize = 256 * 1024;
 
 /// One request's part in one batch.
 pub struct Attempt<'a> {
-    request: RequestId,
-    range: &'a ActionRange,
+    pub entry: &'a BatchEntry,
     pub progress: Box<Progress>,
     /// The requests in the batch, this one included.
-    batch_requests: usize,
-    pub is_late: bool,
+    pub batch_requests: usize,
     /// How many of its actions got no item that is known to be theirs.
     unmatched: usize,
     has_setback: bool,
@@ -42,30 +40,25 @@ pub struct Attempt<'a> {
 
 impl<'a> Attempt<'a> {
     /// One for each request of a batch.
-    pub fn all(entries: Vec<BatchEntry>, ranges: &'a [ActionRange]) -> Vec<Self> {
-        let new =
-            |(BatchEntry { request, progress, is_late }, range): (BatchEntry, &'a ActionRange)| {
-                let mut progress = progress.unwrap_or_else(|| Progress::new(&range.payload));
-                range
-                    .action_refs()
-                    .for_each(|action_ref| progress.states[action_ref.position].failed_as = None);
-                Self {
-                    request,
-                    range,
-                    progress,
-                    batch_requests: ranges.len(),
-                    is_late,
-                    unmatched: 0,
-                    has_setback: false,
-                    waits_out_write_blocks: OnceCell::new(),
-                    reasons: Vec::new(),
-                }
-            };
-        entries.into_iter().zip(ranges).map(new).collect()
+    pub fn all(entries: &'a [BatchEntry], progress: Vec<Option<Box<Progress>>>) -> Vec<Self> {
+        let new = |(entry, progress): (&'a BatchEntry, Option<Box<Progress>>)| {
+            let mut progress = progress.unwrap_or_else(|| Progress::new(&entry.payload));
+            entry.action_refs().for_each(|it| progress.states[it.position].failed_as = None);
+            Self {
+                entry,
+                progress,
+                batch_requests: entries.len(),
+                unmatched: 0,
+                has_setback: false,
+                waits_out_write_blocks: OnceCell::new(),
+                reasons: Vec::new(),
+            }
+        };
+        entries.iter().zip(progress).map(new).collect()
     }
 
     pub fn payload(&self) -> &'a Payload {
-        &self.range.payload
+        &self.entry.payload
     }
 
     pub fn waits_out_write_blocks(&self) -> bool {
@@ -81,7 +74,7 @@ impl<'a> Attempt<'a> {
         match verdict {
             Verdict::Stored | Verdict::Refused => false,
             Verdict::Suspect => self.batch_requests > 1,
-            Verdict::TooLarge => self.batch_requests > 1 || self.range.len() > 1,
+            Verdict::TooLarge => self.batch_requests > 1 || self.entry.len() > 1,
             Verdict::Unknown(UnknownCause::ServerError) => {
                 self.batch_requests > 1 || self.progress.server_errors + 1 < MAX_SERVER_ERRORS
             }
@@ -89,10 +82,8 @@ impl<'a> Attempt<'a> {
                 self.payload().route.endpoint.timeout.is_none()
             }
             Verdict::Unknown(UnknownCause::Unexplained) => false,
-            Verdict::NotWritten(_)
-            | Verdict::Unknown(_)
-            | Verdict::IdRefused
-            | Verdict::Unmatched => true,
+            Verdict::NotWritten(_) | Verdict::Unknown(_) => true,
+            Verdict::IdRefused | Verdict::Unmatched => true,
         }
     }
 
@@ -110,8 +101,8 @@ impl<'a> Attempt<'a> {
             let state = &mut self.progress.states[position];
             (state.without_id, state.was_id_refused) = (true, true);
         }
-        let (stats, target) =
-            (&self.payload().stats, self.payload().actions.list[position].target());
+        let Payload { stats, actions, .. } = self.payload();
+        let target = actions.list[position].target();
         match verdict {
             Verdict::NotWritten(RetryCause::IndexBlocked) => stats.add(target, Count::Blocked, 1),
             Verdict::NotWritten(RetryCause::Unavailable) => {}
@@ -143,9 +134,9 @@ impl<'a> Attempt<'a> {
             let size = payload.actions.list[position].span().len();
             let reason = format!("the cluster refuses this action of {size} bytes for its size");
             let own = Failure::own(400, "bulkweir_too_large_exception", &reason, Some(failure));
-            return self.progress.fail(payload, position, ActionOutcome::Refused, &own);
+            return self.progress.fail(payload, position, &own);
         }
-        self.progress.fail(payload, position, ActionOutcome::Refused, failure);
+        self.progress.fail(payload, position, failure);
     }
 
     pub fn answer(self, response: Response) -> RequestResult {
@@ -155,7 +146,8 @@ impl<'a> Attempt<'a> {
         let original =
             self.lacks_original_error(&response).then(|| payload.to_original()).flatten();
         let next = original.map_or(Next::Answer(response), |it| Next::Restart(it.into()));
-        RequestResult { request: self.request, progress: Some(self.progress), next, is_offence }
+        let (request, progress) = (self.entry.request, Some(self.progress));
+        RequestResult { request, progress, next, is_offence }
     }
 
     /// A single-document API words its errors in a way that cannot be told from a bulk's, apart
@@ -190,17 +182,19 @@ impl<'a> Attempt<'a> {
             if self.progress.retry_cause.is_some() { self.progress.failures + 1 } else { 0 };
         self.progress.was_unmatched |= self.unmatched > 0;
         // Groups grow again for as long as their items can be told apart.
-        self.progress.max_actions =
-            self.progress.max_actions.filter(|_| !self.is_late).map(|max| max.saturating_mul(2));
+        self.progress.max_actions = self
+            .progress
+            .max_actions
+            .filter(|_| !self.entry.is_late)
+            .map(|max| max.saturating_mul(2));
         for verdict in std::mem::take(&mut self.reasons) {
             self.narrow(verdict, shape == FailedAs::Request);
         }
         let payload = self.payload();
         if payload.actions.list.is_empty() || self.progress.plan_next(payload) {
-            let backoff =
-                self.progress.retry_cause.map(|cause| backoff(cause, self.progress.failures));
+            let backoff = backoff(&self.progress);
             let next = Next::Retry { backoff, done_with: self.finished_documents() };
-            let (request, progress) = (self.request, Some(self.progress));
+            let (request, progress) = (self.entry.request, Some(self.progress));
             return RequestResult { request, progress, next, is_offence: false };
         }
         let response = choose_shape(payload, &self.progress, None);
@@ -211,7 +205,7 @@ impl<'a> Attempt<'a> {
     fn finished_documents(&self) -> Arc<[u64]> {
         let (payload, states) = (self.payload(), &self.progress.states);
         let has_ended = |action_ref: ActionRef| states[action_ref.position].outcome.is_some();
-        if self.progress.retry_cause.is_none() || !self.range.action_refs().any(has_ended) {
+        if self.progress.retry_cause.is_none() || !self.entry.action_refs().any(has_ended) {
             return Arc::default();
         }
         let mut finished: HashSet<u64> = payload.named_documents().map(|(_, key)| key).collect();
@@ -227,35 +221,32 @@ impl<'a> Attempt<'a> {
     /// Makes the next batch smaller, where its size or another request in it may be the cause.
     fn narrow(&mut self, verdict: Verdict, failed_whole: bool) {
         let keeps_failing = failed_whole && self.progress.failures >= HALVE_FROM_FAILURES;
+        // A breaker that stays open rejects any size, so splitting has to stop somewhere.
+        let is_large = self.progress.next_bytes > 2 * SMALLEST_PART_BYTES;
+        let may_split = || is_large && is_safe_in_parts(self.payload());
         match verdict {
             Verdict::TooLarge => self.shrink(),
             Verdict::Suspect if failed_whole => self.halve_batch(),
             Verdict::Unmatched if self.batch_requests == 1 => {
                 self.progress.max_actions = Some(self.unmatched / 2);
-                self.progress.max_batch_requests = 1;
+                self.progress.max_batch_requests = Some(1);
             }
-            Verdict::Suspect | Verdict::Unmatched => self.progress.max_batch_requests = 1,
+            Verdict::Suspect | Verdict::Unmatched => self.progress.max_batch_requests = Some(1),
             Verdict::Unknown(UnknownCause::ServerError) if self.batch_requests == 1 => {
                 self.progress.server_errors += 1;
             }
             Verdict::Unknown(UnknownCause::ServerError) => self.halve_batch(),
             Verdict::Unknown(_) if keeps_failing => self.halve_batch(),
-            Verdict::NotWritten(RetryCause::Memory) if keeps_failing => {
-                // A breaker that stays open rejects any size, so halving has to stop somewhere.
-                if self.progress.next_bytes > 2 * SMALLEST_PART_BYTES
-                    && is_safe_in_parts(self.payload())
-                {
-                    self.shrink()
-                } else {
-                    self.halve_batch()
-                }
+            Verdict::NotWritten(RetryCause::Memory) if keeps_failing && may_split() => {
+                self.shrink()
             }
+            Verdict::NotWritten(RetryCause::Memory) if keeps_failing => self.halve_batch(),
             _ => {}
         }
     }
 
     fn halve_batch(&mut self) {
-        self.progress.max_batch_requests = (self.batch_requests / 2).max(1);
+        self.progress.max_batch_requests = Some((self.batch_requests / 2).max(1));
     }
 
     /// A request is split only once it has been refused in a batch of its own.
@@ -263,18 +254,18 @@ impl<'a> Attempt<'a> {
         self.halve_batch();
         if self.batch_requests == 1 {
             self.progress.max_bytes =
-                Some(self.range.encoded_bytes().min(self.progress.next_bytes) / 2);
+                Some(self.entry.encoded_bytes().min(self.progress.next_bytes) / 2);
         }
     }
 }
 
 /// Exponential back-off, before jitter.
-fn backoff(retry_cause: RetryCause, failures: u32) -> Duration {
-    let first = match retry_cause {
+fn backoff(Progress { retry_cause, failures, .. }: &Progress) -> Option<Duration> {
+    let first = match (*retry_cause)? {
         RetryCause::QueueFull | RetryCause::Memory | RetryCause::Throttled => FIRST_BACKOFF,
         RetryCause::Unavailable => FIRST_BACKOFF * 2,
         // A full disk does not go away in a hurry.
         RetryCause::IndexBlocked => MAX_BACKOFF / 4,
     };
-    first.saturating_mul(2_u32.saturating_pow(failures.saturating_sub(1))).min(MAX_BACKOFF)
+    Some(first.saturating_mul(2_u32.saturating_pow(failures.saturating_sub(1))).min(MAX_BACKOFF))
 }

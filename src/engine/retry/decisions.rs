@@ -2,8 +2,10 @@
 
 use foldhash::{HashMap, HashSet};
 
+use self::RetryDecision::{End, Retry, Superseded};
+use super::attempt::Attempt;
 use crate::bulk::{Action, Document, Effect, Id, Identity, Item};
-use crate::engine::batch::ActionRange;
+use crate::engine::batch::BatchEntry;
 use crate::engine::progress::ActionRef;
 use crate::engine::verdict::Verdict;
 use crate::request::{Payload, hash};
@@ -13,7 +15,10 @@ pub struct Sent<'a> {
     /// A position in the batch's requests.
     pub part: usize,
     pub payload: &'a Payload,
-    pub action_ref: ActionRef,
+    /// A position in its request.
+    pub position: usize,
+    /// It carried an id of the proxy's.
+    pub with_id: bool,
     pub verdict: Verdict,
     pub item: Option<&'a Item<'a>>,
     /// `item` may be another action's.
@@ -33,25 +38,26 @@ pub enum RetryDecision {
 }
 
 impl<'a> Sent<'a> {
-    pub fn all(ranges: &'a [ActionRange], verdict: Verdict) -> Vec<Self> {
-        let of_range = |(part, range): (usize, &'a ActionRange)| {
-            let payload = &*range.payload;
-            (range.action_refs()).map(move |action_ref| Self {
+    pub fn all(entries: &'a [BatchEntry], verdict: Verdict) -> Vec<Self> {
+        let of_entry = |(part, entry): (usize, &'a BatchEntry)| {
+            let payload = &*entry.payload;
+            (entry.action_refs()).map(move |ActionRef { position, with_id }| Self {
                 part,
                 payload,
-                action_ref,
+                position,
+                with_id,
                 verdict,
                 item: None,
                 is_unmatched: false,
-                decision: RetryDecision::End,
+                decision: End,
                 is_overtaken: false,
             })
         };
-        ranges.iter().enumerate().flat_map(of_range).collect()
+        entries.iter().enumerate().flat_map(of_entry).collect()
     }
 
     pub fn action(&self) -> &'a Action {
-        &self.payload.actions.list[self.action_ref.position]
+        &self.payload.actions.list[self.position]
     }
 
     /// The document as the client named it, and as the cluster did. Either can hide that two
@@ -71,7 +77,7 @@ impl<'a> Sent<'a> {
 
     /// The id that the proxy sent it with.
     pub fn assigned_id(&self) -> Option<Id> {
-        self.action_ref.with_id.then(|| self.payload.id(self.action_ref.position)).flatten()
+        self.with_id.then(|| self.payload.id(self.position)).flatten()
     }
 
     pub fn document(&self) -> Option<Document<'a>> {
@@ -80,7 +86,7 @@ impl<'a> Sent<'a> {
 
     /// A refused single-document call is made again for the sake of its error.
     fn may_go_again(&self) -> bool {
-        self.decision == RetryDecision::Retry
+        self.decision == Retry
             || (self.verdict != Verdict::Stored && self.payload.original().is_some())
     }
 
@@ -104,12 +110,12 @@ impl<'a> Sent<'a> {
     }
 }
 
-/// Takes back the retries that would not be safe, and adds those that order calls for.
-pub fn make_safe(sent: &mut [Sent]) {
-    if sent
-        .iter()
-        .any(|it| it.decision == RetryDecision::Retry && matches!(it.verdict, Verdict::Unknown(_)))
-    {
+/// Retries each action for which that is both of use and safe, and those that order calls for.
+pub fn decide_retries(sent: &mut [Sent], attempts: &[Attempt]) {
+    for it in sent.iter_mut().filter(|it| attempts[it.part].is_worth_retrying(it.verdict)) {
+        it.decision = Retry;
+    }
+    if sent.iter().any(|it| it.decision == Retry && matches!(it.verdict, Verdict::Unknown(_))) {
         forbid_unsafe_repeats(sent);
     }
     // Without items every action has the same verdict, so none can have overtaken another.
@@ -134,10 +140,10 @@ fn forbid_unsafe_repeats(sent: &mut [Sent]) {
     for it in sent.iter_mut().filter(|it| matches!(it.verdict, Verdict::Unknown(_))) {
         let is_safe = match it.action().identity {
             Identity::Named(id) => !unsafe_ids.contains(&id),
-            Identity::Unnamed { .. } => it.action_ref.with_id,
+            Identity::Unnamed { .. } => it.with_id,
         };
         if !is_safe {
-            it.decision = RetryDecision::End;
+            it.decision = End;
         }
     }
 }
@@ -154,14 +160,13 @@ fn forbid_overtaken(sent: &mut [Sent]) {
                 let is_superseded = later.flatten().any(|later| it.is_superseded_by(&sent[later]));
                 let it = &mut sent[at];
                 it.is_overtaken = true;
-                if it.decision == RetryDecision::Retry {
-                    it.decision =
-                        if is_superseded { RetryDecision::Superseded } else { RetryDecision::End };
+                if it.decision == Retry {
+                    it.decision = if is_superseded { Superseded } else { End };
                 }
             }
         }
         let it = &sent[at];
-        if it.decision != RetryDecision::Retry && it.may_have_taken_effect() {
+        if it.decision != Retry && it.may_have_taken_effect() {
             for key in it.keys() {
                 let replacer = overtaken.entry(key).or_default();
                 *replacer = it.replaced_its_document().then_some(at).or(*replacer);
@@ -176,9 +181,9 @@ fn retry_dependants(sent: &mut [Sent]) {
     let mut retried = HashSet::default();
     for it in sent {
         if it.verdict == Verdict::Refused && it.keys().any(|key| retried.contains(&key)) {
-            it.decision = RetryDecision::Retry;
+            it.decision = Retry;
         }
-        if it.decision == RetryDecision::Retry {
+        if it.decision == Retry {
             retried.extend(it.keys());
         }
     }

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use super::attempt::Attempt;
-use super::decisions::{RetryDecision, Sent, make_safe};
+use super::decisions::RetryDecision::{End, Retry, Superseded};
+use super::decisions::{Sent, decide_retries};
 use super::matching::match_items;
-use super::report::{Report, TargetFeedback};
+use super::report::Report;
 use super::rules::{classify_item, is_blocked, is_existing_document};
 use crate::bulk::{ErrorDetail, Failure, Identity, Item, Items, Reply, write_created};
 use crate::engine::batch::Batch;
@@ -22,8 +23,8 @@ pub fn decide(batch: Batch, reply: &Reply, items: &Items) -> Report {
     let mut report = Report::new(&batch);
     report.learn_from_last(&batch, &items.list[items.list.len() - 1]);
 
-    let mut attempts = Attempt::all(batch.entries, &batch.ranges);
-    let mut sent = Sent::all(&batch.ranges, Verdict::Stored);
+    let mut attempts = Attempt::all(&batch.entries, batch.progress);
+    let mut sent = Sent::all(&batch.entries, Verdict::Stored);
     let matching = match_items(&sent, items);
     for (it, &position) in sent.iter_mut().zip(&matching.items) {
         let item = &items.list[position];
@@ -33,21 +34,12 @@ pub fn decide(batch: Batch, reply: &Reply, items: &Items) -> Report {
     for group in &matching.ambiguous {
         mark_unmatched(&mut sent, group, &attempts);
     }
-    for it in &mut sent {
-        let is_retried = attempts[it.part].is_worth_retrying(it.verdict);
-        it.decision = if is_retried { RetryDecision::Retry } else { RetryDecision::End };
-    }
-    make_safe(&mut sent);
+    decide_retries(&mut sent, &attempts);
 
     for (it, &position) in sent.iter().zip(&matching.items) {
-        let item = &items.list[position];
-        let attempt = &mut attempts[it.part];
+        let (item, attempt) = (&items.list[position], &mut attempts[it.part]);
         if let Some(finding) = finding(it, item, attempt) {
-            let payload = batch.ranges[it.part].payload.clone();
-            note(
-                &mut report.target_feedback,
-                TargetFeedback { payload, target: it.action().target(), finding },
-            );
+            report.note(&attempt.entry.payload, it.action().target(), finding);
         }
         record(attempt, it, item);
     }
@@ -59,8 +51,7 @@ pub fn decide(batch: Batch, reply: &Reply, items: &Items) -> Report {
         None => Some(Verdict::Stored),
         Some(cause) => Some(Verdict::NotWritten(cause)).filter(|it| it.is_rejection()),
     };
-    report.served = sent.iter().filter(|it| it.decision == RetryDecision::End).count() as f64
-        / sent.len() as f64;
+    report.served = sent.iter().filter(|it| it.decision == End).count() as f64 / sent.len() as f64;
     for mut attempt in attempts {
         let progress = &mut attempt.progress;
         progress.headers = headers.clone();
@@ -72,7 +63,7 @@ pub fn decide(batch: Batch, reply: &Reply, items: &Items) -> Report {
 }
 
 fn verdict_for(it: &Sent, item: &Item, attempt: &Attempt) -> Verdict {
-    let maybe_written = attempt.progress.states[it.action_ref.position].maybe_written;
+    let maybe_written = attempt.progress.states[it.position].maybe_written;
     match classify_item(item) {
         // Nobody else can have used an id that the proxy made. Even a first attempt can meet its
         // own copy, since the cluster repeats writes in a failover.
@@ -84,7 +75,7 @@ fn verdict_for(it: &Sent, item: &Item, attempt: &Attempt) -> Verdict {
         Verdict::Refused if is_blocked(item) && attempt.waits_out_write_blocks() => {
             Verdict::NotWritten(RetryCause::IndexBlocked)
         }
-        Verdict::IdRefused if !it.action_ref.with_id || maybe_written => Verdict::Refused,
+        Verdict::IdRefused if !it.with_id || maybe_written => Verdict::Refused,
         // The client has said how long it will wait for shards, and the cluster has waited.
         Verdict::NotWritten(RetryCause::Unavailable)
             if it.payload.route.endpoint.timeout.is_some() =>
@@ -108,7 +99,7 @@ fn mark_unmatched(sent: &mut [Sent], group: &[usize], attempts: &[Attempt]) {
     let first = &sent[group[0]];
     let first_gist = gist(first);
     if members().all(|it| it.part == first.part)
-        && (attempts[first.part].is_late || members().all(|it| gist(it) == first_gist))
+        && (attempts[first.part].entry.is_late || members().all(|it| gist(it) == first_gist))
     {
         return;
     }
@@ -123,7 +114,7 @@ fn mark_unmatched(sent: &mut [Sent], group: &[usize], attempts: &[Attempt]) {
 }
 
 fn finding(it: &Sent, item: &Item, attempt: &Attempt) -> Option<Finding> {
-    let position = it.action_ref.position;
+    let position = it.position;
     // An error can quote a document, so only a success without the id proves that it was the id.
     if it.verdict == Verdict::Stored && attempt.progress.states[position].was_id_refused {
         return Some(Finding::RefusedId);
@@ -137,27 +128,12 @@ fn finding(it: &Sent, item: &Item, attempt: &Attempt) -> Option<Finding> {
     Some(Finding::RepeatCreated { index: item.index_name()?, minted, count: 1 })
 }
 
-/// Folds a run of like findings into one.
-fn note(target_feedback: &mut Vec<TargetFeedback>, feedback: TargetFeedback) {
-    let is_same_target = |last: &&mut TargetFeedback| {
-        Arc::ptr_eq(&last.payload, &feedback.payload) && last.target == feedback.target
-    };
-    match (
-        target_feedback.last_mut().filter(is_same_target).map(|last| &mut last.finding),
-        &feedback.finding,
-    ) {
-        (Some(Finding::RefusedId), Finding::RefusedId) => {}
-        (Some(Finding::RepeatCreated { count, .. }), Finding::RepeatCreated { .. }) => *count += 1,
-        _ => target_feedback.push(feedback),
-    }
-}
-
 fn has_assigned_id(it: &Sent, item: &Item) -> bool {
     it.assigned_id().is_some_and(|id| item.has_id(&id))
 }
 
 fn record(attempt: &mut Attempt, it: &Sent, item: &Item) {
-    let position = it.action_ref.position;
+    let position = it.position;
     let failure = || match it.is_unmatched {
         true => Failure::own(503, "bulkweir_unmatched_exception", UNMATCHED, None),
         false => Failure::relayed(item.status, item.error.map_or("{}", |error| error.get())),
@@ -173,31 +149,29 @@ fn record(attempt: &mut Attempt, it: &Sent, item: &Item) {
         // One that is refused now is in doubt only for an attempt that the client may repeat.
         _ => was_in_doubt || matches!(classify_item(item), Verdict::NotWritten(_)),
     };
-    if is_passing && it.decision != RetryDecision::Superseded {
+    if is_passing && it.decision != Superseded {
         attempt.note_setback(position, FailedAs::Item, failure);
     }
-    let mut relay = |outcome| attempt.progress.end(position, outcome, item.raw.as_bytes().into());
-    match (it.decision, it.verdict) {
-        (RetryDecision::Retry, verdict) => attempt.retry(position, verdict),
-        (_, Verdict::Stored) => {
-            attempt.progress.end(position, ActionOutcome::Stored, success(it, item))
-        }
-        (RetryDecision::Superseded, _) => {
+    let is_unexplained = it.verdict == Verdict::Unknown(UnknownCause::Unexplained);
+    let raw = || item.raw.as_bytes().into();
+    let (outcome, item) = match (it.decision, it.verdict) {
+        (Retry, verdict) => return attempt.retry(position, verdict),
+        (_, Verdict::Stored) => (ActionOutcome::Stored, success(it, item)),
+        (Superseded, _) => {
             let own =
                 Failure::own(409, "bulkweir_superseded_exception", SUPERSEDED, Some(&failure()));
-            attempt.progress.fail(it.payload, position, ActionOutcome::Refused, &own);
+            return attempt.progress.fail(it.payload, position, &own);
         }
-        (_, Verdict::Unknown(UnknownCause::Unexplained))
-            if !was_in_doubt && item.error.is_some() =>
-        {
-            relay(ActionOutcome::Unknown);
+        _ if is_unexplained && !was_in_doubt && item.error.is_some() => {
+            (ActionOutcome::Unknown, raw())
         }
         (_, verdict) if is_in_doubt || it.is_unmatched || verdict == Verdict::TooLarge => {
-            attempt.fail(position, verdict, &failure());
+            return attempt.fail(position, verdict, &failure());
         }
-        (_, Verdict::NotWritten(_)) => relay(ActionOutcome::NotWritten),
-        _ => attempt.progress.end(position, ActionOutcome::Refused, refusal(it, item)),
-    }
+        (_, Verdict::NotWritten(_)) => (ActionOutcome::NotWritten, raw()),
+        _ => (ActionOutcome::Refused, refusal(it, item)),
+    };
+    attempt.progress.end(position, outcome, item);
 }
 
 /// Whether an action got an id tells something about its index, which a client that may not write
@@ -216,7 +190,7 @@ fn refusal(it: &Sent, item: &Item) -> Box<[u8]> {
 fn success(it: &Sent, item: &Item) -> Box<[u8]> {
     if item.error.is_some() {
         let mut created = Vec::new();
-        let id = it.payload.id(it.action_ref.position).unwrap_or_default();
+        let id = it.payload.id(it.position).unwrap_or_default();
         let index = item.index_name().unwrap_or_default();
         write_created(&mut created, it.action().op, &index, &String::from_utf8_lossy(&id));
         return created.into();

@@ -16,23 +16,19 @@ use http::StatusCode;
 
 pub use self::report::{Next, Report, RequestResult, TargetFeedback};
 pub use self::shape::choose_shape;
-use super::batch::{ActionRange, Batch};
+use super::batch::{Batch, BatchEntry};
 use crate::bulk::{CallError, FastPath, Items, Reply, split_fast_path};
 use crate::request::Response;
 
 pub fn classify(batch: Batch, result: Result<Reply, CallError>) -> Report {
     let reply = match result {
-        Ok(reply)
-            if reply.status == StatusCode::OK && !batch.ranges[0].payload.is_passthrough() =>
-        {
-            reply
-        }
+        Ok(reply) if reply.status == StatusCode::OK && !batch.first().is_passthrough() => reply,
         other => return whole::decide(batch, other),
     };
-    let is_first_attempt = batch.entries.iter().all(|entry| entry.progress.is_none())
+    let is_first_attempt = batch.progress.iter().all(Option::is_none)
         && batch.payloads().all(|payload| payload.ids.borrowed.is_empty());
     if is_first_attempt
-        && let Some(split) = split_fast_path(&reply.body, batch.ranges.iter().map(ActionRange::len))
+        && let Some(split) = split_fast_path(&reply.body, batch.entries.iter().map(BatchEntry::len))
     {
         return all_stored(batch, &reply, split);
     }
@@ -50,7 +46,7 @@ fn all_stored(batch: Batch, reply: &Reply, FastPath { summary, runs, last }: Fas
     let headers = Arc::new(batch.shareable(&reply.headers));
     let mut report = Report::new(&batch);
     report.learn_from_last(&batch, &last);
-    report.results.extend(batch.entries.into_iter().zip(runs).map(|(entry, run)| {
+    report.results.extend(batch.entries.iter().zip(runs).map(|(entry, run)| {
         let (items, headers) = (reply.body.slice(run), headers.clone());
         let next = Next::Answer(Response::Items { summary, items, headers });
         RequestResult { request: entry.request, progress: None, next, is_offence: false }

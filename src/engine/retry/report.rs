@@ -19,7 +19,7 @@ pub struct Report {
     pub sent_bytes: usize,
     /// The part of the batch's actions that needs no other attempt, from 0 to 1.
     pub served: f64,
-    pub target_feedback: Vec<TargetFeedback>,
+    pub feedback: Vec<TargetFeedback>,
 }
 
 pub struct RequestResult {
@@ -58,17 +58,17 @@ impl Report {
             verdict: Some(Verdict::Stored),
             sent_bytes: 0,
             served: 1.0,
-            target_feedback: Vec::new(),
+            feedback: Vec::new(),
         }
     }
 
     /// One item a batch is enough to notice a rollover, or a pipeline that replaces ids.
     pub(super) fn learn_from_last(&mut self, batch: &Batch, item: &Item) {
-        let Some(range) = batch.ranges.last().filter(|it| !it.payload.id_policies.is_empty())
+        let Some(entry) = batch.entries.last().filter(|it| !it.payload.id_policies.is_empty())
         else {
             return;
         };
-        let (payload, action_ref) = (&range.payload, range.action_ref(range.len() - 1));
+        let (payload, action_ref) = (&entry.payload, entry.action_ref(entry.len() - 1));
         let id = payload.id(action_ref.position).filter(|_| action_ref.with_id);
         let finding = match item.index_name() {
             _ if item.error.is_some() || item.result == Some("noop") => return,
@@ -78,7 +78,21 @@ impl Report {
             Some(index) => Finding::WroteTo(index),
             None => return,
         };
-        let target = payload.actions.list[action_ref.position].target();
-        self.target_feedback.push(TargetFeedback { payload: payload.clone(), target, finding });
+        self.note(payload, payload.actions.list[action_ref.position].target(), finding);
+    }
+
+    /// Folds a run of like findings into one.
+    pub(super) fn note(&mut self, payload: &Arc<Payload>, target: usize, finding: Finding) {
+        let last = self
+            .feedback
+            .last_mut()
+            .filter(|it| Arc::ptr_eq(&it.payload, payload) && it.target == target);
+        match (last.map(|last| &mut last.finding), &finding) {
+            (Some(Finding::RefusedId), Finding::RefusedId) => {}
+            (Some(Finding::RepeatCreated { count, .. }), Finding::RepeatCreated { .. }) => {
+                *count += 1
+            }
+            _ => self.feedback.push(TargetFeedback { payload: payload.clone(), target, finding }),
+        }
     }
 }

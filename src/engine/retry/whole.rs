@@ -5,7 +5,7 @@ use std::sync::Arc;
 use http::StatusCode;
 
 use super::attempt::Attempt;
-use super::decisions::{RetryDecision, Sent, make_safe};
+use super::decisions::{RetryDecision, Sent, decide_retries};
 use super::report::Report;
 use super::rules::{classify_error, classify_single, classify_whole};
 use super::shape::choose_shape;
@@ -41,9 +41,9 @@ impl BatchFailure {
                 return Self { verdict: classify_error(&error), failure, reply: None };
             }
         };
-        let verdict = match batch.ranges[0].payload.kind {
+        let verdict = match batch.first().kind {
             Kind::PassthroughSingle => {
-                classify_single(&reply, batch.route().endpoint.timeout.is_some())
+                classify_single(&reply, batch.first().route.endpoint.timeout.is_some())
             }
             _ if reply.status == StatusCode::OK => Verdict::Stored,
             _ => classify_whole(&reply, sent_bytes),
@@ -77,38 +77,28 @@ pub fn decide(batch: Batch, result: Result<Reply, CallError>) -> Report {
     // A document that is refused has been served, as it would have been in a bulk.
     let is_served = whole.verdict == Verdict::Stored
         || (whole.verdict == Verdict::Refused
-            && batch.ranges[0].payload.is_passthrough_single()
+            && batch.first().is_passthrough_single()
             && !whole.reply.as_deref().is_some_and(Reply::refuses_credentials));
     let mut report = Report::new(&batch);
     report.verdict = Some(if is_served { Verdict::Stored } else { whole.verdict });
     report.sent_bytes = sent_bytes;
     report.served = f64::from(u8::from(is_served));
 
-    let batch_requests = batch.requests();
-    let mut attempts = Attempt::all(batch.entries, &batch.ranges);
-    let mut sent = Sent::all(&batch.ranges, whole.verdict);
-    for it in &mut sent {
-        if attempts[it.part].is_worth_retrying(whole.verdict) {
-            it.decision = RetryDecision::Retry;
-        }
-    }
-    make_safe(&mut sent);
+    let attempts = Attempt::all(&batch.entries, batch.progress);
+    let mut sent = Sent::all(&batch.entries, whole.verdict);
+    decide_retries(&mut sent, &attempts);
 
-    let mut sent = sent.into_iter().peekable();
-    for (part, mut attempt) in attempts.drain(..).enumerate() {
-        let own: Vec<_> = std::iter::from_fn(|| sent.next_if(|it| it.part == part)).collect();
+    let mut sent = &sent[..];
+    for mut attempt in attempts {
+        let own = sent.split_off(..attempt.entry.len()).unwrap_or_default();
         let response = match attempt.payload().kind {
             Kind::PassthroughSingle => record_single(&mut attempt, &whole, &own[0]),
             Kind::PassthroughBulk => record_passthrough(&mut attempt, &whole),
-            _ if is_own_error(&attempt, &whole, batch_requests) => {
+            _ if is_own_error(&attempt, &whole) => {
                 relay_own_error(&mut attempt, &whole, was_as_received)
             }
-            _ if batch_requests == 1 && whole.is_about_body() => {
-                bisect(&mut attempt, &whole, &own);
-                None
-            }
             _ => {
-                record_each(&mut attempt, &whole, &own);
+                record_each(&mut attempt, &whole, own);
                 None
             }
         };
@@ -120,7 +110,7 @@ pub fn decide(batch: Batch, result: Result<Reply, CallError>) -> Report {
     report
 }
 
-/// A passthrough request cannot be cut or repeated, so it is retried only if nothing was written.
+/// A passthrough request cannot be split or repeated, so it is retried only if nothing was written.
 fn record_passthrough(attempt: &mut Attempt, whole: &BatchFailure) -> Option<Response> {
     match (whole.verdict, &whole.reply) {
         (Verdict::NotWritten(_), _) => {
@@ -157,13 +147,15 @@ fn record_single(attempt: &mut Attempt, whole: &BatchFailure, sent: &Sent) -> Op
 }
 
 /// Whether the reply is what this request would have got direct, as far as can be told.
-fn is_own_error(attempt: &Attempt, whole: &BatchFailure, batch_requests: usize) -> bool {
+fn is_own_error(attempt: &Attempt, whole: &BatchFailure) -> bool {
     let is_bad_request =
         || whole.reply.as_ref().is_some_and(|it| it.status == StatusCode::BAD_REQUEST);
     let concerns_it = match whole.verdict {
         Verdict::Refused => true,
-        Verdict::Suspect => batch_requests == 1,
-        Verdict::Unknown(UnknownCause::ServerError) => batch_requests == 1 && is_bad_request(),
+        Verdict::Suspect => attempt.batch_requests == 1,
+        Verdict::Unknown(UnknownCause::ServerError) => {
+            attempt.batch_requests == 1 && is_bad_request()
+        }
         _ => false,
     };
     concerns_it && !attempt.progress.may_have_written()
@@ -183,7 +175,7 @@ fn relay_own_error(
     if whole.is_about_body() && may_go_as_received && !was_as_received {
         let progress = &mut attempt.progress;
         progress.states.iter_mut().for_each(|state| state.without_id = true);
-        (progress.max_batch_requests, progress.max_actions) = (1, None);
+        (progress.max_batch_requests, progress.max_actions) = (Some(1), None);
         return None;
     }
     Some(Response::Relayed(reply))
@@ -196,15 +188,18 @@ fn bisect(attempt: &mut Attempt, whole: &BatchFailure, sent: &[Sent]) {
         [only] => {
             let status = whole.reply.as_ref().map_or(400, |reply| reply.status.as_u16());
             let failure = Failure { status, ..whole.failure.clone() };
-            attempt.fail(only.action_ref.position, whole.verdict, &failure);
+            attempt.fail(only.position, whole.verdict, &failure);
         }
-        _ => sent.iter().for_each(|it| attempt.retry(it.action_ref.position, Verdict::Unmatched)),
+        _ => sent.iter().for_each(|it| attempt.retry(it.position, Verdict::Unmatched)),
     }
 }
 
 fn record_each(attempt: &mut Attempt, whole: &BatchFailure, sent: &[Sent]) {
+    if attempt.batch_requests == 1 && whole.is_about_body() {
+        return bisect(attempt, whole, sent);
+    }
     for it in sent {
-        let position = it.action_ref.position;
+        let position = it.position;
         attempt.progress.states[position].maybe_written |=
             matches!(it.verdict, Verdict::Unknown(_));
         if it.verdict != Verdict::TooLarge {
@@ -212,9 +207,7 @@ fn record_each(attempt: &mut Attempt, whole: &BatchFailure, sent: &[Sent]) {
         }
         match it.decision {
             RetryDecision::Retry => attempt.retry(position, it.verdict),
-            RetryDecision::End | RetryDecision::Superseded => {
-                attempt.fail(position, it.verdict, &whole.failure)
-            }
+            _ => attempt.fail(position, it.verdict, &whole.failure),
         }
     }
 }

@@ -1,14 +1,13 @@
 //! Decides whether one more request fits into the batch that is being filled.
 
+use crate::engine::batch::RequestId;
 use crate::engine::capacity::BatchSize;
-use crate::engine::progress::Progress;
+use crate::engine::requests::Requests;
 use crate::engine::verdict::RetryCause;
-use crate::request::Payload;
 
 pub struct Fill {
-    size_limit: usize,
-    requests: usize,
-    bytes: usize,
+    pub requests: Vec<RequestId>,
+    pub bytes: usize,
     /// What the requests so far allow.
     max_requests: usize,
     max_bytes: usize,
@@ -17,46 +16,30 @@ pub struct Fill {
     is_for_rejected: bool,
 }
 
-/// Why a request does not fit.
-#[derive(PartialEq)]
-pub enum Misfit {
-    SizeLimit,
-    OtherRequests,
-}
-
 impl Fill {
-    pub fn new(size_limit: usize) -> Self {
-        let (max_requests, max_bytes) = (usize::MAX, size_limit);
-        Self { size_limit, requests: 0, bytes: 0, max_requests, max_bytes, is_for_rejected: false }
+    pub fn new(max_bytes: usize) -> Self {
+        let max_requests = usize::MAX;
+        Self { requests: Vec::new(), bytes: 0, max_requests, max_bytes, is_for_rejected: false }
     }
 
-    /// The first request always fits.
-    pub fn add(
-        &mut self,
-        payload: &Payload,
-        progress: Option<&Progress>,
-        bytes: usize,
-    ) -> Result<(), Misfit> {
+    /// Adds the request if it fits, as the first always does.
+    pub fn try_add<W>(&mut self, requests: &Requests<W>, id: RequestId) -> bool {
+        let progress = requests.progress(id);
         let was_rejected = progress.is_some_and(|it| it.retry_cause == Some(RetryCause::QueueFull));
-        let max_requests =
-            self.max_requests.min(progress.map_or(usize::MAX, |it| it.max_batch_requests));
-        let max_bytes = BatchSize::limit_with(self.max_bytes, payload);
-        let (requests, bytes) = (self.requests + 1, self.bytes + bytes);
-        if self.requests == 0 {
+        let max_requests = progress.and_then(|it| it.max_batch_requests).unwrap_or(usize::MAX);
+        self.max_requests = self.max_requests.min(max_requests);
+        self.max_bytes = BatchSize::limit_with(self.max_bytes, requests.payload(id));
+        let bytes = self.bytes + requests.next_bytes(id);
+        if self.requests.is_empty() {
             self.is_for_rejected = was_rejected;
-        } else if bytes > self.size_limit {
-            return Err(Misfit::SizeLimit);
-        } else if requests > max_requests
-            || bytes > max_bytes
+        } else if self.requests.len() >= self.max_requests
+            || bytes > self.max_bytes
             || (self.is_for_rejected && !was_rejected)
         {
-            return Err(Misfit::OtherRequests);
+            return false;
         }
-        *self = Self { requests, bytes, max_requests, max_bytes, ..*self };
-        Ok(())
-    }
-
-    pub fn bytes(&self) -> usize {
-        self.bytes
+        self.requests.push(id);
+        self.bytes = bytes;
+        true
     }
 }

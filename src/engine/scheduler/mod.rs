@@ -12,7 +12,7 @@ use foldhash::HashMap;
 use slotmap::SecondaryMap;
 
 use self::caps::Caps;
-use self::fill::{Fill, Misfit};
+use self::fill::Fill;
 use self::offenders::Offenders;
 use self::queue::{FinishTime, Lane, LaneKey, Queue};
 use super::batch::RequestId;
@@ -80,10 +80,8 @@ impl Scheduler {
 
     pub fn remove(&mut self, id: RequestId, payload: &Payload) {
         self.withdraw(id);
-        let Some(member) = self.members.remove(id) else { return };
-        self.queue.discharge(member.lane, payload);
-        if !member.was_sent {
-            self.queue.refund(payload);
+        if let Some(member) = self.members.remove(id) {
+            self.queue.discharge(member.lane, payload, member.was_sent);
         }
     }
 
@@ -136,23 +134,24 @@ impl Scheduler {
         capacity: &mut Capacity,
     ) -> Option<Selection> {
         let (lane, kind) = self.choose_lane(now, capacity)?;
-        let mut fill = Fill::new(capacity.limiter().batch_bytes(now, self.queue.bytes()));
-        let mut selected = Vec::new();
+        let max_bytes = capacity.limiter().batch_bytes(now, self.queue.bytes());
+        let mut fill = Fill::new(max_bytes);
         // A request that waits only for requests in the batch may follow them in it.
         let mut followers = VecDeque::new();
         let mut awaited_in_batch: HashMap<RequestId, usize> = HashMap::default();
-        while let Some(id) = self.next_in_line(lane, &mut followers) {
-            if let Err(misfit) =
-                fill.add(requests.payload(id), requests.progress(id), requests.next_bytes(id))
-            {
-                if misfit == Misfit::SizeLimit {
+        loop {
+            let first = self.queue.lane(lane).first();
+            let finish = |id: RequestId| self.members[id].finish;
+            let is_earlier = |id: &mut _| first.is_none_or(|first| finish(*id) < finish(first));
+            let Some(id) = followers.pop_front_if(is_earlier).or(first) else { break };
+            if !fill.try_add(requests, id) {
+                if fill.bytes + requests.next_bytes(id) > max_bytes {
                     capacity.limiter().note_full();
                 }
                 break;
             }
             self.withdraw(id);
             self.members[id].was_sent = true;
-            selected.push(id);
             for (follower, documents) in requests.order().followers(id) {
                 let in_batch = awaited_in_batch.entry(follower).or_default();
                 *in_batch += documents;
@@ -164,19 +163,9 @@ impl Scheduler {
                 }
             }
         }
-        self.queue.note_sent(lane, selected.iter().map(|id| self.members[*id].finish).max()?);
+        self.queue.note_sent(lane, fill.requests.iter().map(|id| self.members[*id].finish).max()?);
         let is_unbatched = matches!(lane, LaneKey::Unbatched(_));
-        Some(Selection { requests: selected, bytes: fill.bytes(), kind, is_unbatched })
-    }
-
-    fn next_in_line(
-        &mut self,
-        lane: LaneKey,
-        followers: &mut VecDeque<RequestId>,
-    ) -> Option<RequestId> {
-        let first = self.queue.lane(lane).first();
-        let finish = |id: &RequestId| self.members[*id].finish;
-        followers.pop_front_if(|it| first.is_none_or(|first| finish(it) < finish(&first))).or(first)
+        Some(Selection { requests: fill.requests, bytes: fill.bytes, kind, is_unbatched })
     }
 
     fn choose_lane(

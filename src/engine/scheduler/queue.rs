@@ -88,6 +88,7 @@ impl Lane {
 }
 
 /// How far a client has got in virtual time.
+#[derive(Default)]
 struct ClientClock {
     virtual_finish: u128,
     requests: usize,
@@ -115,8 +116,7 @@ pub struct Queue {
 impl Queue {
     /// Charges a request to its client, and makes it a member of a lane.
     pub fn add(&mut self, payload: &Payload, is_unbatched: bool) -> (LaneKey, FinishTime) {
-        let idle = ClientClock { virtual_finish: 0, requests: 0 };
-        let clock = self.clocks.entry(payload.client.key).or_insert(idle);
+        let clock = self.clocks.entry(payload.client.key).or_default();
         clock.requests += 1;
         clock.virtual_finish = clock.virtual_finish.max(self.virtual_time) + cost(payload);
         self.requests += 1;
@@ -125,14 +125,9 @@ impl Queue {
         let finish = FinishTime { virtual_finish: clock.virtual_finish, serial: self.next_serial };
 
         let is_small = payload.body.len() * SMALL_BESIDE * self.requests <= self.bytes;
-        let key = match is_unbatched {
-            true => LaneKey::Unbatched(finish),
-            false => LaneKey::Shared {
-                route: payload.route.key,
-                targets: payload.targets_hash,
-                is_small,
-            },
-        };
+        let (route, targets) = (payload.route.key, payload.targets_hash);
+        let shared = LaneKey::Shared { route, targets, is_small };
+        let key = if is_unbatched { LaneKey::Unbatched(finish) } else { shared };
         let lane = self.lane(key);
         lane.members += 1;
         if let Some(linger) = &mut lane.linger {
@@ -141,20 +136,16 @@ impl Queue {
         (key, finish)
     }
 
-    /// Undoes [`Self::add`].
-    pub fn discharge(&mut self, key: LaneKey, payload: &Payload) {
+    /// Undoes [`Self::add`]. A request that was never sent is refunded, or a client that times out
+    /// and sends again would fall further behind each time.
+    pub fn discharge(&mut self, key: LaneKey, payload: &Payload, was_sent: bool) {
         self.lane(key).members -= 1;
         self.requests -= 1;
         self.bytes -= payload.body.len();
         if let Some(clock) = self.clocks.get_mut(&payload.client.key) {
             clock.requests -= 1;
-        }
-    }
-
-    /// A client that times out and sends again would otherwise fall further behind each time.
-    pub fn refund(&mut self, payload: &Payload) {
-        if let Some(clock) = self.clocks.get_mut(&payload.client.key) {
-            clock.virtual_finish = clock.virtual_finish.saturating_sub(cost(payload));
+            let refund = if was_sent { 0 } else { cost(payload) };
+            clock.virtual_finish = clock.virtual_finish.saturating_sub(refund);
         }
     }
 
@@ -176,9 +167,7 @@ impl Queue {
 
     pub fn remove(&mut self, key: LaneKey, finish: FinishTime, bytes: usize) {
         let lane = self.lanes.entry(key).or_default();
-        if lane.ready.remove(&finish).is_none() {
-            return;
-        }
+        lane.ready.remove(&finish);
         lane.ready_bytes -= bytes;
         self.small_lanes_waiting -= usize::from(key.is_small() && lane.ready.is_empty());
         if self.heads.remove(&(finish, key))

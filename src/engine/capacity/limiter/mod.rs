@@ -67,10 +67,8 @@ impl Limiter {
     /// The shards for a steered batch: one costs least, but more can use idle threads.
     pub fn spread(&mut self, shards: usize) -> usize {
         let spread = self.search.value(Parameter::Spread);
-        self.meter.note(
-            Parameter::Spread,
-            Usage { peak: spread.min(shards), was_limited: spread < shards },
-        );
+        let usage = Usage { peak: spread.min(shards), was_limited: spread < shards };
+        self.meter.note(Parameter::Spread, usage);
         spread
     }
 
@@ -81,12 +79,8 @@ impl Limiter {
 
     /// `open_bytes` is the size of all open requests.
     pub fn batch_bytes(&self, now: Instant, open_bytes: usize) -> usize {
-        self.batch_size.limit(
-            now,
-            self.search.value(Parameter::BatchBytes),
-            self.slots(),
-            open_bytes,
-        )
+        let best = self.search.value(Parameter::BatchBytes);
+        self.batch_size.limit(now, best, self.slots(), open_bytes)
     }
 
     pub fn note_small_write(&mut self, now: Instant) {
@@ -137,16 +131,12 @@ impl Limiter {
             self.search.interrupt();
             self.meter.restart(now);
         }
+        let permit = self.bypass(now, bytes);
         self.slots_taken += 1;
         self.meter.note(Parameter::Slots, Usage { peak: self.slots_taken, was_limited: false });
         self.bytes_in_flight += bytes;
         self.meter.set_bytes_in_flight(now, self.bytes_in_flight);
-        Permit {
-            sent_at: now,
-            bytes,
-            slots_taken: self.slots_taken,
-            bytes_in_flight: self.bytes_in_flight,
-        }
+        permit
     }
 
     /// A permit for a batch that goes beyond the limit. Its rejection still counts.

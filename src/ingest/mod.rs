@@ -12,6 +12,7 @@ use http::StatusCode;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, oneshot};
+use tokio::time::timeout_at;
 use tokio_util::sync::CancellationToken;
 
 use self::batch_log::BatchLog;
@@ -99,25 +100,42 @@ impl Ingest {
         self: &Arc<Self>,
         arrived: Instant,
         mut payload: Box<Payload>,
-    ) -> Option<(Receipt, Response)> {
+    ) -> Option<(Receipt<'_>, Response)> {
         payload.stats = self.request_stats(arrived, &payload);
         self.look_up(&mut payload).await;
         let work = payload.actions.list.len() * ALLOWANCE_PER_ACTION;
         let (cost, ingest) = (work.max(self.ids.resend_cost(&payload).unwrap_or(0)), self.clone());
-        let mut guard = run_heavy(cost, move || ingest.submit(arrived, payload)).await;
+        payload = run_heavy(cost, move || {
+            ingest.ids.prepare(arrived, &mut payload);
+            payload
+        })
+        .await;
+        // No await until the guard exists, or a client that left would take borrowed ids with it.
+        self.ids.assign(arrived, &mut payload);
+        payload.share = self.rules.load().share(&payload.client.name, &payload.actions);
+        self.counters.record_request(&payload);
+        let (sender, receiver) = oneshot::channel();
+        let id = self.drive(|engine, now| engine.handle_request(now, arrived, *payload, sender));
+        let mut guard = CancelGuard { ingest: self, id: Some(id), receiver };
         let finished = Arc::new((&mut guard.receiver).await.ok()?);
         guard.id = None;
-        let mut receipt =
-            Receipt { ingest: self.clone(), finished, has_items: false, is_delivered: false };
-        run_heavy(work, move || {
-            let response = receipt.ingest.counters.record_end(&receipt.finished)?;
-            response.record_results(receipt.payload());
-            receipt.payload().stats.settle(arrived.elapsed());
-            receipt.ingest.answered.fetch_add(1, Relaxed);
-            receipt.has_items = matches!(response, Response::Items { .. });
-            Some((receipt, response))
-        })
-        .await
+        let mut receipt = Receipt {
+            ingest: self,
+            finished: finished.clone(),
+            has_items: false,
+            is_delivered: false,
+        };
+        let ingest = self.clone();
+        let conclude = move || {
+            let response = ingest.counters.record_end(&finished)?;
+            response.record_results(&finished.payload);
+            finished.payload.stats.settle(arrived.elapsed());
+            ingest.answered.fetch_add(1, Relaxed);
+            Some(response)
+        };
+        let response = run_heavy(work, conclude).await?;
+        receipt.has_items = matches!(response, Response::Items { .. });
+        Some((receipt, response))
     }
 
     /// Finds out which of the request's targets take ids, and what routing the cluster adds.
@@ -141,17 +159,6 @@ impl Ingest {
         } else if let Kind::Single(original) = &mut payload.kind {
             original.added_routing = routing;
         }
-    }
-
-    /// Completes the request and hands it to the engine, in one step, so that a client which leaves
-    /// meanwhile cannot lose the ids that its request has borrowed.
-    fn submit(self: Arc<Self>, arrived: Instant, mut payload: Box<Payload>) -> CancelGuard {
-        payload.share = self.rules.load().share(&payload.client.name, &payload.actions);
-        self.ids.assign(arrived, &mut payload);
-        self.counters.record_request(&payload);
-        let (sender, receiver) = oneshot::channel();
-        let id = self.drive(|engine, now| engine.handle_request(now, arrived, *payload, sender));
-        CancelGuard { ingest: self, id: Some(id), receiver }
     }
 
     fn request_stats(&self, now: Instant, payload: &Payload) -> RequestStats {
@@ -185,21 +192,20 @@ impl Ingest {
     }
 
     /// A forwarded call has changed the cluster.
-    pub fn note_change(&self, change: &Change) {
-        let (mut writes, now) = (self.recent_writes.lock(), Instant::now());
-        match change.names() {
-            _ if change.redefines => writes.note_redefinition(now),
-            Some(names) => names.for_each(|name| writes.note(now, &name)),
-            None => writes.note_anywhere(now),
+    pub async fn note_change(self: &Arc<Self>, change: Change) {
+        let now = Instant::now();
+        match (change.names(), &mut *self.recent_writes.lock()) {
+            (_, writes) if change.redefines => writes.note_redefinition(now),
+            (Some(names), writes) => names.for_each(|name| writes.note(now, &name)),
+            (None, writes) => writes.note_anywhere(now),
         }
-        drop(writes);
         if change.redefines {
-            self.cache.note_change(change);
+            self.cache.note_change(&change);
         }
         if change.deletes_documents {
-            let known = self.cache.concerned_by(change);
-            let is_gone = |target: &str| change.concerns(target) || known.contains(target);
-            self.ids.forget(now, is_gone);
+            let (known, ingest) = (self.cache.concerned_by(&change), self.clone());
+            let is_gone = move |target: &str| change.concerns(target) || known.contains(target);
+            _ = tokio::task::spawn_blocking(move || ingest.ids.forget(now, is_gone)).await;
         }
     }
 
@@ -293,7 +299,10 @@ impl Ingest {
                 self.timer_moved.notified().await;
                 continue;
             };
-            if tokio::time::timeout_at(alarm.into(), self.timer_moved.notified()).await.is_err() {
+            // The timer would round an alarm that is due up to its next millisecond.
+            tokio::task::yield_now().await;
+            let moved = self.timer_moved.notified();
+            if alarm <= Instant::now() || timeout_at(alarm.into(), moved).await.is_err() {
                 self.state.lock().alarm = None;
                 let is_short = self.memory.check_shortage();
                 self.drive(|engine, now| {
@@ -316,14 +325,14 @@ impl Ingest {
 }
 
 /// Tells the engine if a client leaves while it waits for its answer.
-struct CancelGuard {
-    ingest: Arc<Ingest>,
+struct CancelGuard<'a> {
+    ingest: &'a Arc<Ingest>,
     /// `None` once it has the answer.
     id: Option<RequestId>,
     receiver: oneshot::Receiver<Finished>,
 }
 
-impl Drop for CancelGuard {
+impl Drop for CancelGuard<'_> {
     fn drop(&mut self) {
         let Some(id) = self.id else { return };
         let cancelled = self.ingest.drive(|engine, now| engine.handle_cancel(now, id));
@@ -336,14 +345,14 @@ impl Drop for CancelGuard {
 
 /// An answer on its way to its client. Until the reply is handed to the connection, the client can
 /// still leave without it, and its re-send then needs the ids.
-pub struct Receipt {
-    ingest: Arc<Ingest>,
+pub struct Receipt<'a> {
+    ingest: &'a Arc<Ingest>,
     finished: Arc<Finished>,
     has_items: bool,
     is_delivered: bool,
 }
 
-impl Receipt {
+impl Receipt<'_> {
     pub fn payload(&self) -> &Arc<Payload> {
         &self.finished.payload
     }
@@ -353,7 +362,7 @@ impl Receipt {
     }
 }
 
-impl Drop for Receipt {
+impl Drop for Receipt<'_> {
     fn drop(&mut self) {
         self.ingest.remember_ids(&self.finished, self.has_items && self.is_delivered);
     }

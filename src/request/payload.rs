@@ -7,7 +7,7 @@ use bytes::Bytes;
 use foldhash::quality::FixedState;
 use http::{HeaderName, HeaderValue, Method};
 
-use crate::bulk::{Action, Actions, Id, Identity, Route, Target};
+use crate::bulk::{Action, Actions, Digest, Id, Identity, Route, Target};
 use crate::client::{Client, Share};
 use crate::stats::RequestStats;
 use crate::targets::{AddedRouting, IdBlock, IdPolicy, ShardSelection};
@@ -61,6 +61,10 @@ pub struct AssignedIds {
     pub borrowed: Vec<(usize, AssignedId)>,
     /// New ids for the other actions.
     pub block: Option<IdBlock>,
+    /// The [`AssignedId::order_key`] of the new ids, for each target.
+    pub order_keys: Arc<[u64]>,
+    /// The hashes by which its actions are looked for among earlier sends, with their positions.
+    pub fingerprints: Vec<(usize, Digest)>,
     /// The most shards that a steered target has, or 0 if none is steered.
     pub steered_shards: usize,
     /// Steering sets an id's last two characters once the first batch is known. Whoever needs an
@@ -71,7 +75,7 @@ pub struct AssignedIds {
 #[derive(Clone, Copy)]
 pub struct AssignedId {
     pub id: Id,
-    /// Stands for the request that first had the id. A re-send waits on it for earlier attempts.
+    /// Stands for the request that first had the id, and the target. A re-send waits on it.
     pub order_key: u64,
 }
 
@@ -184,11 +188,6 @@ impl Payload {
 
     pub fn needs_steering(&self) -> bool {
         self.ids.steered_shards > 0 && self.ids.steering.get().is_none()
-    }
-
-    /// The [`AssignedId::order_key`] of the request's new ids.
-    pub fn own_order_key(&self) -> Option<u64> {
-        self.ids.block.map(|block| hash(block.id(0)))
     }
 
     /// The position and the order key of each action that has the client's own id. Keys are per

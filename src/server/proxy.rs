@@ -69,7 +69,7 @@ impl Proxy {
         // Invalidate cached metadata before the client hears of its change, so that its next write
         // sees it. A refused call invalidates nothing, or anyone could empty the caches.
         if let Some(change) = change.filter(|_| response.status().is_success()) {
-            self.ingest.note_change(&change);
+            self.ingest.note_change(change).await;
         }
         response
     }

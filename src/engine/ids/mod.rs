@@ -18,7 +18,7 @@ use super::counters::counter;
 use super::finished::Finished;
 use crate::bulk::{Digest, Identity};
 use crate::config::Limits;
-use crate::request::{Payload, Steered};
+use crate::request::{Payload, Steered, hash};
 use crate::targets::{IdPolicy, Minter, ShardMap, Steering};
 
 /// A steered batch takes one more shard for each of these, so that no shard gets a huge part.
@@ -73,7 +73,7 @@ impl IdAssigner {
         }
     }
 
-    /// If the request may be a re-send, the bytes that [`Self::assign`] would hash to find out.
+    /// If the request may be a re-send, the bytes that [`Self::prepare`] would hash to find out.
     pub fn resend_cost(&self, payload: &Payload) -> Option<usize> {
         if !payload.actions.has_unnamed || payload.is_unbatched() {
             return None;
@@ -84,30 +84,44 @@ impl IdAssigner {
             .then(|| payloads().chain([payload]).map(|it| it.body.len()).sum())
     }
 
-    /// Gives a request its ids and its order keys. It is then ready for the engine.
-    pub fn assign(&self, now: Instant, payload: &mut Payload) {
-        if self.resend_cost(payload).is_some() {
-            let unnamed: Vec<_> = (payload.actions.list.iter().enumerate())
+    /// Does the hashing for [`Self::assign`] ahead of it. It lends nothing, so it can run on another
+    /// thread, and its result can be dropped if the client leaves.
+    pub fn prepare(&self, now: Instant, payload: &mut Payload) {
+        if payload.ids.fingerprints.is_empty() && self.resend_cost(payload).is_some() {
+            self.update(now);
+            payload.ids.fingerprints = (payload.actions.list.iter().enumerate())
                 .filter(|(_, action)| matches!(action.identity, Identity::Unnamed { .. }))
                 .map(|(position, action)| (position, fingerprint(payload, action)))
                 .collect();
+        }
+        if payload.actions.has_named && payload.order_keys.is_empty() {
+            payload.order_keys = payload.named_documents().map(|(_, key)| key).collect();
+        }
+    }
+
+    /// Gives a request its ids and its order keys. It must then go to the engine without fail, or
+    /// the ids that it has borrowed are lost.
+    pub fn assign(&self, now: Instant, payload: &mut Payload) {
+        self.prepare(now, payload);
+        let fingerprints = std::mem::take(&mut payload.ids.fingerprints);
+        if !fingerprints.is_empty() {
             payload.ids.borrowed = self.with_table(now, |table| {
                 let take = |(position, it)| Some((position, table.take(payload.client.key, it)?));
-                unnamed.into_iter().filter_map(take).collect()
+                fingerprints.into_iter().filter_map(take).collect()
             });
             self.borrowed.increment(payload.ids.borrowed.len() as u64);
+            let borrowed = payload.ids.borrowed.iter().map(|(_, id)| id.order_key);
+            payload.order_keys = borrowed.chain(payload.order_keys.iter().copied()).collect();
         }
         if !payload.id_policies.is_empty() && !payload.is_unbatched() {
             let since_unix = self.epoch.since_unix + now.duration_since(self.epoch.instant);
             let (millis, actions) = (since_unix.as_millis() as u64, payload.actions.list.len());
-            payload.ids.block = Some(self.minter.lock().reserve(millis, actions));
+            let block = self.minter.lock().reserve(millis, actions);
+            let order_key = |target| hash((block.id(0), target));
+            payload.ids.order_keys = (0..payload.actions.targets.len()).map(order_key).collect();
             payload.ids.steered_shards =
                 shard_maps(payload).map(ShardMap::shards).max().unwrap_or(0);
-        }
-        if payload.actions.has_named || !payload.ids.borrowed.is_empty() {
-            let borrowed = payload.ids.borrowed.iter().map(|(_, id)| id.order_key);
-            payload.order_keys =
-                borrowed.chain(payload.named_documents().map(|(_, key)| key)).collect();
+            payload.ids.block = Some(block);
         }
     }
 

@@ -63,12 +63,14 @@ impl ResendTable {
         let payload @ Payload { actions, client, .. } = &*finished.payload;
         let names: Vec<Arc<str>> = actions.targets.iter().map(|it| (*it.name).into()).collect();
         let entries = self.clients.entry(client.key).or_default();
-        let (order_key, expires) = (payload.own_order_key().unwrap_or_default(), now + LIFETIME);
+        let expires = now + LIFETIME;
         for position in finished.unacknowledged(got_items) {
             let Some(id) = payload.id(position) else { continue };
-            let id = payload.borrowed_id(position).unwrap_or(AssignedId { id, order_key });
-            let fingerprint = fingerprint(payload, &actions.list[position]);
-            let target = names[actions.list[position].target()].clone();
+            let action = &actions.list[position];
+            let own = || AssignedId { id, order_key: payload.ids.order_keys[action.target()] };
+            let id = payload.borrowed_id(position).unwrap_or_else(own);
+            let fingerprint = fingerprint(payload, action);
+            let target = names[action.target()].clone();
             entries.by_age.insert(self.next_serial, Entry { fingerprint, target, expires });
             entries.by_fingerprint.insert((fingerprint, self.next_serial), id);
             self.next_serial += 1;

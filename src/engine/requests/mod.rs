@@ -205,7 +205,7 @@ impl<W> Requests<W> {
 
     /// Makes whoever borrows this request's ids wait until its own attempt is over.
     fn hold_own_ids(&mut self, id: RequestId) {
-        self.order.join(id, self.payload(id).own_order_key().into_iter().collect());
+        self.order.join(id, self.payload(id).ids.order_keys.clone());
     }
 
     /// Removes a request that has no client any more, unless an attempt may still take effect.

@@ -45,10 +45,10 @@ pub fn match_items<'a>(sent: &[Sent<'a>], reply: &Items<'a>) -> Matching {
             continue;
         }
         let (ours, theirs) = (Key::of_action(action), Key::of_item(item));
-        // A shard knows every document by an id, which a pipeline may have set. A 429 can also
-        // come from a pipeline, so it needs the id as evidence.
+        // A shard knows every document by an id, which a pipeline may have set. Only a shard
+        // refuses a document's content or version. Other errors need the id as evidence.
         let fits = theirs.id.is_some()
-            && (item.status != 429 || ours.id.is_none() || ours.id == theirs.id);
+            && (matches!(item.status, 400 | 409) || ours.id.is_none() || ours.id == theirs.id);
         if !(fits && is_from_shard(item)) {
             open.actions.push((position, ours));
             open.items.push((position, theirs));

@@ -9,6 +9,17 @@ use crate::rig::{HOLDS, ONE_SLOT, Rig, elasticsearch, opensearch, rejected_items
 use crate::support::{Gateway, Proxy, Request};
 
 #[tokio::test]
+async fn a_pipelines_error_that_looks_like_a_shards_goes_to_its_own_action() {
+    let rig = Rig::start().await;
+    let failed = |id, status, kind| json!({"index": {"_index": "t", "_id": id, "status": status, "error": {"type": kind}}});
+    let items = [failed("b", 403, "cluster_block_exception"), failed("a", 400, "parse_exception")];
+    let reply = json!({"took": 1, "ingest_took": 1, "errors": true, "items": items});
+    rig.node.push_fault(Fault::Refuse(message::Reply::new(200, reply.to_string())));
+    let request = bulk([index("a", json!({})), index("b", json!({}))].concat());
+    rig.send(&request).await.assert_items(&[400, 403]);
+}
+
+#[tokio::test]
 async fn a_409_is_the_proxys_own_copy_only_if_it_says_that_the_document_exists() {
     let rig = Rig::start().await;
     for (kind, reason, status) in [

@@ -64,6 +64,20 @@ async fn nothing_is_retried_for_a_client_that_left() {
 }
 
 #[tokio::test]
+async fn a_resend_to_one_index_does_not_wait_for_that_to_another() {
+    let rig = Rig::start().await;
+    let to = |index| [json!({"index": {"_index": index}}), json!({})];
+    abandon(&rig, &bulk([to("stalled"), to("t")].concat())).await;
+    let stalled = rig.stall(Fault::HoldWrite, &bulk(to("stalled"))).await;
+
+    rig.send(&bulk(to("t"))).await.assert_items(&[201]);
+    assert!(!stalled.is_answered());
+    rig.node.release();
+    stalled.reply().await.assert_items(&[201]);
+    assert_eq!((rig.node.count("t"), rig.node.count("stalled")), (1, 1));
+}
+
+#[tokio::test]
 async fn a_resend_may_regroup_its_actions() {
     let rig = Rig::start().await;
     let numbered = |numbers: &[u32]| {

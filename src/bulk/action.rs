@@ -5,14 +5,15 @@ use std::ops::Range;
 
 use foldhash::quality::FixedState;
 use serde::Deserialize;
+use strum::IntoStaticStr;
 
 pub const ID_LEN: usize = 20;
 
 /// An id assigned by the proxy, as base64url text.
 pub type Id = [u8; ID_LEN];
 
-#[derive(Clone, Copy, Debug, Default, Deserialize, Eq, Hash, PartialEq)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Copy, Debug, Default, Eq, Hash, IntoStaticStr, PartialEq)]
+#[strum(serialize_all = "lowercase")]
 pub enum Op {
     #[default]
     Index,
@@ -23,11 +24,27 @@ pub enum Op {
 
 impl Op {
     pub fn name(self) -> &'static str {
+        self.into()
+    }
+}
+
+/// An object whose only key is an op: an action line, or an item of a reply.
+#[derive(Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum Keyed<T> {
+    Index(T),
+    Create(T),
+    Update(T),
+    Delete(T),
+}
+
+impl<T> Keyed<T> {
+    pub fn into_parts(self) -> (Op, T) {
         match self {
-            Self::Index => "index",
-            Self::Create => "create",
-            Self::Update => "update",
-            Self::Delete => "delete",
+            Self::Index(value) => (Op::Index, value),
+            Self::Create(value) => (Op::Create, value),
+            Self::Update(value) => (Op::Update, value),
+            Self::Delete(value) => (Op::Delete, value),
         }
     }
 }

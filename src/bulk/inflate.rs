@@ -2,7 +2,6 @@
 
 use std::io::{self, Read};
 
-use bytes::buf::Reader;
 use bytes::{Buf, Bytes};
 use flate2::bufread::{DeflateDecoder, MultiGzDecoder, ZlibDecoder};
 use http::HeaderMap;
@@ -54,7 +53,7 @@ pub struct Inflater {
 impl Inflater {
     /// `None` if there is nothing that the proxy could inflate.
     pub fn new(encoding: Encoding, compressed: &Bytes) -> Option<Self> {
-        let input: Reader<Bytes> = compressed.clone().reader();
+        let input = compressed.clone().reader();
         let guess = compressed.len() * 4;
         let (decoder, format, size_hint): (Box<dyn Read + Send>, _, _) = match encoding {
             Encoding::Plain | Encoding::Unknown => return None,

@@ -9,19 +9,10 @@ use serde::de::IgnoredAny;
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 
-use super::action::{Effect, Gap, Op};
+use super::action::{Effect, Gap, Keyed, Op};
 
 const BOM: &[u8] = b"\xEF\xBB\xBF";
 const MAX_ID_BYTES: usize = 512;
-
-#[derive(Deserialize)]
-#[serde(rename_all = "lowercase")]
-enum Keyed<'a> {
-    Index(#[serde(borrow)] Fields<'a>),
-    Create(#[serde(borrow)] Fields<'a>),
-    Update(#[serde(borrow)] Fields<'a>),
-    Delete(#[serde(borrow)] Fields<'a>),
-}
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -75,15 +66,10 @@ pub(super) struct ActionLine<'a> {
 
 pub(super) fn read_action_line(line: &[u8]) -> Option<ActionLine<'_>> {
     let json = str::from_utf8(line.strip_prefix(BOM).unwrap_or(line)).ok()?;
-    let (op, fields) = match serde_json::from_str(json).ok()? {
-        Keyed::Index(fields) if fields.op_type.as_ref().is_some_and(|op| op.0 == "create") => {
-            (Op::Create, fields)
-        }
-        Keyed::Index(fields) => (Op::Index, fields),
-        Keyed::Create(fields) => (Op::Create, fields),
-        Keyed::Update(fields) => (Op::Update, fields),
-        Keyed::Delete(fields) => (Op::Delete, fields),
-    };
+    let (mut op, fields) = serde_json::from_str::<Keyed<Fields>>(json).ok()?.into_parts();
+    if op == Op::Index && fields.op_type.as_ref().is_some_and(|op| op.0 == "create") {
+        op = Op::Create;
+    }
     let id = read_id(line, fields.id)?;
     let is_versioned = read_versioning(op, &fields)?;
     let id_is_valid = match &id {
@@ -112,17 +98,13 @@ fn read_id<'a>(line: &'a [u8], id: Option<&'a RawValue>) -> Option<LineId<'a>> {
     // Serde also takes an array for a struct; the servers do not.
     let after_colon = memchr::memchr(b':', line)? + 1;
     let keys = line[after_colon..].trim_ascii_start().strip_prefix(b"{")?;
-    let offset_of = |part: &[u8]| part.as_ptr() as usize - line.as_ptr() as usize;
-    Some(match id {
-        Some(id) if id.get() == "null" => {
-            LineId::Absent { at: offset_of(id.get().as_bytes()), gap: Gap::Null }
-        }
-        Some(id) => LineId::Given(scalar(id)?),
-        None if keys.trim_ascii_start().starts_with(b"}") => {
-            LineId::Absent { at: offset_of(keys), gap: Gap::EmptyObject }
-        }
-        None => LineId::Absent { at: offset_of(keys), gap: Gap::BeforeOtherKeys },
-    })
+    let (place, gap) = match id {
+        Some(id) if id.get() == "null" => (id.get().as_bytes(), Gap::Null),
+        Some(id) => return scalar(id).map(LineId::Given),
+        None if keys.trim_ascii_start().starts_with(b"}") => (keys, Gap::EmptyObject),
+        None => (keys, Gap::BeforeOtherKeys),
+    };
+    Some(LineId::Absent { at: place.as_ptr() as usize - line.as_ptr() as usize, gap })
 }
 
 /// Whether the action is versioned, or `None` for a combination that fails the whole request.

@@ -36,7 +36,7 @@ pub use self::inflate::{
 };
 pub use self::metadata::Document;
 pub use self::read::{Unreadable, count_lines, first_target, read_actions};
-pub use self::render::{Shape, error_body, error_object, write_created, write_failed};
+pub use self::render::{Shape, created_item, error_body, error_object, failed_item};
 pub use self::reply::{ErrorDetail, FastPath, Item, Items, Reply, split_fast_path};
 pub use self::reply_buffer::{ReplyBuffer, ReplyTooLarge};
 pub use self::route::Route;

@@ -10,28 +10,24 @@ const MAX_INDENTED_DEPTH: usize = 64;
 pub(super) fn prettify(json: &[u8]) -> Vec<u8> {
     let mut out = Vec::with_capacity(json.len() * 2);
     let mut depth = 0_usize;
-    let mut is_empty_container = false;
     let mut rest = json.trim_ascii_start();
     while let Some(&byte) = rest.first() {
         let length = if byte == b'"' { string_length(rest) } else { 1 };
         let (token, after) = rest.split_at(length);
         rest = after.trim_ascii_start();
         match byte {
+            b'{' | b'[' if matches!(rest.first(), Some(b'}' | b']')) => {
+                out.extend_from_slice(&[byte, b' ', rest[0]]);
+                rest = rest[1..].trim_ascii_start();
+            }
             b'{' | b'[' => {
                 out.push(byte);
                 depth += 1;
-                is_empty_container = matches!(rest.first(), Some(b'}' | b']'));
-                if !is_empty_container {
-                    new_line(&mut out, depth);
-                }
+                new_line(&mut out, depth);
             }
             b'}' | b']' => {
                 depth = depth.saturating_sub(1);
-                if std::mem::take(&mut is_empty_container) {
-                    out.push(b' ');
-                } else {
-                    new_line(&mut out, depth);
-                }
+                new_line(&mut out, depth);
                 out.push(byte);
             }
             b',' => {

@@ -85,27 +85,18 @@ pub fn error_body(status: u16, error: &str) -> String {
     format!(r#"{{"error":{{"root_cause":[{error}],{fields},"status":{status}}}"#)
 }
 
-pub fn write_failed(
-    out: &mut Vec<u8>,
-    op: Op,
-    (index, id): (&str, Option<&str>),
-    status: u16,
-    error: &str,
-) {
+pub fn failed_item(op: Op, index: &str, id: Option<&str>, status: u16, error: &str) -> String {
     let (op, index, id) = (op.name(), Value::from(index), Value::from(id));
-    let item =
-        format!(r#"{{"{op}":{{"_index":{index},"_id":{id},"status":{status},"error":{error}}}}}"#);
-    out.extend_from_slice(item.as_bytes());
+    format!(r#"{{"{op}":{{"_index":{index},"_id":{id},"status":{status},"error":{error}}}}}"#)
 }
 
 /// A success for a `create` whose repeat met its own first attempt. The cluster did not say
 /// which sequence number or how many copies that attempt got, so neither does this.
-pub fn write_created(out: &mut Vec<u8>, op: Op, index: &str, id: &str) {
+pub fn created_item(op: Op, index: &str, id: &str) -> String {
     let (op, index, id) = (op.name(), Value::from(index), Value::from(id));
-    let item = format!(
+    format!(
         r#"{{"{op}":{{"_index":{index},"_id":{id},"_version":1,"result":"created","status":201}}}}"#
-    );
-    out.extend_from_slice(item.as_bytes());
+    )
 }
 
 #[cfg(test)]

@@ -11,7 +11,7 @@ use memchr::memmem::Finder;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use super::action::Op;
+use super::action::{Keyed, Op};
 use super::scan::members;
 use super::summary::Summary;
 
@@ -113,37 +113,17 @@ pub struct Item<'a> {
     pub failure_store: Option<&'a str>,
 }
 
-#[derive(Deserialize)]
-#[serde(rename_all = "lowercase")]
-enum Keyed<'a> {
-    Index(#[serde(borrow)] Item<'a>),
-    Create(#[serde(borrow)] Item<'a>),
-    Update(#[serde(borrow)] Item<'a>),
-    Delete(#[serde(borrow)] Item<'a>),
-}
-
-impl<'a> Keyed<'a> {
-    fn into_item(self, raw: &'a str) -> Item<'a> {
-        let (op, item) = match self {
-            Self::Index(item) => (Op::Index, item),
-            Self::Create(item) => (Op::Create, item),
-            Self::Update(item) => (Op::Update, item),
-            Self::Delete(item) => (Op::Delete, item),
-        };
-        Item { raw, op, ..item }
-    }
-}
-
 impl<'a> Item<'a> {
     pub fn read(raw: &'a str) -> Option<Self> {
-        Some(serde_json::from_str::<Keyed>(raw).ok()?.into_item(raw))
+        let (op, item) = serde_json::from_str::<Keyed<Self>>(raw).ok()?.into_parts();
+        Some(Self { raw, op, ..item })
     }
 
     /// The first of a run of items.
     pub fn read_first(run: &'a [u8]) -> Option<Self> {
-        let mut items = serde_json::Deserializer::from_slice(run).into_iter();
-        let keyed: Keyed = items.next()?.ok()?;
-        Some(keyed.into_item(str::from_utf8(&run[..items.byte_offset()]).ok()?))
+        let mut items = serde_json::Deserializer::from_slice(run).into_iter::<Keyed<Self>>();
+        let (op, item) = items.next()?.ok()?.into_parts();
+        Some(Self { raw: str::from_utf8(&run[..items.byte_offset()]).ok()?, op, ..item })
     }
 
     /// Reads items that are joined by commas.

@@ -30,15 +30,12 @@ impl Route {
         let mut headers = harmless.credential_headers(received);
         let credentials = harmless.credentials(received);
 
-        let content_type = match media_type(only(received, &CONTENT_TYPE)??)? {
-            MediaType::Plain => NDJSON,
-            MediaType::Vendor(value) => value,
-        };
-        headers.insert(CONTENT_TYPE, content_type);
-        if let Some(accept) = only(received, &ACCEPT)?.filter(|accept| *accept != "*/*")
-            && let MediaType::Vendor(value) = media_type(accept)?
-        {
-            headers.insert(ACCEPT, value);
+        headers.insert(CONTENT_TYPE, media_type(only(received, &CONTENT_TYPE)??)?);
+        if let Some(accept) = only(received, &ACCEPT)?.filter(|accept| *accept != "*/*") {
+            let accept = media_type(accept)?;
+            if accept != NDJSON {
+                headers.insert(ACCEPT, accept);
+            }
         }
         let key = Digest::of(header_bytes(&headers).chain([endpoint.path_and_query.as_bytes()]));
         Some(Self {
@@ -60,10 +57,7 @@ impl Route {
     ) -> Option<Self> {
         let mut headers = received.clone();
         let accept = received.get(ACCEPT).and_then(media_type);
-        headers.entry(CONTENT_TYPE).or_insert(match accept {
-            Some(MediaType::Vendor(value)) => value,
-            _ => NDJSON,
-        });
+        headers.entry(CONTENT_TYPE).or_insert(accept.unwrap_or(NDJSON));
         Self::new(endpoint, &headers, harmless)
     }
 
@@ -114,20 +108,16 @@ fn only<'a>(headers: &'a HeaderMap, name: &HeaderName) -> Option<Option<&'a Head
     values.next().is_none().then_some(first)
 }
 
-enum MediaType {
-    Plain,
-    /// Asks for one version's behaviour, so the cluster has to see it unchanged.
-    Vendor(HeaderValue),
-}
-
-fn media_type(value: &HeaderValue) -> Option<MediaType> {
+/// The type to send for `value`. Every spelling of plain JSON becomes [`NDJSON`]. A vendor's type
+/// asks for one version's behaviour, so the cluster has to see it unchanged.
+fn media_type(value: &HeaderValue) -> Option<HeaderValue> {
     let text = value.to_str().ok()?.to_ascii_lowercase().replace(' ', "");
     let (essence, parameters) = text.split_once(';').unwrap_or((&text, ""));
     let subtype = essence.strip_prefix("application/")?;
     let (vendor, format) = subtype.rsplit_once('+').unwrap_or(("", subtype));
     match (vendor, format, parameters) {
-        ("", "json" | "x-ndjson", "" | "charset=utf-8") => Some(MediaType::Plain),
-        (_, "json" | "x-ndjson", _) => secret_copy(value).map(MediaType::Vendor),
+        ("", "json" | "x-ndjson", "" | "charset=utf-8") => Some(NDJSON),
+        (_, "json" | "x-ndjson", _) => secret_copy(value),
         _ => None,
     }
 }

@@ -162,8 +162,7 @@ impl Single {
 
     /// The `Location` header of a document that was created.
     pub fn location(&self, item: &Item, alias_routing: Option<&str>) -> Option<String> {
-        let id: String = serde_json::from_str(item.id?.get()).ok()?;
-        let index = item.index_name()?;
+        let (index, id) = (item.index_name()?, item.id_text()?);
         let mut parts = vec![("/", &*index), ("/_doc/", &id)];
         parts.extend(
             self.routing.as_deref().or(alias_routing).map(|routing| ("?routing=", routing)),

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use http::HeaderMap;
 
 use super::verdict::RetryCause;
-use crate::bulk::{Document, Failure, Summary, write_failed};
+use crate::bulk::{Document, Failure, Summary, failed_item};
 use crate::client::ItemErrors;
 use crate::request::Payload;
 
@@ -202,13 +202,8 @@ impl Progress {
             None => Document::of(&payload.body[action.span()]).map(|document| document.id),
         };
         let error = if is_detailed { &failure.error } else { &failure.brief };
-        write_failed(
-            out,
-            action.op,
-            (&payload.target_of(action).name, id.as_deref()),
-            failure.status,
-            error,
-        );
+        let index = &payload.target_of(action).name;
+        out.extend(failed_item(action.op, index, id.as_deref(), failure.status, error).as_bytes());
     }
 
     /// Chooses the actions of the next attempt, and tells whether there are any. They are always

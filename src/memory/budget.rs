@@ -128,20 +128,16 @@ impl<W> Budget<W> {
         parked + self.queue.len() + usize::from(self.lead_ask().is_some())
     }
 
-    pub fn open(&mut self, client: Digest) -> HolderId {
+    /// A holder that is given no lane has its client stand in for it.
+    pub fn open(&mut self, client: Digest, lane: Option<u64>) -> HolderId {
         self.holders.insert(Holder {
             client,
-            lane: None,
+            lane,
             bytes: 0,
             is_pooled: false,
             is_complete: false,
             waiting: None,
         })
-    }
-
-    /// A holder that is given no lane has its client stand in for it. Call it before any ask.
-    pub fn set_lane(&mut self, id: HolderId, lane: Option<u64>) {
-        self.holders[id].lane = lane;
     }
 
     /// A lead whose client sends slowly would hold up every other large request.

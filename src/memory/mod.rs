@@ -59,7 +59,7 @@ impl Memory {
     pub fn charge(&self, bytes: Bytes, excess: usize) -> Bytes {
         let mut permit = self.permit(Digest::default());
         let mut budget = self.budget.lock();
-        let holder = *permit.holder.insert(budget.open(permit.account));
+        let holder = *permit.holder.insert(budget.open(permit.account, None));
         budget.charge(holder, excess);
         drop(budget);
         permit.attach(bytes)
@@ -82,11 +82,7 @@ impl MemoryPermit {
     /// `None` if the ask is granted at once. A caller that stops waiting must drop the permit.
     pub fn ask(&mut self, ask: Ask) -> Option<oneshot::Receiver<Grant>> {
         let mut budget = self.budget.lock();
-        let holder = *self.holder.get_or_insert_with(|| {
-            let holder = budget.open(self.account);
-            budget.set_lane(holder, self.lane);
-            holder
-        });
+        let holder = *self.holder.get_or_insert_with(|| budget.open(self.account, self.lane));
         let wait = (!budget.try_ask(holder, ask)).then(|| {
             let (sender, receiver) = oneshot::channel();
             budget.wait(holder, ask, sender);

@@ -65,6 +65,7 @@ impl Signs<'_> {
         let busy = clients.into_iter().filter(|(_, rates)| rates.load() > 0.0);
         let top = busy.max_by(|a, b| a.1.load().total_cmp(&b.1.load()));
         let (state, finding) = self.finding(&all);
+        let by = if state == State::Held { " by the proxy" } else { "" };
         let who = top.map_or("no client is active".into(), |(name, rates)| {
             format!("the top client is \"{name}\", with {}", describe(&rates))
         });
@@ -80,7 +81,7 @@ impl Signs<'_> {
         };
         Diagnosis {
             state,
-            text: format!("{finding}; {who}{tasks}."),
+            text: format!("{state:?}{by}: {finding}; {who}{tasks}."),
             top_client: top.map(|it| it.0.into()),
             slow_down,
         }
@@ -89,55 +90,32 @@ impl Signs<'_> {
     fn finding(&self, all: &Counts) -> (State, String) {
         let blocked = self.accounts.iter().find(|it| it.per_second[Count::Blocked] > 0.0);
         if self.is_unreachable {
-            (
-                State::Unreachable,
-                "Unreachable: the cluster does not answer, so writes are held".into(),
-            )
+            (State::Unreachable, "the cluster does not answer, so writes are held".into())
         } else if self.was_rejected {
-            (
-                State::Overloaded,
-                "Overloaded: the cluster is rejecting writes, which are held and retried".into(),
-            )
+            let text = "the cluster is rejecting writes, which are held and retried";
+            (State::Overloaded, text.into())
         } else if self.rejected_by_nodes > 0 {
             let count = self.rejected_by_nodes;
-            (
-                State::Overloaded,
-                format!("Overloaded: the nodes have just rejected {count} writes or searches"),
-            )
+            (State::Overloaded, format!("the nodes have just rejected {count} writes or searches"))
         } else if let Some(AccountStatus { index, .. }) = blocked {
-            (
-                State::Blocked,
-                format!("Blocked: the index \"{index}\" takes no writes, as on a full disk"),
-            )
+            (State::Blocked, format!("the index \"{index}\" takes no writes, as on a full disk"))
         } else if self.waiting_for_memory > 0 {
             let count = self.waiting_for_memory;
-            (
-                State::Held,
-                format!("Held by the proxy: {count} waiting for room in its `memory` budget"),
-            )
+            (State::Held, format!("{count} waiting for room in its `memory` budget"))
         } else if !self.foreign_nodes.is_empty() {
             let nodes = self.foreign_nodes.join(", ");
-            (
-                State::Misconfigured,
-                format!(
-                    "Misconfigured: `upstream` names another cluster too, so nothing goes to {nodes}"
-                ),
-            )
+            let text = format!("`upstream` names another cluster too, so nothing goes to {nodes}");
+            (State::Misconfigured, text)
         } else if let Some(sign) = self.slowness(all) {
-            (
-                State::Slow,
-                format!(
-                    "Slow: {sign}, but nothing is rejected, so this is latency and not overload"
-                ),
-            )
+            (State::Slow, sign + ", but nothing is rejected, so this is latency and not overload")
         } else if self.capped_writes + self.waiting_tasks > 0 {
             let (count, cap) = match self.capped_writes {
                 0 => (self.waiting_tasks, "`by_query_tasks`"),
                 writes => (writes, "a `rate`"),
             };
-            (State::Held, format!("Held by the proxy: {count} waiting under {cap} in its settings"))
+            (State::Held, format!("{count} waiting under {cap} in its settings"))
         } else {
-            (State::Healthy, format!("Healthy: {} writes a second go through", rate(all.goodput())))
+            (State::Healthy, format!("{} writes a second go through", rate(all.goodput())))
         }
     }
 

@@ -8,7 +8,6 @@ use strum::VariantArray;
 
 use super::series;
 use super::status::Status;
-use crate::memory::MemoryUsage;
 use crate::stats::{AdjustReason, Snapshot};
 
 const SECONDS: [f64; 13] =
@@ -25,15 +24,13 @@ impl Exposition {
             .set_buckets_for_metric(Matcher::Suffix("_seconds".into()), &SECONDS)?
             .set_buckets_for_metric(Matcher::Suffix("_actions".into()), &ACTIONS)?
             .install_recorder()?;
-        describe_histogram!(
-            "bulkweir_batch_duration_seconds",
-            "Time that a batch was with the cluster"
-        );
-        describe_histogram!("bulkweir_batch_actions", "Actions in a batch");
-        describe_histogram!(
-            "bulkweir_request_duration_seconds",
-            "Time from a bulk request to its answer"
-        );
+        for (name, help) in [
+            ("bulkweir_batch_duration_seconds", "Time that a batch was with the cluster"),
+            ("bulkweir_batch_actions", "Actions in a batch"),
+            ("bulkweir_request_duration_seconds", "Time from a bulk request to its answer"),
+        ] {
+            describe_histogram!(name, help);
+        }
         describe_counter!(
             "bulkweir_turned_away_total",
             "Bulk requests refused before they were read whole"
@@ -57,36 +54,27 @@ impl Exposition {
     }
 
     pub fn render(&self, snapshot: &Snapshot, status: &Status) -> String {
-        describe_gauge!("bulkweir_unprotected_targets", "Targets whose id-less actions get no ids");
-        gauge!("bulkweir_unprotected_targets")
-            .set(status.targets.iter().filter(|it| !it.protected).count() as f64);
-        publish_gauges(snapshot, &status.memory);
+        publish_gauges(snapshot, status);
         self.0.render() + &series::render(status)
     }
 }
 
-fn publish_gauges(snapshot: &Snapshot, memory: &MemoryUsage) {
+fn publish_gauges(snapshot: &Snapshot, Status { memory, targets, waiting_requests, .. }: &Status) {
+    let Snapshot { limit, batch_bytes, batches_in_flight, lanes, remembered_ids, .. } = *snapshot;
+    let unprotected = targets.iter().filter(|it| !it.protected).count();
     for (name, help, value) in [
-        ("bulkweir_limit", "Batches that may be in flight", snapshot.limit),
-        (
-            "bulkweir_batch_limit_bytes",
-            "Size up to which requests are merged",
-            snapshot.batch_bytes,
-        ),
-        ("bulkweir_batches_in_flight", "Batches with the cluster", snapshot.batches_in_flight),
-        (
-            "bulkweir_waiting_requests",
-            "Requests that wait in the proxy",
-            snapshot.waiting().count(),
-        ),
-        ("bulkweir_lanes", "Groups of requests that may share a batch", snapshot.lanes),
-        ("bulkweir_remembered_ids", "Ids kept for re-sends", snapshot.remembered_ids),
+        ("bulkweir_unprotected_targets", "Targets whose id-less actions get no ids", unprotected),
+        ("bulkweir_limit", "Batches that may be in flight", limit),
+        ("bulkweir_batch_limit_bytes", "Size up to which requests are merged", batch_bytes),
+        ("bulkweir_batches_in_flight", "Batches with the cluster", batches_in_flight),
+        ("bulkweir_waiting_requests", "Requests that wait in the proxy", *waiting_requests),
+        ("bulkweir_lanes", "Groups of requests that may share a batch", lanes),
+        ("bulkweir_remembered_ids", "Ids kept for re-sends", remembered_ids),
         ("bulkweir_memory_budget_bytes", "Memory for requests and replies", memory.budget),
         ("bulkweir_memory_used_bytes", "Memory reserved by requests and replies", memory.used),
         ("bulkweir_memory_waiters", "Requests that wait for memory", memory.waiters),
     ] {
-        describe_gauge!(name, help);
-        gauge!(name).set(value as f64);
+        gauge!(description: help, name).set(value as f64);
     }
     describe_gauge!("bulkweir_oldest_wait_seconds", "Age of the oldest waiting request");
     gauge!("bulkweir_oldest_wait_seconds").set(snapshot.oldest_wait());

@@ -1,7 +1,7 @@
 //! The metrics whose labels come and go. They are written afresh for each scrape, so that an
 //! account that has been closed, or a node that has left, leaves no series behind.
 
-use metrics::{Label, counter, describe_counter, describe_gauge, gauge};
+use metrics::{Label, counter, describe_counter, gauge};
 use metrics_exporter_prometheus::PrometheusBuilder;
 use strum::VariantArray;
 
@@ -54,7 +54,6 @@ const TIMES: [&str; 2] = ["bulkweir_write_seconds_total", "bulkweir_search_secon
 pub(super) fn render(status: &Status) -> String {
     let recorder = PrometheusBuilder::new().build_recorder();
     metrics::with_local_recorder(&recorder, || {
-        describe();
         status.accounts.iter().for_each(publish_account);
         publish_cluster(status);
     });
@@ -62,32 +61,6 @@ pub(super) fn render(status: &Status) -> String {
         page.replace(&format!("# TYPE {name} gauge"), &format!("# TYPE {name} counter"))
     };
     TIMES.into_iter().fold(recorder.handle().render(), as_counter)
-}
-
-fn describe() {
-    for (_, name, help) in WRITES.into_iter().chain(SEARCHES).chain(BY_QUERY) {
-        describe_counter!(name, help);
-    }
-    describe_counter!(COMPLETED, "Actions that have ended, by result");
-    describe_counter!(
-        "bulkweir_cluster_rejected_total",
-        "What a node's pool has rejected, from any client"
-    );
-    for (name, help) in [
-        (TIMES[0], "Time that answered write requests spent, by place"),
-        (TIMES[1], "Time until the cluster began to answer searches"),
-        ("bulkweir_account_oldest_wait_seconds", "Age of an account's oldest waiting request"),
-        ("bulkweir_diagnosis", "1 for the state of the diagnosis"),
-        ("bulkweir_cluster_queue", "Entries in a node's queue"),
-        (
-            "bulkweir_bypass_ratio",
-            "Estimated share of the cluster's writes that did not come through this proxy",
-        ),
-        ("bulkweir_by_query_tasks", "Running by-query tasks, by where they were started"),
-        ("bulkweir_by_query_waiting", "By-query calls that wait for a place"),
-    ] {
-        describe_gauge!(name, help);
-    }
 }
 
 /// The exporter takes a backslash for an escape that is there already.
@@ -104,12 +77,13 @@ fn publish_account(
     };
     for families in [&WRITES[..], &SEARCHES, &BY_QUERY] {
         if families.iter().any(|(count, ..)| totals[*count] > 0.0) {
-            for (count, name, _) in families {
-                counter!(*name, labels(&[])).absolute(totals[*count] as u64);
+            for (count, name, help) in families {
+                counter!(description: *help, *name, labels(&[])).absolute(totals[*count] as u64);
             }
         }
     }
     if totals.sum(&[Count::Requests, Count::Requested]) > 0.0 {
+        describe_counter!(COMPLETED, "Actions that have ended, by result");
         for count in Count::WRITTEN.into_iter().chain([Count::Noop, Count::Abandoned]) {
             counter!(COMPLETED, labels(&[("result", count.into())])).absolute(totals[count] as u64);
         }
@@ -118,33 +92,46 @@ fn publish_account(
                 .absolute(*count);
         }
         for (place, count) in [("proxy", Count::ProxySeconds), ("cluster", Count::ClusterSeconds)] {
-            gauge!(TIMES[0], labels(&[("place", place)])).set(totals[count]);
+            let help = "Time that answered write requests spent, by place";
+            gauge!(description: help, TIMES[0], labels(&[("place", place)])).set(totals[count]);
         }
-        gauge!("bulkweir_account_oldest_wait_seconds", labels(&[])).set(*oldest_wait_seconds);
+        let help = "Age of an account's oldest waiting request";
+        gauge!(description: help, "bulkweir_account_oldest_wait_seconds", labels(&[]))
+            .set(*oldest_wait_seconds);
     }
     if totals[Count::Searches] > 0.0 {
-        gauge!(TIMES[1], labels(&[])).set(totals[Count::SearchSeconds]);
+        let help = "Time until the cluster began to answer searches";
+        gauge!(description: help, TIMES[1], labels(&[])).set(totals[Count::SearchSeconds]);
     }
 }
 
 fn publish_cluster(Status { diagnosis, cluster, tasks, .. }: &Status) {
     for state in State::VARIANTS {
-        gauge!("bulkweir_diagnosis", "state" => <&str>::from(state))
+        let help = "1 for the state of the diagnosis";
+        gauge!(description: help, "bulkweir_diagnosis", "state" => <&str>::from(state))
             .set(u8::from(*state == diagnosis.state));
     }
     for node in &cluster.nodes {
         for (name, pool) in [("write", node.write), ("search", node.search)] {
             let labels = vec![label("node", &node.name), label("pool", name)];
-            gauge!("bulkweir_cluster_queue", labels.clone()).set(pool.queue as f64);
-            counter!("bulkweir_cluster_rejected_total", labels).absolute(pool.rejected);
+            let help = "Entries in a node's queue";
+            gauge!(description: help, "bulkweir_cluster_queue", labels.clone())
+                .set(pool.queue as f64);
+            let help = "What a node's pool has rejected, from any client";
+            counter!(description: help, "bulkweir_cluster_rejected_total", labels)
+                .absolute(pool.rejected);
         }
     }
     if let Some(share) = cluster.bypass_share {
-        gauge!("bulkweir_bypass_ratio").set(share);
+        let help = "Estimated share of the cluster's writes that did not come through this proxy";
+        gauge!(description: help, "bulkweir_bypass_ratio").set(share);
     }
     for (origin, is_ours) in [("proxy", true), ("elsewhere", false)] {
         let running = tasks.running.iter().filter(|task| task.client.is_some() == is_ours);
-        gauge!("bulkweir_by_query_tasks", "origin" => origin).set(running.count() as f64);
+        let help = "Running by-query tasks, by where they were started";
+        gauge!(description: help, "bulkweir_by_query_tasks", "origin" => origin)
+            .set(running.count() as f64);
     }
-    gauge!("bulkweir_by_query_waiting").set(tasks.waiting as f64);
+    let help = "By-query calls that wait for a place";
+    gauge!(description: help, "bulkweir_by_query_waiting").set(tasks.waiting as f64);
 }

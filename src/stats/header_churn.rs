@@ -14,29 +14,24 @@ const MAX_HEADERS: usize = 32;
 /// Fewer changes than this are a token being renewed.
 const WORTH_NAMING: u64 = 100;
 
-pub struct HeaderChurn(Mutex<State>);
-
-struct State {
-    last_routes: LruCache<Digest, Arc<Route>>,
-    changes: BTreeMap<String, u64>,
+pub struct HeaderChurn {
+    last_routes: Mutex<LruCache<Digest, Arc<Route>>>,
+    changes: Mutex<BTreeMap<String, u64>>,
 }
 
 impl Default for HeaderChurn {
     fn default() -> Self {
-        Self(Mutex::new(State {
-            last_routes: LruCache::new(MAX_CLIENTS),
-            changes: BTreeMap::new(),
-        }))
+        Self { last_routes: LruCache::new(MAX_CLIENTS).into(), changes: Mutex::default() }
     }
 }
 
 impl HeaderChurn {
     pub fn note(&self, client: Digest, route: &Arc<Route>) {
-        let State { last_routes, changes } = &mut *self.0.lock();
-        let Some(last) = last_routes.put(client, route.clone()) else { return };
+        let Some(last) = self.last_routes.lock().put(client, route.clone()) else { return };
         for name in
             route.headers.keys().filter(|name| route.headers.get(*name) != last.headers.get(*name))
         {
+            let mut changes = self.changes.lock();
             if changes.len() < MAX_HEADERS || changes.contains_key(name.as_str()) {
                 let count = changes.entry(name.to_string()).or_default();
                 *count += 1;
@@ -49,7 +44,7 @@ impl HeaderChurn {
 
     /// How often each has differed from the same client's request before.
     pub fn headers(&self) -> BTreeMap<String, u64> {
-        let mut changes = self.0.lock().changes.clone();
+        let mut changes = self.changes.lock().clone();
         changes.retain(|_, count| *count >= WORTH_NAMING);
         changes
     }

@@ -103,7 +103,7 @@ impl Run<'_> {
         if parts > 1 && one_in(self.rng, 4) {
             steps[0] /= 3;
         }
-        let holder = self.budget.open(Digest::of([&[account][..]]));
+        let holder = self.budget.open(Digest::of([&[account][..]]), None);
         let wakes = self.soon();
         let reader =
             Reader { account, holder, steps, holds: 0, waits_since: None, wakes, is_light };

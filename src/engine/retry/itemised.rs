@@ -7,7 +7,7 @@ use super::decisions::{RetryDecision, Sent, make_safe};
 use super::matching::match_items;
 use super::report::{Report, TargetFeedback};
 use super::rules::{classify_item, is_blocked, is_existing_document};
-use crate::bulk::{ErrorDetail, Failure, Identity, Item, Items, Reply, write_created};
+use crate::bulk::{ErrorDetail, Failure, Identity, Item, Items, Reply, created_item};
 use crate::engine::batch::Batch;
 use crate::engine::progress::{ActionOutcome, FailedAs};
 use crate::engine::verdict::{RetryCause, UnknownCause, Verdict};
@@ -215,11 +215,10 @@ fn refusal(it: &Sent, item: &Item) -> Box<[u8]> {
 /// A repeat that meets its own first attempt is, to the client, one document created.
 fn success(it: &Sent, item: &Item) -> Box<[u8]> {
     if item.error.is_some() {
-        let mut created = Vec::new();
         let id = it.payload.id(it.action_ref.position).unwrap_or_default();
         let index = item.index_name().unwrap_or_default();
-        write_created(&mut created, it.action().op, &index, &String::from_utf8_lossy(&id));
-        return created.into();
+        let created = created_item(it.action().op, &index, &String::from_utf8_lossy(&id));
+        return created.into_bytes().into();
     }
     if item.result == Some("updated") && has_assigned_id(it, item) {
         let created = item.raw.replacen(r#""result":"updated""#, r#""result":"created""#, 1);

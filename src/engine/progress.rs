@@ -7,7 +7,7 @@ use std::sync::Arc;
 use http::HeaderMap;
 
 use super::verdict::RetryCause;
-use crate::bulk::{Document, Failure, Summary, write_failed};
+use crate::bulk::{Document, Failure, Summary, failed_item};
 use crate::client::ItemErrors;
 use crate::request::Payload;
 
@@ -125,8 +125,7 @@ impl Progress {
         let state = &self.states[position];
         let outcome =
             if state.maybe_written { ActionOutcome::Unknown } else { ActionOutcome::Refused };
-        let mut item = Vec::new();
-        self.write_failed(&mut item, payload, position, failure, self.worded_items);
+        let item = self.item(payload, position, failure, self.worded_items);
         self.worded_items += 1;
         self.end(position, outcome, item.into());
     }
@@ -144,8 +143,7 @@ impl Progress {
                 let is_passing = |failure: &&Failure| matches!(failure.status, 429 | 500..);
                 let failure =
                     self.setbacks.get(&action.target()).filter(is_passing).unwrap_or(otherwise);
-                let failure = &retriable(payload, failure);
-                self.write_failed(&mut items, payload, position, failure, worded);
+                items.extend(self.item(payload, position, &retriable(payload, failure), worded));
                 worded += 1;
             }
             items.push(b',');
@@ -154,15 +152,8 @@ impl Progress {
         items
     }
 
-    /// `nth` counts the items that the proxy has worded for this request.
-    fn write_failed(
-        &self,
-        out: &mut Vec<u8>,
-        payload: &Payload,
-        position: usize,
-        failure: &Failure,
-        nth: usize,
-    ) {
+    /// An item in the proxy's words. `nth` counts those that it has worded for this request.
+    fn item(&self, payload: &Payload, position: usize, failure: &Failure, nth: usize) -> Vec<u8> {
         let (state, action) = (&self.states[position], &payload.actions.list[position]);
         let is_detailed = nth < DETAILED_ITEMS;
         let failure = match state.maybe_written {
@@ -176,8 +167,8 @@ impl Progress {
             None => Document::of(&payload.body[action.span()]).map(|document| document.id),
         };
         let error = if is_detailed { &failure.error } else { &failure.brief };
-        let document = (&*payload.target_of(action).name, id.as_deref());
-        write_failed(out, action.op, document, failure.status, error);
+        let index = &payload.target_of(action).name;
+        failed_item(action.op, index, id.as_deref(), failure.status, error).into()
     }
 
     /// Chooses the actions of the next attempt, and tells whether there are any. They are always

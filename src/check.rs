@@ -1,6 +1,6 @@
 //! `bulkweir check`: says what the settings come to, and what the proxy would find. It only reads.
 
-use std::io::{self, Write};
+use std::io::Write;
 use std::time::{Duration, Instant};
 
 use http::StatusCode;
@@ -17,7 +17,9 @@ use crate::transport::{Call, Transport};
 const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A call that needs a privilege, what it reads, and what follows from its refusal.
-const PRIVILEGES: [(&str, &str, &str); 5] = [
+type Privilege = (&'static str, &'static str, &'static str);
+
+const PRIVILEGES: [Privilege; 5] = [
     (
         "/_cluster/state/version",
         "the cluster state",
@@ -47,175 +49,149 @@ const PRIVILEGES: [(&str, &str, &str); 5] = [
     ),
 ];
 
-struct Check<'a, W> {
-    settings: &'a Settings,
-    out: W,
-    is_usable: bool,
-}
+/// What to print. An error is a problem that would keep the proxy from working.
+type Finding<T = String> = Result<T, String>;
 
 /// Tells whether the proxy could work with these settings.
 pub async fn check(
     settings: &Settings,
     indices: &[String],
-    out: impl Write,
+    mut out: impl Write,
 ) -> anyhow::Result<bool> {
     let keys = Keys::read(settings)?;
-    let mut check = Check { settings, out, is_usable: true };
-    writeln!(check.out, "# The settings, as they take effect\n\n{}", settings.to_toml())?;
-    writeln!(check.out, "# What was found\n")?;
-    check.describe_credentials()?;
+    writeln!(out, "# The settings, as they take effect\n\n{}", settings.to_toml())?;
+    writeln!(out, "# What was found\n\n{}", describe_credentials(settings))?;
+    let mut is_usable = true;
+    let mut report = |finding: Finding| {
+        is_usable &= finding.is_ok();
+        writeln!(out, "{}", finding.unwrap_or_else(|problem| format!("PROBLEM: {problem}")))
+    };
     let mut usable = None;
     let mut clusters = Vec::new();
     for node in &settings.nodes {
         let alone = Settings { nodes: vec![node.clone()], ..settings.clone() };
         let memory = Memory::new(settings.request_memory);
         let transport = Transport::new(&alone, &keys, settings.max_connections, memory);
-        if let Some(root) = check.greet(node, &transport).await? {
+        let greeting = greet(settings, node, &transport).await;
+        if let Ok((_, Some(root))) = &greeting {
             clusters.extend(root["cluster_uuid"].as_str().map(String::from));
             usable = Some(transport);
         }
+        report(greeting.map(|(text, _)| format!("{node} {text}.")))?;
     }
     if clusters.iter().any(|it| *it != clusters[0]) {
-        check.problem("The nodes belong to different clusters.")?;
+        report(Err("The nodes belong to different clusters.".into()))?;
     }
     if let Some(transport) = usable {
-        check.try_privileges(&transport).await?;
+        for privilege in PRIVILEGES {
+            report(try_privilege(&transport, privilege).await)?;
+        }
+        report(Ok("The right to write was not tried.".into()))?;
         for index in indices {
-            check.resolve(&transport, index).await?;
+            report(resolve(settings, &transport, index).await)?;
         }
     }
-    Ok(check.is_usable)
+    Ok(is_usable)
 }
 
-impl<W: Write> Check<'_, W> {
-    fn problem(&mut self, text: &str) -> io::Result<()> {
-        self.is_usable = false;
-        writeln!(self.out, "PROBLEM: {text}")
-    }
+fn describe_credentials(settings: &Settings) -> String {
+    let lends = settings.lends_credentials;
+    let Some(login) = &settings.keys.login else {
+        let certificate = match settings.keys.towards_cluster {
+            None => "",
+            Some(_) if lends => " Its certificate is lent to clients that send none.",
+            Some(_) => " It has a certificate, so it refuses clients that send none.",
+        };
+        return format!(
+            "The proxy has no user or API key, so look-ups use each client's.{certificate}"
+        );
+    };
+    let kind = if matches!(login, Login::ApiKey(_)) { "API key" } else { "password" };
+    let source = match login.secret() {
+        Secret::File(file) => format!("`{}`", file.setting),
+        Secret::Variable(name, _) => (*name).into(),
+    };
+    let lending = if lends { "is lent" } else { "is not lent" };
+    format!(
+        "The {kind} from {source} is used for look-ups, and {lending} to clients that send none."
+    )
+}
 
-    fn describe_credentials(&mut self) -> io::Result<()> {
-        let Some(login) = &self.settings.keys.login else {
-            let lends = self.settings.lends_credentials;
-            let certificate = match self.settings.keys.towards_cluster {
-                None => "",
-                Some(_) if lends => " Its certificate is lent to clients that send none.",
-                Some(_) => " It has a certificate, so it refuses clients that send none.",
-            };
-            return writeln!(
-                self.out,
-                "The proxy has no user or API key, so look-ups use each client's.{certificate}"
-            );
+/// What the node is or does, and its root document if further calls are worth making.
+async fn greet(
+    settings: &Settings,
+    node: &NodeUrl,
+    transport: &Transport,
+) -> Finding<(String, Option<Value>)> {
+    let reply = transport.fetch(Call::own("/"), TIMEOUT).await.map_err(|error| {
+        let text = error.to_string();
+        let hint = match node.is_https() {
+            true if text.contains("UnknownIssuer") => " Set `ca_file` to the cluster's CA.",
+            true if text.contains("InvalidContentType") => " Does it expect http://?",
+            false if matches!(error, CallError::MaybeSent(_)) => " Does it expect https://?",
+            _ => "",
         };
-        let kind = if matches!(login, Login::ApiKey(_)) { "API key" } else { "password" };
-        let source = match login.secret() {
-            Secret::File(file) => format!("`{}`", file.setting),
-            Secret::Variable(name, _) => (*name).into(),
-        };
-        let lending = if self.settings.lends_credentials { "is lent" } else { "is not lent" };
-        writeln!(
-            self.out,
-            "The {kind} from {source} is used for look-ups, and {lending} to clients that send none."
-        )
-    }
-
-    /// `None` if no further call is worth making.
-    async fn greet(&mut self, node: &NodeUrl, transport: &Transport) -> io::Result<Option<Value>> {
-        let reply = match transport.fetch(Call::own("/"), TIMEOUT).await {
-            Ok(reply) => reply,
-            Err(error) => {
-                let text = error.to_string();
-                let hint = match node.is_https() {
-                    true if text.contains("UnknownIssuer") => " Set `ca_file` to the cluster's CA.",
-                    true if text.contains("InvalidContentType") => " Does it expect http://?",
-                    false if matches!(error, CallError::MaybeSent(_)) => {
-                        " Does it expect https://?"
-                    }
-                    _ => "",
-                };
-                return self.problem(&format!("{text}.{hint}")).map(|()| None);
-            }
-        };
-        let root: Value = serde_json::from_slice(&reply.body).unwrap_or_default();
-        let text = |value: &Value| value.as_str().map(|it| it.escape_debug().to_string());
-        match (reply.status, text(&root["version"]["number"])) {
-            (StatusCode::OK, Some(version)) => {
-                let is_opensearch = root["version"]["distribution"] == "opensearch"
-                    || root["tagline"].as_str().is_some_and(|it| it.contains("OpenSearch"));
-                let product = if is_opensearch { "OpenSearch" } else { "Elasticsearch" };
-                let cluster = text(&root["cluster_name"]).unwrap_or_default();
-                writeln!(self.out, "{node} is {product} {version}, in the cluster \"{cluster}\".")?;
-            }
-            (StatusCode::FORBIDDEN, _) => {
-                writeln!(
-                    self.out,
-                    "{node} answers, but does not let these credentials read its version."
-                )?;
-            }
-            (StatusCode::UNAUTHORIZED, _) if self.settings.keys.login.is_none() => {
-                writeln!(
-                    self.out,
-                    "{node} answers, and wants credentials, so nothing more was checked. To check a \
-                     shipper's, set BULKWEIR_USERNAME and BULKWEIR_PASSWORD, or BULKWEIR_API_KEY."
-                )?;
-                return Ok(None);
-            }
-            (StatusCode::UNAUTHORIZED, _) => {
-                self.problem(&format!("{node} refuses the proxy's credentials."))?;
-                return Ok(None);
-            }
-            (status, _) => {
-                let text = "and not as Elasticsearch or OpenSearch would";
-                return self.problem(&format!("{node} answers {status}, {text}.")).map(|()| None);
-            }
+        format!("{text}.{hint}")
+    })?;
+    let root: Value = serde_json::from_slice(&reply.body).unwrap_or_default();
+    let text = |value: &Value| value.as_str().map(|it| it.escape_debug().to_string());
+    match (reply.status, text(&root["version"]["number"])) {
+        (StatusCode::OK, Some(version)) => {
+            let is_opensearch = root["version"]["distribution"] == "opensearch"
+                || root["tagline"].as_str().is_some_and(|it| it.contains("OpenSearch"));
+            let product = if is_opensearch { "OpenSearch" } else { "Elasticsearch" };
+            let cluster = text(&root["cluster_name"]).unwrap_or_default();
+            Ok((format!("is {product} {version}, in the cluster \"{cluster}\""), Some(root)))
         }
-        Ok(Some(root))
-    }
-
-    async fn try_privileges(&mut self, transport: &Transport) -> io::Result<()> {
-        for (path, what, consequence) in PRIVILEGES {
-            match transport.fetch(Call::own(path), TIMEOUT).await.map(|reply| reply.status) {
-                Ok(StatusCode::OK | StatusCode::NOT_FOUND) => {
-                    writeln!(self.out, "It may read {what}.")
-                }
-                Ok(StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) => {
-                    writeln!(self.out, "Missing privilege: it may not read {what}. {consequence}")
-                }
-                Ok(status) => writeln!(self.out, "Reading {what} gave {status}."),
-                Err(error) => self.problem(&format!("Reading {what} failed: {error}.")),
-            }?;
+        (StatusCode::FORBIDDEN, _) => {
+            Ok(("answers, but does not let these credentials read its version".into(), Some(root)))
         }
-        writeln!(self.out, "The right to write was not tried.")
-    }
-
-    async fn resolve(&mut self, transport: &Transport, name: &str) -> io::Result<()> {
-        let is_date_math = name.starts_with('<') && name.ends_with('>');
-        if !is_date_math && name.contains([' ', '"', '*', '\\', '<', '|', ',', '>', '/', '?', '#'])
-        {
-            return self
-                .problem(&format!("{name:?} is not the name of one index, alias or data stream."));
+        (StatusCode::UNAUTHORIZED, _) if settings.keys.login.is_none() => {
+            let text = "answers, and wants credentials, so nothing more was checked. To check a \
+                shipper's, set BULKWEIR_USERNAME and BULKWEIR_PASSWORD, or BULKWEIR_API_KEY";
+            Ok((text.into(), None))
         }
-        let (templates, rules) = (SharedTemplates::default(), &self.settings.rules);
-        let api = Api::new(transport, None);
-        let lookup = Lookup { api, templates: &templates, templates_changed: Instant::now() };
-        let Ok(metadata) = lookup.resolve(name, None, rules.ids(name), |_| true).await else {
-            return self.problem(&format!("The cluster did not answer the look-up of {name:?}."));
-        };
-        let id_policy = match &metadata.id_policy {
-            Ok(it) if it.takes == Takes::IdsOnCreate => {
-                "is append-only, so only `create` actions are protected from duplicates".into()
-            }
-            Ok(_) => {
-                "is protected: documents without ids get one, so no retry duplicates them".into()
-            }
-            Err(cause) => {
-                format!("is not protected from duplicates: {cause}. Remedy: {}", cause.remedy())
-            }
-        };
-        writeln!(self.out, "\n{name:?} {id_policy}.")?;
-        let is_steered =
-            metadata.indices.iter().any(|it| rules.is_steered(it)) || rules.is_steered(name);
-        writeln!(self.out, "{}", describe_steering(&metadata, is_steered))
+        (StatusCode::UNAUTHORIZED, _) => Err(format!("{node} refuses the proxy's credentials.")),
+        (status, _) => {
+            Err(format!("{node} answers {status}, and not as Elasticsearch or OpenSearch would."))
+        }
     }
+}
+
+async fn try_privilege(transport: &Transport, (path, what, consequence): Privilege) -> Finding {
+    match transport.fetch(Call::own(path), TIMEOUT).await.map(|reply| reply.status) {
+        Ok(StatusCode::OK | StatusCode::NOT_FOUND) => Ok(format!("It may read {what}.")),
+        Ok(StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) => {
+            Ok(format!("Missing privilege: it may not read {what}. {consequence}"))
+        }
+        Ok(status) => Ok(format!("Reading {what} gave {status}.")),
+        Err(error) => Err(format!("Reading {what} failed: {error}.")),
+    }
+}
+
+async fn resolve(settings: &Settings, transport: &Transport, name: &str) -> Finding {
+    let is_date_math = name.starts_with('<') && name.ends_with('>');
+    if !is_date_math && name.contains([' ', '"', '*', '\\', '<', '|', ',', '>', '/', '?', '#']) {
+        return Err(format!("{name:?} is not the name of one index, alias or data stream."));
+    }
+    let (templates, rules) = (SharedTemplates::default(), &settings.rules);
+    let api = Api::new(transport, None);
+    let lookup = Lookup { api, templates: &templates, templates_changed: Instant::now() };
+    let Ok(metadata) = lookup.resolve(name, None, rules.ids(name), |_| true).await else {
+        return Err(format!("The cluster did not answer the look-up of {name:?}."));
+    };
+    let id_policy = match &metadata.id_policy {
+        Ok(it) if it.takes == Takes::IdsOnCreate => {
+            "is append-only, so only `create` actions are protected from duplicates".into()
+        }
+        Ok(_) => "is protected: documents without ids get one, so no retry duplicates them".into(),
+        Err(cause) => {
+            format!("is not protected from duplicates: {cause}. Remedy: {}", cause.remedy())
+        }
+    };
+    let is_steered =
+        metadata.indices.iter().any(|it| rules.is_steered(it)) || rules.is_steered(name);
+    Ok(format!("\n{name:?} {id_policy}.\n{}", describe_steering(&metadata, is_steered)))
 }
 
 fn describe_steering(metadata: &TargetMetadata, is_steered: bool) -> String {

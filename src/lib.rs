@@ -72,29 +72,25 @@ pub async fn serve(
     let memory = Memory::new(settings.request_memory);
     let upstream = Arc::new(Transport::new(&settings, &keys, limits.upstream, memory.clone()));
     let handshakes = keys.listener.map(Handshakes::new);
-    let (clients, listen) =
-        bind("listen", settings.listen, (limits.clients, WhenFull::Wait), &settings)?;
-    let (operators, admin) =
-        bind("admin", settings.admin, (limits.admin, WhenFull::CloseOldest), &settings)?;
+    let bind = |name, address, limit| {
+        Listener::bind(name, address, limit, settings.max_head_bytes)
+            .map_err(|cause| StartError::Bind { name, address, cause })
+    };
+    let clients = bind("listen", settings.listen, (limits.clients, WhenFull::Wait))?;
+    let operators = bind("admin", settings.admin, (limits.admin, WhenFull::CloseOldest))?;
     let rules = Arc::new(ArcSwap::new(settings.rules.clone()));
     let ingest = Ingest::start(&settings, rules.clone(), upstream.clone(), memory);
-    let tasks = Tasks::start(&settings, rules.clone(), upstream.clone());
-    let proxy = Proxy::new(&settings, rules, ingest.clone(), upstream.clone(), &tasks);
-    let watch = Watch::start(
-        &settings,
-        ingest.clone(),
-        upstream.clone(),
-        tasks,
-        proxy.header_churn.clone(),
-    );
+    let tasks = Tasks::start(&settings, rules, upstream.clone());
+    let proxy = Arc::new(Proxy::new(&settings, ingest.clone(), tasks.clone()));
+    let watch =
+        Watch::start(&settings, ingest.clone(), upstream, tasks, proxy.header_churn.clone());
     let pages = Admin { watch, exposition, draining: stop.clone() };
     let nodes: Vec<_> = settings.nodes.iter().map(ToString::to_string).collect();
-    info!(%listen, %admin, upstream = %nodes.join(","), "ready");
+    info!(listen = %clients.address, admin = %operators.address, upstream = %nodes.join(","), "ready");
     let reloader = Reloader {
         settings: settings.into(),
         fingerprint,
-        proxy: proxy.clone(),
-        upstream,
+        ingest: ingest.clone(),
         handshakes: handshakes.clone(),
     };
     tokio::spawn(reloader.run(reloads));
@@ -107,7 +103,7 @@ pub async fn serve(
     };
     let never = CancellationToken::new();
     tokio::select! {
-        () = clients.serve(handshakes, &stop, |peer| proxy.connect(peer)) => info!("drained"),
+        () = clients.serve(handshakes, &stop, |peer| proxy.clone().connect(peer)) => info!("drained"),
         () = drain => warn!("closing the connections that are still busy"),
         () = operators.serve(None, &never, |_| pages.clone()) => {}
     }
@@ -128,15 +124,4 @@ fn connection_limits(settings: &Settings) -> Result<ConnectionLimits, StartError
         warn!(open_files, clients, "the limit on open files allows fewer than `max_connections`");
     }
     Ok(limits)
-}
-
-fn bind(
-    name: &'static str,
-    address: SocketAddr,
-    limit: (usize, WhenFull),
-    settings: &Settings,
-) -> Result<(Listener, SocketAddr), StartError> {
-    let bound = Listener::bind(name, address, limit, settings.max_head_bytes)
-        .and_then(|listener| listener.address().map(|address| (listener, address)));
-    bound.map_err(|cause| StartError::Bind { name, address, cause })
 }

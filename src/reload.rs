@@ -9,9 +9,9 @@ use tracing::{error, info, warn};
 
 use crate::bulk::Digest;
 use crate::config::{ConfigError, Settings};
+use crate::ingest::Ingest;
 use crate::keys::Keys;
-use crate::server::{Handshakes, Proxy};
-use crate::transport::Transport;
+use crate::server::Handshakes;
 
 /// Whatever renews a certificate rarely knows whom to signal.
 const FILE_CHECK_INTERVAL: Duration = Duration::from_secs(2);
@@ -23,8 +23,7 @@ pub struct Reloader {
     pub settings: Arc<Settings>,
     /// Of the files when they were last read.
     pub fingerprint: Digest,
-    pub proxy: Arc<Proxy>,
-    pub upstream: Arc<Transport>,
+    pub ingest: Arc<Ingest>,
     pub handshakes: Option<Arc<Handshakes>>,
 }
 
@@ -49,7 +48,7 @@ impl Reloader {
                 return count("rules", "failed");
             }
         };
-        self.proxy.set_rules(settings.rules.clone());
+        self.ingest.set_rules(&settings.rules);
         let changed = self.settings.needing_restart(&settings);
         if !changed.is_empty() {
             warn!("these settings have changed, but need a restart: {}", changed.join(", "));
@@ -68,7 +67,7 @@ impl Reloader {
         self.fingerprint = fingerprint;
         match keys {
             Ok(keys) => {
-                self.upstream.set_keys(&keys);
+                self.ingest.upstream.set_keys(&keys);
                 if let Some((handshakes, config)) = self.handshakes.as_ref().zip(keys.listener) {
                     handshakes.config.store(config);
                 }

@@ -18,32 +18,24 @@ pub struct NodeUrl {
 
 impl NodeUrl {
     pub(super) fn parse_all(texts: &[String]) -> Result<Vec<Self>, ConfigError> {
+        let invalid = |cause: String| ConfigError::Value { name: "upstream", cause };
         // Checked before any text is quoted: a comma in a password splits its URL in two.
         if texts.iter().any(|text| text.contains('@')) {
             let cause = "expected a URL without credentials: each client's own are forwarded, and the proxy's go into `username`";
-            return Err(ConfigError::Value { name: "upstream", cause: cause.into() });
+            return Err(invalid(cause.into()));
         }
-        texts.iter().map(|text| Self::parse(text)).collect()
+        let no_url = |text| format!("expected a URL such as https://node:9200, not {text:?}");
+        texts.iter().map(|text| Self::parse(text).ok_or_else(|| invalid(no_url(text)))).collect()
     }
 
-    fn parse(text: &str) -> Result<Self, ConfigError> {
-        let invalid = |cause: String| ConfigError::Value { name: "upstream", cause };
-        let read = |uri: Uri| {
-            let scheme =
-                uri.scheme().filter(|it| [Scheme::HTTP, Scheme::HTTPS].contains(it))?.clone();
-            let authority = uri.authority()?.clone();
-            let has_bad_port =
-                authority.as_str() != authority.host() && authority.port_u16().is_none();
-            let is_plain = uri.query().is_none() && !has_bad_port && !authority.host().is_empty();
-            is_plain.then(|| Self {
-                scheme,
-                authority,
-                prefix: uri.path().trim_end_matches('/').into(),
-            })
-        };
-        (text.trim().parse().ok().and_then(read)).ok_or_else(|| {
-            invalid(format!("expected a URL such as https://node:9200, not {text:?}"))
-        })
+    fn parse(text: &str) -> Option<Self> {
+        let uri: Uri = text.trim().parse().ok()?;
+        let scheme = uri.scheme().filter(|it| [Scheme::HTTP, Scheme::HTTPS].contains(it))?.clone();
+        let authority = uri.authority()?.clone();
+        let has_bad_port = authority.as_str() != authority.host() && authority.port_u16().is_none();
+        let is_plain = uri.query().is_none() && !has_bad_port && !authority.host().is_empty();
+        let prefix = uri.path().trim_end_matches('/').into();
+        is_plain.then_some(Self { scheme, authority, prefix })
     }
 
     pub fn is_https(&self) -> bool {

@@ -106,19 +106,14 @@ impl Rules {
 
     /// Every name must have a lease, and the most cautious terms hold.
     pub fn lease(&self, names: &str) -> Option<LeaseRule> {
-        names.split(',').try_fold(
-            LeaseRule { time: Duration::MAX, ends_on_write: false },
-            |so_far, name| {
-                let time =
-                    self.first(name, |rule| rule.search_lease).filter(|it| !it.0.is_zero())?.0;
-                let ends_on_write =
-                    self.first(name, |rule| rule.lease_ends_on_write).is_none_or(|it| it.0);
-                Some(LeaseRule {
-                    time: time.min(so_far.time),
-                    ends_on_write: ends_on_write || so_far.ends_on_write,
-                })
-            },
-        )
+        let mut lease = LeaseRule { time: Duration::MAX, ends_on_write: false };
+        for name in names.split(',') {
+            let time = self.first(name, |rule| rule.search_lease).filter(|it| !it.0.is_zero())?;
+            let ends_on_write = self.first(name, |rule| rule.lease_ends_on_write);
+            lease.time = lease.time.min(time.0);
+            lease.ends_on_write |= ends_on_write.is_none_or(|it| it.0);
+        }
+        Some(lease)
     }
 
     /// A call on `*` also reaches the indices of a narrower rule.

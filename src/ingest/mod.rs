@@ -46,8 +46,8 @@ pub struct Ingest {
     abandon: CancellationToken,
     /// For spawning from a guard, which may be dropped on any thread.
     runtime: Handle,
-    rules: Arc<ArcSwap<Rules>>,
-    upstream: Arc<Transport>,
+    pub rules: Arc<ArcSwap<Rules>>,
+    pub upstream: Arc<Transport>,
     log: BatchLog,
     pub cache: Arc<MetadataCache>,
     pub memory: Memory,

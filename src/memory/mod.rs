@@ -107,17 +107,22 @@ impl MemoryPermit {
 
     /// Ties the permit to the bytes that it is for.
     pub fn attach(self, bytes: impl AsRef<[u8]> + Send + 'static) -> Bytes {
-        struct Counted<T> {
-            bytes: T,
-            _permit: MemoryPermit,
-        }
-        impl<T: AsRef<[u8]>> AsRef<[u8]> for Counted<T> {
-            fn as_ref(&self) -> &[u8] {
-                self.bytes.as_ref()
-            }
-        }
-        Bytes::from_owner(Counted { bytes, _permit: self })
+        keeping(bytes, self)
     }
+}
+
+/// Keeps `kept` for as long as any slice of `bytes` lives.
+pub fn keeping(bytes: impl AsRef<[u8]> + Send + 'static, kept: impl Send + 'static) -> Bytes {
+    struct Keeping<B, K> {
+        bytes: B,
+        _kept: K,
+    }
+    impl<B: AsRef<[u8]>, K> AsRef<[u8]> for Keeping<B, K> {
+        fn as_ref(&self) -> &[u8] {
+            self.bytes.as_ref()
+        }
+    }
+    Bytes::from_owner(Keeping { bytes, _kept: kept })
 }
 
 impl Drop for MemoryPermit {

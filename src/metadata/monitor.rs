@@ -150,10 +150,9 @@ fn read_task(task: &Value, slices: &[&Value], id: String) -> Option<Listed> {
     };
     // The rest of a description can quote a script or a remote host's user.
     let description = task["description"].as_str().unwrap_or_default();
-    let before = if kind == TaskKind::Reindex { " to [" } else { "[" };
     let indices = match kind {
-        TaskKind::Reindex => description.rsplit_once(before),
-        _ => description.split_once(before),
+        TaskKind::Reindex => description.rsplit_once(" to ["),
+        _ => description.split_once('['),
     };
     let indices = indices.and_then(|(_, rest)| rest.split_once(']')).map_or("_all", |it| it.0);
     let sum = |names: &[&str]| {

@@ -14,7 +14,6 @@ use super::proxy::Proxy;
 use crate::bulk::{CallKind, Digest, Route, Shape, Single, is_signed};
 use crate::client::Client;
 use crate::config::Rules;
-use crate::stats::HeaderChurn;
 
 const CLIENT_HEADER: HeaderName = HeaderName::from_static("x-bulkweir-client");
 const MAX_NAME_CHARS: usize = 200;
@@ -53,7 +52,7 @@ impl Callers {
             None if !head.uri.path().contains("/_bulk") => ["", "", ""],
             None => [head.method.as_str(), head.uri.path(), head.uri.query().unwrap_or("")],
         };
-        let rules = proxy.rules.load();
+        let rules = proxy.ingest.rules.load();
         let matters = |name: &HeaderName| {
             [USER_AGENT, CLIENT_HEADER].contains(name) || !rules.harmless.contains(name)
         };
@@ -70,17 +69,14 @@ impl Callers {
             return last;
         }
         self.last_head = parts().flat_map(|part| [part, b"\n"]).flatten().copied().collect();
-        let caller = self.identify(head, single, &rules, &proxy.header_churn);
+        let caller = self.identify(head, single, &rules);
+        if let Some(route) = &caller.route {
+            proxy.header_churn.note(caller.client.key, route);
+        }
         self.last.insert(caller.into()).clone()
     }
 
-    fn identify(
-        &self,
-        head: &Parts,
-        single: Option<&Single>,
-        rules: &Arc<Rules>,
-        header_churn: &HeaderChurn,
-    ) -> Caller {
+    fn identify(&self, head: &Parts, single: Option<&Single>, rules: &Arc<Rules>) -> Caller {
         let (headers, harmless) = (&head.headers, &rules.harmless);
         let mut is_writing = true;
         let (route, shape) = match single.map(Single::endpoint) {
@@ -97,15 +93,13 @@ impl Callers {
                 }
             },
         };
-        let route = route.filter(|_| !is_signed(headers));
-        let agent =
-            text(&head.headers, &USER_AGENT).unwrap_or_else(|| unnamed_agent(&head.headers).into());
-        let name = text(&head.headers, &CLIENT_HEADER)
-            .or_else(|| user_or_key_id(&head.headers))
+        let route = route.filter(|_| !is_signed(headers)).map(Arc::new);
+        let agent = text(headers, &USER_AGENT).unwrap_or_else(|| unnamed_agent(headers).into());
+        let name = text(headers, &CLIENT_HEADER)
+            .or_else(|| user_or_key_id(headers))
             .unwrap_or_else(|| format!("{} {agent}", self.peer.ip));
         let mut client = Client::new(name.trim_end(), rules.profile(&agent));
         client.is_half_closed = Some(self.peer.is_half_closed.clone());
-        let route = route.map(Arc::new).inspect(|route| header_churn.note(client.key, route));
         let credentials =
             route.as_ref().map_or_else(|| harmless.credentials(headers), |it| it.credentials);
         Caller {

@@ -33,20 +33,11 @@ const HEAD_ROUNDS: u32 = 6;
 const IDLE_TIMEOUT: Duration = Duration::from_secs(10 * 60);
 
 pub trait Handler:
-    Service<Request<Incoming>, Response = Response<Body>, Error = Infallible, Future: Send>
-    + Send
-    + Sync
-    + 'static
+    Service<Request<Incoming>, Response = Response<Body>, Error = Infallible>
 {
 }
 
-impl<S> Handler for S where
-    S: Service<Request<Incoming>, Response = Response<Body>, Error = Infallible, Future: Send>
-        + Send
-        + Sync
-        + 'static
-{
-}
+impl<S: Service<Request<Incoming>, Response = Response<Body>, Error = Infallible>> Handler for S {}
 
 pub(super) struct Options {
     pub max_head_bytes: usize,

@@ -25,7 +25,16 @@ impl Forwarder {
 
     pub async fn send(&self, request: Request<Body>) -> Response<Body> {
         self.calls.increment(1);
-        self.forward(request).await.unwrap_or_else(|error| self.fail(&error))
+        self.forward(request).await.unwrap_or_else(|error| {
+            if let Some(calls) = self.failures.note() {
+                tracing::warn!(calls, "forwarded calls failed: {error}");
+            }
+            let (kind, reason) = match error {
+                CallError::NeverSent(_) => ("bulkweir_unreachable_exception", error.to_string()),
+                _ => (UNKNOWN_OUTCOME, format!("the call may have taken effect: {error}")),
+            };
+            own_failure(StatusCode::BAD_GATEWAY, kind, &reason)
+        })
     }
 
     async fn forward(&self, request: Request<Body>) -> Result<Response<Body>, CallError> {
@@ -50,16 +59,5 @@ impl Forwarder {
         // The version is that of the client's connection, not of the cluster's.
         head.version = Default::default();
         Ok(Response::from_parts(head, body))
-    }
-
-    fn fail(&self, error: &CallError) -> Response<Body> {
-        if let Some(calls) = self.failures.note() {
-            tracing::warn!(calls, "forwarded calls failed: {error}");
-        }
-        let (kind, reason) = match error {
-            CallError::NeverSent(_) => ("bulkweir_unreachable_exception", error.to_string()),
-            _ => (UNKNOWN_OUTCOME, format!("the call may have taken effect: {error}")),
-        };
-        own_failure(StatusCode::BAD_GATEWAY, kind, &reason)
     }
 }

@@ -1,12 +1,10 @@
 //! Reads and inflates a write's body, reserving memory before each step.
 
-use std::future::poll_fn;
-use std::pin::Pin;
-use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use bytesize::ByteSize;
+use futures_util::future::poll_immediate;
 use http_body_util::BodyExt;
 use hyper::body::{Body, Incoming};
 use tokio::time::{timeout, timeout_at};
@@ -48,13 +46,6 @@ pub(super) enum Refusal {
     Corrupt(#[from] InflateError),
 }
 
-pub(super) enum Inflation {
-    NotNeeded,
-    Done(Vec<u8>),
-    /// The encoding is unknown or the stream unfinished. The cluster may still take it.
-    Impossible,
-}
-
 pub(super) struct Intake<'a> {
     caller: &'a Caller,
     encoding: Encoding,
@@ -90,13 +81,9 @@ impl<'a> Intake<'a> {
             (Duration::ZERO, SLOW_AFTER, (0, Duration::ZERO));
         while !body.is_end_stream() {
             // Most frames are there already, and need no clock.
-            let frame = match poll_fn(|context| {
-                Poll::Ready(Pin::new(&mut *body).poll_frame(context))
-            })
-            .await
-            {
-                Poll::Ready(frame) => Ok(frame),
-                Poll::Pending => {
+            let frame = match poll_immediate(body.frame()).await {
+                Some(frame) => Ok(frame),
+                None => {
                     let since = Instant::now();
                     let frame = Box::pin(timeout(step_down_at - waited, body.frame())).await;
                     waited += since.elapsed();
@@ -130,10 +117,8 @@ impl<'a> Intake<'a> {
         Ok(whole)
     }
 
-    pub async fn inflate(&mut self, body: &mut Vec<u8>) -> Result<Inflation, Refusal> {
-        if self.encoding == Encoding::Plain {
-            return Ok(Inflation::NotNeeded);
-        }
+    /// `None` if the encoding is unknown or the stream unfinished. The cluster may still take it.
+    pub async fn inflate(&mut self, body: &mut Vec<u8>) -> Result<Option<Vec<u8>>, Refusal> {
         let compressed = Bytes::from(std::mem::take(body));
         self.compressed_bytes = compressed.len();
         let plain = match Inflater::new(self.encoding, &compressed) {
@@ -141,7 +126,7 @@ impl<'a> Intake<'a> {
             None => None,
         };
         *body = compressed.into();
-        Ok(plain.map_or(Inflation::Impossible, Inflation::Done))
+        Ok(plain)
     }
 
     async fn run_inflater(

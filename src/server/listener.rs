@@ -6,8 +6,8 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use metrics::{Gauge, gauge};
-use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use metrics::gauge;
+use tokio::net::{TcpListener, TcpSocket};
 use tokio::sync::Semaphore;
 use tokio::task::AbortHandle;
 use tokio_util::sync::CancellationToken;
@@ -39,6 +39,7 @@ pub enum WhenFull {
 pub struct Listener {
     name: &'static str,
     socket: TcpListener,
+    pub address: SocketAddr,
     max_connections: usize,
     when_full: WhenFull,
     max_head_bytes: usize,
@@ -59,21 +60,13 @@ impl Listener {
         #[cfg(target_os = "linux")]
         socket2::SockRef::from(&socket).set_tcp_user_timeout(Some(UNREAD_TIMEOUT))?;
         socket.bind(address)?;
-        Ok(Self {
-            name,
-            socket: socket.listen(BACKLOG)?,
-            max_connections,
-            when_full,
-            max_head_bytes,
-        })
-    }
-
-    pub fn address(&self) -> io::Result<SocketAddr> {
-        self.socket.local_addr()
+        let socket = socket.listen(BACKLOG)?;
+        let address = socket.local_addr()?;
+        Ok(Self { name, socket, address, max_connections, when_full, max_head_bytes })
     }
 
     /// After `stop`, returns once every request that was begun has been answered.
-    pub async fn serve<S: Handler>(
+    pub async fn serve<S: Handler<Future: Send> + Send + Sync + 'static>(
         self,
         tls: Option<Arc<Handshakes>>,
         stop: &CancellationToken,
@@ -92,73 +85,52 @@ impl Listener {
             if waited > NOTICEABLE_WAIT {
                 backlog_until = Some(Instant::now() + BACKLOG_TIME);
             }
-            let options = Options {
-                max_head_bytes: self.max_head_bytes,
-                was_backlogged: backlog_until.is_some_and(|until| Instant::now() < until),
-                is_half_closed: Arc::default(),
-            };
-            match accepted {
-                Ok((stream, peer)) => {
-                    let peer =
-                        Peer { ip: peer.ip(), is_half_closed: options.is_half_closed.clone() };
-                    let (handler, stop, tls) = (connect(peer), stop.clone(), tls.clone());
-                    let counted = GaugeGuard::new(open.clone());
-                    let task = connections.spawn(async move {
-                        match tls {
-                            None => connection::run(stream, &handler, options, &stop).await,
-                            // Boxed, so that a plain connection does not carry the room for it.
-                            Some(tls) => {
-                                Box::pin(run_tls(&tls, stream, &handler, options, &stop)).await
-                            }
-                        }
-                        drop((counted, permit));
-                    });
-                    if self.when_full == WhenFull::CloseOldest {
-                        oldest_first.retain(|task| !task.is_finished());
-                        oldest_first.push_back(task.abort_handle());
-                        if oldest_first.len() >= self.max_connections {
-                            oldest_first.pop_front().inspect(|oldest| oldest.abort());
-                        }
-                    }
-                }
+            let (stream, peer) = match accepted {
+                Ok(accepted) => accepted,
                 Err(error) => {
                     if let Some(times) = failures.note() {
                         tracing::warn!(times, "cannot accept a connection: {error}");
                     }
                     tokio::time::sleep(ACCEPT_RETRY).await;
+                    continue;
+                }
+            };
+            let options = Options {
+                max_head_bytes: self.max_head_bytes,
+                was_backlogged: backlog_until.is_some_and(|until| Instant::now() < until),
+                is_half_closed: Arc::default(),
+            };
+            let peer = Peer { ip: peer.ip(), is_half_closed: options.is_half_closed.clone() };
+            let (handler, stop, tls) = (connect(peer), stop.clone(), tls.clone());
+            open.increment(1);
+            // Uncounts the connection however its task ends.
+            let counted = scopeguard::guard(open.clone(), |open| open.decrement(1));
+            let task = connections.spawn(async move {
+                if let Some(tls) = tls {
+                    // Boxed, so that a plain connection does not carry the room for it.
+                    let serving = Box::pin(async {
+                        if let Some(Some(stream)) =
+                            stop.run_until_cancelled(tls.accept(stream)).await
+                        {
+                            connection::run(stream, &handler, options, &stop).await;
+                        }
+                    });
+                    serving.await;
+                } else {
+                    connection::run(stream, &handler, options, &stop).await;
+                }
+                drop((counted, permit));
+            });
+            if self.when_full == WhenFull::CloseOldest {
+                oldest_first.retain(|task| !task.is_finished());
+                oldest_first.push_back(task.abort_handle());
+                if oldest_first.len() >= self.max_connections {
+                    oldest_first.pop_front().inspect(|oldest| oldest.abort());
                 }
             }
         }
         drop(self.socket);
         connections.close();
         connections.wait().await;
-    }
-}
-
-/// Counts a connection in a gauge, however its task ends.
-struct GaugeGuard(Gauge);
-
-impl GaugeGuard {
-    fn new(gauge: Gauge) -> Self {
-        gauge.increment(1);
-        Self(gauge)
-    }
-}
-
-impl Drop for GaugeGuard {
-    fn drop(&mut self) {
-        self.0.decrement(1);
-    }
-}
-
-async fn run_tls(
-    tls: &Handshakes,
-    stream: TcpStream,
-    handler: &impl Handler,
-    options: Options,
-    stop: &CancellationToken,
-) {
-    if let Some(Some(stream)) = stop.run_until_cancelled(tls.accept(stream)).await {
-        connection::run(stream, handler, options, stop).await;
     }
 }

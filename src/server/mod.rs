@@ -14,15 +14,16 @@ mod socket;
 mod write;
 
 use std::convert::Infallible;
-use std::pin::Pin;
 use std::sync::Arc;
 
+use futures_util::future::BoxFuture;
 use http::{Request, Response};
 use hyper::body::Incoming;
-use hyper::service::Service;
+use hyper::service::service_fn;
 use parking_lot::Mutex;
 
 use self::caller::{Callers, Peer};
+use self::connection::Handler;
 pub use self::handshake::Handshakes;
 pub use self::listener::{Listener, WhenFull};
 pub use self::proxy::Proxy;
@@ -30,34 +31,26 @@ use crate::bulk::Single;
 use crate::guards::Origin;
 use crate::message::Body;
 
+/// Boxed, so that an idle connection does not carry the room for a request's state.
+type Responding = BoxFuture<'static, Result<Response<Body>, Infallible>>;
+
 impl Proxy {
-    pub fn connect(self: &Arc<Self>, peer: Peer) -> Router {
-        Router { proxy: self.clone(), callers: Mutex::new(Callers::new(peer)) }
+    /// Routes the requests of one connection.
+    pub fn connect(self: Arc<Self>, peer: Peer) -> impl Handler<Future = Responding> {
+        let callers = Mutex::new(Callers::new(peer));
+        service_fn(move |request| self.route(&callers, request))
     }
-}
 
-/// Routes the requests of one connection.
-pub struct Router {
-    proxy: Arc<Proxy>,
-    callers: Mutex<Callers>,
-}
-
-impl Service<Request<Incoming>> for Router {
-    type Response = Response<Body>;
-    type Error = Infallible;
-    /// Boxed, so that an idle connection does not carry the room for a request's state.
-    type Future = Pin<Box<dyn Future<Output = Result<Response<Body>, Infallible>> + Send>>;
-
-    fn call(&self, request: Request<Incoming>) -> Self::Future {
+    fn route(self: &Arc<Self>, callers: &Mutex<Callers>, request: Request<Incoming>) -> Responding {
         let (head, body) = request.into_parts();
         if let Some(refusal) =
-            self.proxy.credential_guard.as_ref().and_then(|it| it.refusal(&head.headers))
+            self.credential_guard.as_ref().and_then(|it| it.refusal(&head.headers))
         {
             intake::discard(body);
             return Box::pin(async { Ok(refusal) });
         }
-        let (proxy, single) = (self.proxy.clone(), Single::read(&head.method, &head.uri));
-        let caller = self.callers.lock().of(&head, single.as_ref(), &proxy);
+        let (proxy, single) = (self.clone(), Single::read(&head.method, &head.uri));
+        let caller = callers.lock().of(&head, single.as_ref(), &proxy);
         if caller.is_writing {
             return Box::pin(write::handle(proxy, caller, single, head, body));
         }

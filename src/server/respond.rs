@@ -13,7 +13,7 @@ use crate::bulk::{
     Item, Reply, Shape, Single, Summary, UNKNOWN_OUTCOME, WORTH_GZIP_BYTES, error_object, gzip,
     remove_hop_by_hop,
 };
-use crate::memory::ALLOWANCE_PER_ACTION;
+use crate::memory::{ALLOWANCE_PER_ACTION, keeping};
 use crate::message::{Body, HangUp, build, failure, own_failure};
 use crate::offload::{GZIP_WORK, run_heavy};
 use crate::request;
@@ -114,22 +114,9 @@ pub(super) async fn compress(response: &mut Response<Body>) {
     response.headers_mut().insert(CONTENT_ENCODING, HeaderValue::from_static("gzip"));
 }
 
-/// A reply that keeps `kept`, and the memory that is reserved for it, until the client has read it.
-fn keeping<T: Send + 'static>(reply: Vec<u8>, kept: T) -> Bytes {
-    struct Keeping<T> {
-        reply: Vec<u8>,
-        _kept: T,
-    }
-    impl<T> AsRef<[u8]> for Keeping<T> {
-        fn as_ref(&self) -> &[u8] {
-            &self.reply
-        }
-    }
-    Bytes::from_owner(Keeping { reply, _kept: kept })
-}
-
 fn items_body(shape: &Shape, summary: &Summary, items: Bytes, request: Bytes) -> Body {
-    let reserved = |reply| keeping(reply, request);
+    // The reply keeps the memory that is reserved for its request until the client has read it.
+    let reserved = |reply: Vec<u8>| keeping(reply, request);
     if !shape.is_plain() || items.len() < COPY_BELOW_BYTES {
         return reserved(shape.render(summary, &items)).into();
     }

@@ -9,7 +9,7 @@ use http::{HeaderName, HeaderValue, Response};
 use hyper::body::Incoming;
 
 use super::caller::Caller;
-use super::intake::{Inflation, Intake, Refusal, discard};
+use super::intake::{Intake, Refusal, discard};
 use super::proxy::Proxy;
 use super::respond;
 use crate::bulk::{
@@ -57,7 +57,7 @@ pub(super) async fn handle(
         Box::pin(respond::compress(&mut response)).await;
     }
     echoed.apply(response.headers_mut());
-    proxy.upstream.upstream_headers.apply(&mut response);
+    proxy.ingest.upstream.upstream_headers.apply(&mut response);
     proxy.request_seconds.record(arrived.elapsed());
     if let Some(receipt) = receipt {
         receipt.confirm();
@@ -80,24 +80,20 @@ async fn admit(
     body: &mut Incoming,
     arrived: Instant,
 ) -> Result<Box<Payload>, Refusal> {
-    let mut intake =
-        Intake::new(&proxy.ingest.memory, caller, Encoding::of(&head.headers), arrived);
+    let encoding = Encoding::of(&head.headers);
+    let mut intake = Intake::new(&proxy.ingest.memory, caller, encoding, arrived);
     let mut body = intake.read(body).await?;
     let (mut parsed, mut was_inflated) = (None, false);
     if let Some(route) = caller.route.clone() {
-        match intake.inflate(&mut body).await? {
-            Inflation::NotNeeded => {
-                parsed = read(&mut intake, route, single, &head, &mut body).await?
+        if encoding == Encoding::Plain {
+            parsed = read(&mut intake, route, single, &head, &mut body).await?;
+        } else if let Some(mut plain) = intake.inflate(&mut body).await? {
+            parsed = read(&mut intake, route, single, &head, &mut plain).await?;
+            // What is not understood goes as it came, since a gateway may take it only compressed.
+            was_inflated = parsed.is_some();
+            if was_inflated {
+                body = plain;
             }
-            Inflation::Done(mut plain) => {
-                parsed = read(&mut intake, route, single, &head, &mut plain).await?;
-                // What is not understood goes as it came, since a gateway may take it only compressed.
-                was_inflated = parsed.is_some();
-                if was_inflated {
-                    body = plain;
-                }
-            }
-            Inflation::Impossible => {}
         }
     }
     let Parsed { route, actions, kind } = parsed.unwrap_or_else(|| Parsed {
@@ -124,19 +120,11 @@ async fn read(
     route: Arc<Route>,
     single: Option<&Single>,
     head: &Parts,
-    plain: &mut Vec<u8>,
-) -> Result<Option<Parsed>, Refusal> {
-    match single {
-        Some(single) => Ok(read_single(route, single, head, plain)),
-        None => read_bulk(intake, route, plain).await,
-    }
-}
-
-async fn read_bulk(
-    intake: &mut Intake<'_>,
-    route: Arc<Route>,
     body: &mut Vec<u8>,
 ) -> Result<Option<Parsed>, Refusal> {
+    if let Some(single) = single {
+        return Ok(read_single(route, single, head, body));
+    }
     let most_actions = count_lines(body).min(body.len() / SHORTEST_ACTION);
     intake.reserve_for_plain(body, most_actions * size_of::<Action>()).await?;
     let whole = std::mem::take(body);

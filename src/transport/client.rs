@@ -1,5 +1,6 @@
 //! The bottom of the stack: adds the proxy's credentials where they belong, and sends the call.
 
+use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -40,7 +41,8 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 const CONTINUE_TIMEOUT: Duration = Duration::from_secs(1);
 const KEEPALIVE: Duration = Duration::from_secs(30);
 
-type Connector = BoxCloneSyncService<Uri, Counted<MaybeHttpsStream<TokioIo<TcpStream>>>, BoxError>;
+type Stream = Pin<Counted<MaybeHttpsStream<TokioIo<TcpStream>>>>;
+type Connector = BoxCloneSyncService<Uri, Stream, BoxError>;
 type Pool = hyper_util::client::legacy::Client<Connector, OpenBody>;
 
 pub struct Client {
@@ -148,7 +150,8 @@ fn pool(tls: ClientConfig, limits: &PoolLimits) -> Pool {
         let (connector, connections) = (connector.clone(), connections.clone());
         async move {
             let permit = connections.acquire_owned().await?;
-            Ok::<_, BoxError>(Counted { stream: connector.oneshot(uri).await?, _permit: permit })
+            let stream = connector.oneshot(uri).await?;
+            Ok::<_, BoxError>(Pin::new(Counted { stream, _permit: permit }))
         }
     });
     (hyper_util::client::legacy::Client::builder(TokioExecutor::new()))

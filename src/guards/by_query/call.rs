@@ -51,10 +51,8 @@ impl ByQueryCall {
     /// A reindex names its target in the body.
     pub fn read_body(&mut self, body: &[u8]) {
         let target = || {
-            let dest: Object = serde_json::from_str(
-                serde_json::from_slice::<Object>(body).ok()?.get("dest")?.get(),
-            )
-            .ok()?;
+            let body: Object = serde_json::from_slice(body).ok()?;
+            let dest: Object = serde_json::from_str(body.get("dest")?.get()).ok()?;
             serde_json::from_str(dest.get("index")?.get()).ok()
         };
         if let Some(index) = (self.kind == TaskKind::Reindex).then(target).flatten() {

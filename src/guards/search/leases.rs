@@ -32,7 +32,7 @@ pub struct Leases {
     /// By credentials and the names that are searched.
     scopes: Mutex<LruCache<Digest, Arc<Scope>>>,
     writes: Arc<Mutex<RecentWrites>>,
-    transport: Arc<Transport>,
+    pub(super) transport: Arc<Transport>,
 }
 
 enum Lease {
@@ -55,7 +55,8 @@ pub(super) struct Request<'a> {
     pub identity: Digest,
     pub rule: LeaseRule,
     pub indices: &'a str,
-    pub credentials: (Digest, HeaderMap),
+    pub credentials: Digest,
+    pub credential_headers: HeaderMap,
 }
 
 /// The search that goes to the cluster. Dropping it wakes the identical ones that wait.
@@ -65,9 +66,9 @@ pub(super) struct Leader {
 }
 
 impl Leases {
-    pub fn new(writes: Arc<Mutex<RecentWrites>>, transport: Arc<Transport>) -> Arc<Self> {
+    pub fn new(writes: Arc<Mutex<RecentWrites>>, transport: Arc<Transport>) -> Self {
         let (table, scopes) = (LruCache::new(MAX_LEASES).into(), LruCache::new(MAX_SCOPES).into());
-        Arc::new(Self { table, scopes, writes, transport })
+        Self { table, scopes, writes, transport }
     }
 
     /// An answer to reuse, or else the caller's turn to ask.
@@ -120,8 +121,9 @@ impl Leases {
         held.scope.as_ref().is_none_or(|scope| self.writes.lock().are_all_seen(scope, held.asked))
     }
 
-    async fn scope(&self, Request { indices, credentials, .. }: &Request<'_>) -> Arc<Scope> {
-        let key = Digest::of([&credentials.0.to_bytes()[..], indices.as_bytes()]);
+    async fn scope(&self, request: &Request<'_>) -> Arc<Scope> {
+        let Request { indices, credentials, credential_headers, .. } = request;
+        let key = Digest::of([&credentials.to_bytes()[..], indices.as_bytes()]);
         let known = self.scopes.lock().get(&key).cloned();
         let now = Instant::now();
         if let Some(scope) = known
@@ -130,7 +132,7 @@ impl Leases {
         {
             return scope;
         }
-        let api = Api::new(&self.transport, Some(&credentials.1));
+        let api = Api::new(&self.transport, Some(credential_headers));
         let state = timeout(SCOPE_TIMEOUT, monitor::refresh_state(api, indices)).await;
         let scope = Arc::new(Scope::read(now, indices, state.ok().and_then(Result::ok).as_ref()));
         self.scopes.lock().put(key, scope.clone());

@@ -4,7 +4,6 @@ mod call;
 pub mod head;
 mod leases;
 
-use std::sync::Arc;
 use std::time::Instant;
 
 use http::header::CONTENT_LENGTH;
@@ -17,7 +16,6 @@ use super::incoming::{Origin, read_small};
 use crate::bulk::{Encoding, Filter, inflate_start};
 use crate::message::{Body, EchoedHeaders, inflate, own_failure};
 use crate::stats::{Account, Count};
-use crate::transport::Transport;
 
 const PARTIAL: HeaderName = HeaderName::from_static("x-bulkweir-partial");
 /// A longer search is streamed on unread. This much is in the connection's read buffer anyway.
@@ -26,86 +24,70 @@ const BODY_BYTES: usize = 16 * 1024;
 /// answer. The second is for a scroll id that names thousands of shards.
 const HEAD_BYTES: [usize; 2] = [4 * 1024, 256 * 1024];
 
-pub struct Searches {
-    pub leases: Arc<Leases>,
-    pub upstream: Arc<Transport>,
-}
-
-impl Searches {
-    pub async fn serve<F: Future<Output = Response<Body>>>(
-        &self,
-        origin: &Origin,
-        request: Request<Body>,
-        next: impl FnOnce(Request<Body>) -> F,
-    ) -> Response<Body> {
-        let Some(search) = Search::read(request.method(), request.uri()) else {
-            return next(request).await;
-        };
-        let (account, (mut head, mut body)) =
-            (origin.account(&search.indices), request.into_parts());
-        let query = match read_small(&head.headers, &mut body, BODY_BYTES).await {
-            Ok(query) => query,
-            Err(failure) => return *failure,
-        };
-        account.add(Count::Searches, 1);
-        let rule = origin.rules.lease(&search.indices).filter(|_| search.kind == Kind::Plain);
-        let lease = rule.zip(query.as_ref()).map(|(rule, query)| leases::Request {
-            identity: call::identity(&head, origin.credentials, query),
-            rule,
-            indices: &search.indices,
-            credentials: (
-                origin.credentials,
-                origin.rules.harmless.credential_headers(&head.headers),
-            ),
-        });
-        let (echoed, mut leader) = (EchoedHeaders::of(&head.headers), None);
-        if let Some(lease) = &lease {
-            match self.leases.consult(lease).await {
-                Ok(reused) => {
-                    account.add(Count::EmptySearches, 1);
-                    account.add(Count::ReusedSearches, 1);
-                    return self.with_cluster_headers(reused, echoed);
-                }
-                Err(own) => leader = Some(own),
+pub async fn serve<F: Future<Output = Response<Body>>>(
+    leases: &Leases,
+    origin: &Origin,
+    request: Request<Body>,
+    next: impl FnOnce(Request<Body>) -> F,
+) -> Response<Body> {
+    let Some(search) = Search::read(request.method(), request.uri()) else {
+        return next(request).await;
+    };
+    let (account, (mut head, mut body)) = (origin.account(&search.indices), request.into_parts());
+    let query = match read_small(&head.headers, &mut body, BODY_BYTES).await {
+        Ok(query) => query,
+        Err(failure) => return *failure,
+    };
+    account.add(Count::Searches, 1);
+    let rule = origin.rules.lease(&search.indices).filter(|_| search.kind == Kind::Plain);
+    let lease = rule.zip(query.as_ref()).map(|(rule, query)| leases::Request {
+        identity: call::identity(&head, origin.credentials, query),
+        rule,
+        indices: &search.indices,
+        credentials: origin.credentials,
+        credential_headers: origin.rules.harmless.credential_headers(&head.headers),
+    });
+    let echoed = EchoedHeaders::of(&head.headers);
+    let with_cluster_headers = |mut reply: Response<Body>| {
+        echoed.apply(reply.headers_mut());
+        leases.transport.upstream_headers.apply(&mut reply);
+        reply
+    };
+    let mut leader = None;
+    if let Some(lease) = &lease {
+        match leases.consult(lease).await {
+            Ok(reused) => {
+                account.add(Count::EmptySearches, 1);
+                account.add(Count::ReusedSearches, 1);
+                return with_cluster_headers(reused);
             }
-        }
-
-        let is_read = search.kind != Kind::Multiple;
-        let filter = is_read.then(|| call::widen_filter(&mut head)).flatten();
-        let began = Instant::now();
-        let mut reply = next(Request::from_parts(head, body)).await;
-        if filter.is_some() {
-            reply = inflate(reply).await;
-        }
-        let (found, is_whole) = match is_read && reply.status() == StatusCode::OK {
-            true => inspect(&mut reply, filter.as_ref()).await,
-            false => Default::default(),
-        };
-        account.add_time(Count::SearchSeconds, began.elapsed());
-        let is_paging =
-            query.is_some_and(|it| memchr::memmem::find(&it, b"\"search_after\"").is_some());
-        let is_empty = is_whole && found.is_empty(is_paging);
-        account.add(Count::EmptySearches, is_empty.into());
-        account.add(Count::FailedSearches, (!reply.status().is_success()).into());
-        if let Some((lease, leader)) = lease.zip(leader) {
-            self.leases.conclude(&lease, leader, is_empty.then_some(&reply)).await;
-        }
-        match flag(&found, &account, &mut reply) {
-            Some(failure) if origin.rules.is_strict(&search.indices) => {
-                self.with_cluster_headers(failure, echoed)
-            }
-            _ => reply,
+            Err(own) => leader = Some(own),
         }
     }
 
-    fn with_cluster_headers(
-        &self,
-        mut reply: Response<Body>,
-        echoed: EchoedHeaders,
-    ) -> Response<Body> {
-        echoed.apply(reply.headers_mut());
-        self.upstream.upstream_headers.apply(&mut reply);
-        reply
+    let is_read = search.kind != Kind::Multiple;
+    let filter = is_read.then(|| call::widen_filter(&mut head)).flatten();
+    let began = Instant::now();
+    let mut reply = next(Request::from_parts(head, body)).await;
+    if filter.is_some() {
+        reply = inflate(reply).await;
+    }
+    let (found, is_whole) = match is_read && reply.status() == StatusCode::OK {
+        true => inspect(&mut reply, filter.as_ref()).await,
+        false => Default::default(),
+    };
+    account.add_time(Count::SearchSeconds, began.elapsed());
+    let is_paging =
+        query.is_some_and(|it| memchr::memmem::find(&it, b"\"search_after\"").is_some());
+    let is_empty = is_whole && found.is_empty(is_paging);
+    account.add(Count::EmptySearches, is_empty.into());
+    account.add(Count::FailedSearches, (!reply.status().is_success()).into());
+    if let Some((lease, leader)) = lease.zip(leader) {
+        leases.conclude(&lease, leader, is_empty.then_some(&reply)).await;
+    }
+    match flag(&found, &account, &mut reply) {
+        Some(failure) if origin.rules.is_strict(&search.indices) => with_cluster_headers(failure),
+        _ => reply,
     }
 }
 

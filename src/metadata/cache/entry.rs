@@ -6,7 +6,8 @@ use tokio::sync::watch;
 
 use crate::bulk::Digest;
 use crate::metadata::lookup::TargetMetadata;
-use crate::targets::{AddedRouting, Change, IdPolicy, UnprotectedReason};
+use crate::metadata::status::TargetStatus;
+use crate::targets::{AddedRouting, Change, IdPolicy, Takes, UnprotectedReason};
 
 /// Older metadata is still used, while it is fetched again.
 const FRESH: Duration = Duration::from_secs(30);
@@ -70,6 +71,26 @@ impl Entry {
         match self.rejects_ids_until.is_some_and(|until| now < until) {
             true => Err(&UnprotectedReason::RejectsIds),
             false => self.metadata.id_policy.as_ref(),
+        }
+    }
+
+    pub fn status(&self, now: Instant) -> TargetStatus {
+        let (id_policy, unsteered) = (self.id_policy(now), self.metadata.unsteered.as_ref());
+        let (cause, remedy) = match id_policy {
+            Err(reason) => (Some(reason.to_string()), Some(reason.remedy())),
+            Ok(IdPolicy { takes: Takes::IdsOnCreate, .. }) => (
+                Some("it is append-only, so only `create` actions are protected".into()),
+                Some("have the shipper send `create`"),
+            ),
+            Ok(_) => (unsteered.map(|cause| format!("not steered: {cause}")), None),
+        };
+        TargetStatus {
+            name: self.key.target.to_string(),
+            pipeline: self.key.pipeline.as_deref().map(Into::into),
+            protected: id_policy.is_ok(),
+            steered: id_policy.is_ok_and(|id_policy| id_policy.shards.is_some()),
+            cause,
+            remedy,
         }
     }
 

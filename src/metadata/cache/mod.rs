@@ -90,10 +90,8 @@ impl State {
 
 impl MetadataCache {
     pub fn new(rules: Arc<ArcSwap<Rules>>, transport: Arc<Transport>) -> Arc<Self> {
-        let (mut entries, mut tenants) = (LruCache::unbounded(), LruCache::unbounded());
-        // Made with their bounds, they would take all of that memory at once.
-        entries.resize(MAX_TARGETS);
-        tenants.resize(MAX_TENANTS);
+        // Made with `new`, they would take all of their memory at once.
+        let (entries, tenants) = (LruCache::sparse(MAX_TARGETS), LruCache::sparse(MAX_TENANTS));
         let newcomers = LruCache::new(MAX_TENANTS);
         let state = State { entries, tenants, newcomers, templates_changed: Instant::now() };
         Arc::new(Self {
@@ -300,13 +298,9 @@ impl MetadataCache {
 
     /// The most recently used first.
     pub fn targets(&self) -> Vec<TargetStatus> {
-        let now = Instant::now();
-        let describe = |(_, entry): (_, &Entry)| {
-            let (key, unsteered) = (&entry.key, entry.metadata.unsteered.as_ref());
-            TargetStatus::new(&key.target, key.pipeline.as_deref(), entry.id_policy(now), unsteered)
-        };
-        let state = self.state.lock();
-        state.entries.iter().filter(|(_, entry)| entry.needs_ids).map(describe).collect()
+        let (now, state) = (Instant::now(), self.state.lock());
+        let entries = state.entries.iter().map(|(_, entry)| entry);
+        entries.filter(|entry| entry.needs_ids).map(|entry| entry.status(now)).collect()
     }
 
     fn warn_if_unprotected(&self, entry: &Entry) {

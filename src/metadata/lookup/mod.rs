@@ -221,13 +221,10 @@ impl Lookup<'_> {
             return Ok(templates.clone()?);
         }
         let asked = Instant::now();
-        let templates = match self.api.get(TEMPLATES_PATH, STATE).await {
-            Ok(state) => TemplateCache::from_state(&state["metadata"])
-                .map(Arc::new)
-                .ok_or(UnprotectedReason::Unreadable(STATE)),
-            Err(Miss::Denied(reason)) => Err(reason),
-            Err(miss) => return Err(miss),
-        };
+        let templates = answered(self.api.get(TEMPLATES_PATH, STATE).await)?.and_then(|state| {
+            let templates = TemplateCache::from_state(&state["metadata"]);
+            templates.map(Arc::new).ok_or(UnprotectedReason::Unreadable(STATE))
+        });
         Ok(cache.insert((asked, templates)).1.clone()?)
     }
 }

@@ -240,12 +240,8 @@ impl<W> TaskTable<W> {
                         is_detached: true,
                         ceiling: listed.rate.filter(|_| !is_share(listed.rate, rule)),
                     };
-                    self.add(
-                        now.checked_sub(listed.age).unwrap_or(now),
-                        call,
-                        None,
-                        Stage::Unattended(now),
-                    )
+                    let started = now.checked_sub(listed.age).unwrap_or(now);
+                    self.add(started, call, None, Stage::Unattended(now))
                 }
             };
             self.tasks.entry(serial).and_modify(|task| task.update(listed, now, rule));

@@ -82,8 +82,7 @@ pub async fn serve(
     let ingest = Ingest::start(&settings, rules.clone(), upstream.clone(), memory);
     let tasks = Tasks::start(&settings, rules, upstream.clone());
     let proxy = Arc::new(Proxy::new(&settings, ingest.clone(), tasks.clone()));
-    let watch =
-        Watch::start(&settings, ingest.clone(), upstream, tasks, proxy.header_churn.clone());
+    let watch = Watch::start(&settings, ingest.clone(), tasks, proxy.header_churn.clone());
     let pages = Admin { watch, exposition, draining: stop.clone() };
     let nodes: Vec<_> = settings.nodes.iter().map(ToString::to_string).collect();
     info!(listen = %clients.address, admin = %operators.address, upstream = %nodes.join(","), "ready");

@@ -30,7 +30,7 @@ pub use self::ids::{Epoch, IdAssigner};
 use self::requests::{Request, RequestState, Requests};
 use self::retry::{Next, RequestResult};
 pub use self::retry::{Report, TargetFeedback, classify};
-use self::scheduler::{Scheduler, Selection};
+use self::scheduler::Scheduler;
 use self::verdict::{UnknownCause, Verdict};
 use crate::client::Cap;
 use crate::config::Limits;
@@ -180,17 +180,11 @@ impl<W> Engine<W> {
                 self.enqueue(id);
             }
         }
-        let Selection { requests, bytes, kind, is_unbatched } =
-            self.scheduler.select(now, &self.requests, &mut self.capacity)?;
-        let id = self.capacity.acquire(
-            now,
-            kind,
-            self.requests.payload(requests[0]),
-            is_unbatched,
-            bytes,
-        );
+        let (fill, lane, kind) = self.scheduler.select(now, &self.requests, &mut self.capacity)?;
+        let first = self.requests.payload(fill.requests[0]);
+        let id = self.capacity.acquire(now, kind, first, lane.is_unbatched(), fill.bytes);
         let (entries, progress): (Vec<_>, _) =
-            requests.into_iter().map(|id| self.requests.start_attempt(now, id)).unzip();
+            fill.requests.into_iter().map(|id| self.requests.start_attempt(now, id)).unzip();
         let steered = entries.iter().map(|entry| &entry.payload).filter(|it| it.needs_steering());
         let shards = steered.map(|payload| payload.ids.steered_shards).max();
         let spread = shards.map_or(1, |shards| self.capacity.limiter().spread(shards));
@@ -208,10 +202,8 @@ impl<W> Engine<W> {
     }
 
     pub fn poll_timeout(&self) -> Option<Instant> {
-        [self.requests.poll_timeout(), self.scheduler.poll_timeout(), self.next_sweep]
-            .into_iter()
-            .flatten()
-            .min()
+        let parts = [self.requests.poll_timeout(), self.scheduler.poll_timeout()];
+        parts.into_iter().flatten().chain(self.next_sweep).min()
     }
 
     pub fn snapshot(&self, now: Instant) -> Snapshot {

@@ -105,11 +105,11 @@ impl Ingest {
         self.look_up(&mut payload).await;
         let work = payload.actions.list.len() * ALLOWANCE_PER_ACTION;
         let (cost, ingest) = (work.max(self.ids.resend_cost(&payload).unwrap_or(0)), self.clone());
-        payload = run_heavy(cost, move || {
+        let prepare = move || {
             ingest.ids.prepare(arrived, &mut payload);
             payload
-        })
-        .await;
+        };
+        payload = run_heavy(cost, prepare).await;
         // No await until the guard exists, or a client that left would take borrowed ids with it.
         self.ids.assign(arrived, &mut payload);
         payload.share = self.rules.load().share(&payload.client.name, &payload.actions);
@@ -119,13 +119,8 @@ impl Ingest {
         let mut guard = CancelGuard { ingest: self, id: Some(id), receiver };
         let finished = Arc::new((&mut guard.receiver).await.ok()?);
         guard.id = None;
-        let mut receipt = Receipt {
-            ingest: self,
-            finished: finished.clone(),
-            has_items: false,
-            is_delivered: false,
-        };
-        let ingest = self.clone();
+        let mut receipt = Receipt { ingest: self, finished, has_items: false, is_delivered: false };
+        let (ingest, finished) = (self.clone(), receipt.finished.clone());
         let conclude = move || {
             let response = ingest.counters.record_end(&finished)?;
             response.record_results(&finished.payload);

@@ -13,8 +13,7 @@ use super::status::{ClusterStatus, Polling, Status};
 use crate::config::Settings;
 use crate::guards::Tasks;
 use crate::ingest::Ingest;
-use crate::stats::{Account, HeaderChurn, Snapshot, Unanswered, Wait};
-use crate::transport::Transport;
+use crate::stats::{Account, HeaderChurn, Snapshot, Unanswered};
 
 const SAMPLE_INTERVAL: Duration = Duration::from_secs(1);
 /// For this long after a rejection, the cluster counts as overloaded.
@@ -22,7 +21,6 @@ const REJECTION_MEMORY: Duration = Duration::from_secs(10);
 
 pub struct Watch {
     ingest: Arc<Ingest>,
-    upstream: Arc<Transport>,
     tasks: Arc<Tasks>,
     header_churn: Arc<HeaderChurn>,
     history: Mutex<History>,
@@ -33,25 +31,19 @@ impl Watch {
     pub fn start(
         settings: &Settings,
         ingest: Arc<Ingest>,
-        upstream: Arc<Transport>,
         tasks: Arc<Tasks>,
         header_churn: Arc<HeaderChurn>,
     ) -> Arc<Self> {
-        let watch = Arc::new(Self {
-            ingest,
-            upstream,
-            tasks,
-            header_churn,
-            history: Mutex::default(),
-            cluster: Arc::default(),
-        });
+        let (history, cluster) = Default::default();
+        let watch = Arc::new(Self { ingest, tasks, header_churn, history, cluster });
         tokio::spawn(watch.clone().sample());
         tokio::spawn(watch.clone().confirm_outages());
         if let Some(interval) = settings.poll_interval {
             watch.cluster.lock().polling = Polling::On;
-            let table = watch.ingest.stats_table.clone();
+            let (table, upstream) =
+                (watch.ingest.stats_table.clone(), watch.ingest.upstream.clone());
             let written = move || table.lock().written();
-            tokio::spawn(poll(watch.upstream.clone(), interval, written, watch.cluster.clone()));
+            tokio::spawn(poll(upstream, interval, written, watch.cluster.clone()));
         }
         watch
     }
@@ -64,9 +56,9 @@ impl Watch {
             let oldest = oldest.entry(Arc::as_ptr(account)).or_default();
             *oldest = (*age).max(*oldest);
         }
-        let capped_writes = snapshot.waiting().filter(|it| it.wait == Wait::Cap).count();
+        let capped_writes = snapshot.waiting().filter(|it| it.is_capped).count();
         // Time under a cap is part of a request's age, and says nothing about the cluster.
-        let uncapped = snapshot.unanswered.iter().filter(|it| !it.has_cap && it.wait != Wait::Cap);
+        let uncapped = snapshot.unanswered.iter().filter(|it| !it.has_cap && !it.is_capped);
         let oldest_open = uncapped.map(|it| it.age).max().unwrap_or_default();
         let oldest_wait = |account: &Account| {
             oldest.get(&std::ptr::from_ref(account)).copied().unwrap_or_default()
@@ -77,8 +69,8 @@ impl Watch {
         let signs = Signs {
             accounts: &accounts,
             nodes: &cluster.nodes,
-            is_unreachable: self.upstream.is_unreachable(),
-            foreign_nodes: &self.upstream.foreign_nodes(),
+            is_unreachable: self.ingest.upstream.is_unreachable(),
+            foreign_nodes: &self.ingest.upstream.foreign_nodes(),
             was_rejected: snapshot.last_rejection.is_some_and(|at| now < at + REJECTION_MEMORY),
             rejected_by_nodes: cluster.newly_rejected,
             oldest_open_seconds: oldest_open.as_secs_f64(),
@@ -111,11 +103,8 @@ impl Watch {
             let (now, snapshot) = (Instant::now(), self.ingest.snapshot());
             let (seconds, answered) = ((now - since).as_secs_f64(), self.ingest.answered());
             let rates = self.ingest.stats_table.lock().sample(now).per(seconds);
-            self.history.lock().push(
-                &rates,
-                (answered - answered_before) as f64 / seconds,
-                &snapshot,
-            );
+            let answers_per_second = (answered - answered_before) as f64 / seconds;
+            self.history.lock().push(&rates, answers_per_second, &snapshot);
             (since, answered_before) = (now, answered);
         }
     }
@@ -124,8 +113,8 @@ impl Watch {
     async fn confirm_outages(self: Arc<Self>) {
         loop {
             tokio::time::sleep(SAMPLE_INTERVAL).await;
-            if self.upstream.is_unreachable() {
-                self.upstream.probe().await;
+            if self.ingest.upstream.is_unreachable() {
+                self.ingest.upstream.probe().await;
             }
         }
     }

@@ -30,15 +30,10 @@ impl Response {
     /// error but sends it again after a broken connection. Few clients retry a 500.
     pub fn closes_connection(&self, payload: &Payload) -> bool {
         let profile = &payload.client.profile;
-        match (self, &payload.kind) {
-            (Self::Items { .. } | Self::Relayed(_), _) => false,
-            (Self::Unknown(_), Kind::PassthroughBulk)
-                if profile.item_errors != ItemErrors::Retries =>
-            {
-                true
-            }
-            _ => profile.drops_refusals,
-        }
+        let is_unknown_bulk =
+            matches!((self, &payload.kind), (Self::Unknown(_), Kind::PassthroughBulk));
+        (profile.drops_refusals && matches!(self, Self::Refused(_) | Self::Unknown(_)))
+            || (is_unknown_bulk && profile.item_errors != ItemErrors::Retries)
     }
 
     /// Counts exactly one end for each action of `payload`.
@@ -96,11 +91,8 @@ fn record_each(payload: &Payload, items: &[u8]) {
     for action in &payload.actions.list {
         match items.next() {
             Some(Item { error: None, result, status, .. }) => {
-                payload.stats.add(
-                    action.target(),
-                    count_of(result.unwrap_or_default().as_bytes(), status),
-                    1,
-                );
+                let count = count_of(result.unwrap_or_default().as_bytes(), status);
+                payload.stats.add(action.target(), count, 1);
             }
             item => {
                 let error = item.and_then(|item| item.error).map_or("", |error| error.get());

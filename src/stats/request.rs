@@ -58,9 +58,9 @@ impl RequestStats {
 impl Drop for Shared {
     fn drop(&mut self) {
         if !*self.is_settled.get_mut() {
-            self.targets
-                .iter()
-                .for_each(|(account, actions)| account.add(Count::Abandoned, *actions));
+            for (account, actions) in &self.targets {
+                account.add(Count::Abandoned, *actions);
+            }
         }
     }
 }

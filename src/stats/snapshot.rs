@@ -27,28 +27,22 @@ pub struct Unanswered {
     /// That of its first target.
     pub account: Option<Arc<Account>>,
     pub age: Duration,
-    pub wait: Wait,
-    /// It is under a cap, or has been.
+    pub is_in_flight: bool,
+    /// It waits under a cap.
+    pub is_capped: bool,
+    /// It was under a cap when it arrived.
     pub has_cap: bool,
 }
 
 impl Snapshot {
     /// The requests that wait in the proxy, and not for the cluster.
     pub fn waiting(&self) -> impl Iterator<Item = &Unanswered> {
-        self.unanswered.iter().filter(|request| request.wait != Wait::Cluster)
+        self.unanswered.iter().filter(|request| !request.is_in_flight)
     }
 
     pub fn oldest_wait(&self) -> Duration {
         self.waiting().map(|request| request.age).max().unwrap_or_default()
     }
-}
-
-/// What an unanswered request is waiting for.
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub enum Wait {
-    Cap,
-    Queue,
-    Cluster,
 }
 
 /// Why the limiter last changed a limit.

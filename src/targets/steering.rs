@@ -9,7 +9,7 @@ use crate::bulk::{ID_LEN, Id};
 const MAX_INDICES: usize = 4096;
 
 /// How an index maps an id's hash to a shard.
-#[derive(Clone, Debug, Eq, Hash, PartialEq)]
+#[derive(Clone, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub struct ShardMap {
     index: Box<str>,
     shards: u32,

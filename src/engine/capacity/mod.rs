@@ -5,6 +5,10 @@ mod limiter;
 
 use std::time::{Duration, Instant};
 
+use foldhash::HashMap;
+use metrics::Counter;
+use slotmap::SlotMap;
+
 use self::health::Health;
 pub use self::limiter::BatchSize;
 use self::limiter::{Limiter, Permit};
@@ -16,9 +20,6 @@ use crate::bulk::Digest;
 use crate::config::Limits;
 use crate::request::{Payload, hash};
 use crate::stats::Snapshot;
-use foldhash::HashMap;
-use metrics::Counter;
-use slotmap::SlotMap;
 
 /// A batch is a straggler when it has been out this long, and this many times longer than usual.
 const STRAGGLER_AFTER: Duration = Duration::from_millis(250);
@@ -194,18 +195,14 @@ impl Capacity {
             *self.stragglers.entry(batch.client).or_default() += 1;
         }
         let stragglers = self.batches.values().filter(|it| it.kind == PermitKind::Straggler);
-        self.health.note_stragglers(
-            now,
-            stragglers.filter_map(|it| Some((it.target?, it.permit.sent_at + after))),
-        );
+        let since = |it: &InFlightBatch| Some((it.target?, it.permit.sent_at + after));
+        self.health.note_stragglers(now, stragglers.filter_map(since));
     }
 
     /// For work that cannot merge, on a cluster that rejects nothing, the limit only adds delay.
     pub fn add_slots_for(&mut self, now: Instant, starving_lanes: usize) {
-        if starving_lanes > 0
-            && !self.health.was_rejected_within(now, CALM)
-            && !self.health.is_troubled(now)
-        {
+        let is_calm = !self.health.was_rejected_within(now, CALM) && !self.health.is_troubled(now);
+        if starving_lanes > 0 && is_calm {
             self.limiter.widen(now, starving_lanes);
         }
     }

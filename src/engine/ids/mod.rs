@@ -4,11 +4,11 @@
 
 mod resends;
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use foldhash::{HashMap, HashSet};
+use foldhash::HashSet;
 use metrics::Counter;
 use parking_lot::Mutex;
 
@@ -128,19 +128,18 @@ impl IdAssigner {
     /// Selects the shards for a batch's new ids. Call it before the batch's body is made.
     pub fn steer(&self, batch: &Batch) {
         let payloads: Vec<_> = batch.payloads().filter(|it| it.needs_steering()).collect();
-        let (mut maps, mut bytes) = (Vec::new(), HashMap::<&ShardMap, usize>::default());
+        let mut bytes: BTreeMap<&ShardMap, usize> = BTreeMap::new();
         for payload in &payloads {
             for map in shard_maps(payload) {
-                maps.extend((!bytes.contains_key(map)).then_some(map));
                 *bytes.entry(map).or_default() += payload.body.len() / payload.id_policies.len();
             }
         }
-        let select = |map| {
+        let select = |(map, bytes): (_, usize)| {
             let (steering, rng) = &mut *self.steering.lock();
-            let spread = batch.spread.max(bytes[map].div_ceil(BYTES_PER_SHARD));
-            (map, Arc::new(steering.select(map, bytes[map], spread, rng)))
+            let spread = batch.spread.max(bytes.div_ceil(BYTES_PER_SHARD));
+            (map, Arc::new(steering.select(map, bytes, spread, rng)))
         };
-        let selected: HashMap<&ShardMap, _> = maps.into_iter().map(select).collect();
+        let selected: BTreeMap<&ShardMap, _> = bytes.into_iter().map(select).collect();
         let mut offset = 0;
         for payload in payloads {
             let selection = |policy: &IdPolicy| Some(selected[policy.shards.as_deref()?].clone());

@@ -15,7 +15,7 @@ use super::progress::Progress;
 use super::verdict::RetryCause;
 use crate::bulk::Failure;
 use crate::request::Payload;
-use crate::stats::{Unanswered, Wait};
+use crate::stats::Unanswered;
 
 /// How long an attempt that may still be running is given to take effect. A repeat that came
 /// sooner could be answered 409 before the first attempt was on disk.
@@ -148,14 +148,14 @@ impl<W> Requests<W> {
         (BatchEntry { request: id, payload: request.payload.clone(), refs, is_late }, progress)
     }
 
-    pub fn end_attempt(&mut self, id: RequestId, progress: Option<Box<Progress>>) {
-        self.table[id].progress = progress;
-        self.table[id].state = RequestState::Blocked;
-    }
-
     /// The request's last attempt may still be running in the cluster.
     pub fn note_unsettled(&mut self, now: Instant, id: RequestId) {
         self.table[id].settled_at = Some(now + SETTLE_TIME);
+    }
+
+    pub fn end_attempt(&mut self, id: RequestId, progress: Option<Box<Progress>>) {
+        self.table[id].progress = progress;
+        self.table[id].state = RequestState::Blocked;
     }
 
     pub fn release(&mut self, id: RequestId, order_keys: Arc<[u64]>) {
@@ -262,11 +262,8 @@ impl<W> Requests<W> {
             account: request.payload.stats.account(0).cloned(),
             age: now.duration_since(request.arrived),
             has_cap: request.payload.share.cap.is_some(),
-            wait: match request.state {
-                RequestState::Capped => Wait::Cap,
-                RequestState::InFlight => Wait::Cluster,
-                _ => Wait::Queue,
-            },
+            is_in_flight: request.state == RequestState::InFlight,
+            is_capped: request.state == RequestState::Capped,
         };
         self.table.values().filter(|request| request.waiter.is_some()).map(describe).collect()
     }

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::bulk::Item;
-use crate::engine::batch::{Batch, BatchId, RequestId};
-use crate::engine::progress::Progress;
+use crate::engine::batch::{Batch, BatchEntry, BatchId, RequestId};
+use crate::engine::progress::{ActionRef, Progress};
 use crate::engine::verdict::Verdict;
 use crate::request::{Payload, Response};
 use crate::targets::Finding;
@@ -64,13 +64,11 @@ impl Report {
 
     /// One item a batch is enough to notice a rollover, or a pipeline that replaces ids.
     pub(super) fn learn_from_last(&mut self, batch: &Batch, item: &Item) {
-        let Some(entry) = batch.entries.last().filter(|it| !it.payload.id_policies.is_empty())
-        else {
-            return;
-        };
-        let (payload, action_ref) = (&entry.payload, entry.action_ref(entry.len() - 1));
-        let id = payload.id(action_ref.position).filter(|_| action_ref.with_id);
+        let entry @ BatchEntry { payload, .. } = &batch.entries[batch.requests() - 1];
+        let ActionRef { position, with_id } = entry.action_ref(entry.len() - 1);
+        let id = payload.id(position).filter(|_| with_id);
         let finding = match item.index_name() {
+            _ if payload.id_policies.is_empty() => return,
             _ if item.error.is_some() || item.result == Some("noop") => return,
             // The record of a failure has an index and an id of its own.
             _ if item.failure_store == Some("used") => return,
@@ -78,15 +76,14 @@ impl Report {
             Some(index) => Finding::WroteTo(index),
             None => return,
         };
-        self.note(payload, payload.actions.list[action_ref.position].target(), finding);
+        self.note(payload, payload.actions.list[position].target(), finding);
     }
 
     /// Folds a run of like findings into one.
     pub(super) fn note(&mut self, payload: &Arc<Payload>, target: usize, finding: Finding) {
-        let last = self
-            .feedback
-            .last_mut()
-            .filter(|it| Arc::ptr_eq(&it.payload, payload) && it.target == target);
+        let is_same =
+            |it: &&mut TargetFeedback| Arc::ptr_eq(&it.payload, payload) && it.target == target;
+        let last = self.feedback.last_mut().filter(is_same);
         match (last.map(|last| &mut last.finding), &finding) {
             (Some(Finding::RefusedId), Finding::RefusedId) => {}
             (Some(Finding::RepeatCreated { count, .. }), Finding::RepeatCreated { .. }) => {

@@ -6,6 +6,7 @@ use crate::engine::requests::Requests;
 use crate::engine::verdict::RetryCause;
 
 pub struct Fill {
+    /// In the order of their actions.
     pub requests: Vec<RequestId>,
     pub bytes: usize,
     /// What the requests so far allow.

@@ -40,15 +40,6 @@ struct Member {
     was_sent: bool,
 }
 
-/// The requests for one batch.
-pub struct Selection {
-    /// In the order of their actions. Never empty.
-    pub requests: Vec<RequestId>,
-    pub bytes: usize,
-    pub kind: PermitKind,
-    pub is_unbatched: bool,
-}
-
 #[derive(Default)]
 pub struct Scheduler {
     members: SecondaryMap<RequestId, Member>,
@@ -132,7 +123,7 @@ impl Scheduler {
         now: Instant,
         requests: &Requests<W>,
         capacity: &mut Capacity,
-    ) -> Option<Selection> {
+    ) -> Option<(Fill, LaneKey, PermitKind)> {
         let (lane, kind) = self.choose_lane(now, capacity)?;
         let max_bytes = capacity.limiter().batch_bytes(now, self.queue.bytes());
         let mut fill = Fill::new(max_bytes);
@@ -164,8 +155,7 @@ impl Scheduler {
             }
         }
         self.queue.note_sent(lane, fill.requests.iter().map(|id| self.members[*id].finish).max()?);
-        let is_unbatched = matches!(lane, LaneKey::Unbatched(_));
-        Some(Selection { requests: fill.requests, bytes: fill.bytes, kind, is_unbatched })
+        Some((fill, lane, kind))
     }
 
     fn choose_lane(

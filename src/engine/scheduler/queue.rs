@@ -31,6 +31,10 @@ pub enum LaneKey {
 }
 
 impl LaneKey {
+    pub fn is_unbatched(self) -> bool {
+        matches!(self, Self::Unbatched(_))
+    }
+
     pub fn is_small(self) -> bool {
         matches!(self, Self::Shared { is_small: true, .. })
     }

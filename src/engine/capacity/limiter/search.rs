@@ -7,17 +7,19 @@ use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
 use super::meter::Reading;
+use super::trial::Direction::{Down, Up};
+use super::trial::Parameter::{BatchBytes, Slots, Spread};
 use super::trial::{Conclusion, Direction, Parameter, PerParameter, Step, Trial};
 use crate::stats::AdjustReason;
 
 /// The kinds of trial, in order of precedence. The second half reverses the first.
 const KINDS: [(Parameter, Direction); 6] = [
-    (Parameter::Slots, Direction::Up),
-    (Parameter::Spread, Direction::Up),
-    (Parameter::BatchBytes, Direction::Up),
-    (Parameter::Slots, Direction::Down),
-    (Parameter::Spread, Direction::Down),
-    (Parameter::BatchBytes, Direction::Down),
+    (Slots, Up),
+    (Spread, Up),
+    (BatchBytes, Up),
+    (Slots, Down),
+    (Spread, Down),
+    (BatchBytes, Down),
 ];
 const MORE_SLOTS: usize = 0;
 const MORE_SPREAD: usize = 1;
@@ -104,17 +106,12 @@ impl Search {
     }
 
     pub fn value(&self, parameter: Parameter) -> usize {
-        let probe = self
-            .running
-            .as_ref()
-            .filter(|it| it.trial.parameter == parameter)
-            .and_then(|it| it.probe);
-        probe.map_or(self.settled[parameter as usize], |probe| probe.value)
+        let running = self.running.as_ref().filter(|it| it.trial.parameter == parameter);
+        running.and_then(|it| it.probe).map_or(self.settled[parameter as usize], |it| it.value)
     }
 
     pub fn values(&self) -> PerParameter<usize> {
-        [Parameter::Slots, Parameter::Spread, Parameter::BatchBytes]
-            .map(|parameter| self.value(parameter))
+        [Slots, Spread, BatchBytes].map(|parameter| self.value(parameter))
     }
 
     /// How many times longer than the shortest the next reading should be.
@@ -134,8 +131,8 @@ impl Search {
 
     /// Sets the slots for a reason other than goodput.
     pub fn set_slots(&mut self, now: Instant, slots: usize) {
-        let bounds = &self.bounds[Parameter::Slots as usize];
-        self.settled[Parameter::Slots as usize] = slots.clamp(*bounds.start(), *bounds.end());
+        let bounds = &self.bounds[Slots as usize];
+        self.settled[Slots as usize] = slots.clamp(*bounds.start(), *bounds.end());
         self.due[MORE_SLOTS] = now;
         self.interrupt();
     }
@@ -143,16 +140,12 @@ impl Search {
     /// Multiplicative decrease, after the cluster's queue was full with `in_flight` of our batches.
     /// If a higher value was being probed, ending that probe is enough.
     pub fn cut(&mut self, now: Instant, in_flight: usize, keep_away: Duration) {
-        let settled = self.settled[Parameter::Slots as usize];
-        match self
-            .running
-            .take()
-            .filter(|it| it.probe.is_some() && it.trial.direction == Direction::Up)
-        {
+        let settled = self.settled[Slots as usize];
+        match self.running.take().filter(|it| it.probe.is_some() && it.trial.direction == Up) {
             Some(to_blame) => self.due[to_blame.kind] = now + *COOLDOWN.start(),
             None => self.set_slots(now, settled.min(in_flight) * 7 / 10),
         }
-        let halfway = in_flight.saturating_sub(self.settled[Parameter::Slots as usize]) / 2;
+        let halfway = in_flight.saturating_sub(self.settled[Slots as usize]) / 2;
         (self.growth_cap, self.plateau) = (halfway.max(1), None);
         if halfway == 0 {
             (self.due[MORE_SLOTS], self.due[MORE_SPREAD]) = (now + keep_away, now + keep_away);
@@ -195,7 +188,7 @@ impl Search {
             Conclusion::Drop(gain) => {
                 (self.due[kind], self.running) = (now + cooldown(now - began, gain), None);
                 // If more is much worse, less is likely to be better.
-                if KINDS[kind].1 == Direction::Up && gain < -SURPRISE {
+                if KINDS[kind].1 == Up && gain < -SURPRISE {
                     self.due[opposite(kind)] = now;
                 }
             }
@@ -229,7 +222,7 @@ impl Search {
         if (goodput / *self.plateau.get_or_insert(goodput)).ln() > RELIEF + 2.0 * self.noise {
             (self.due[MORE_SLOTS], self.plateau) = (now, None);
             if is_capped {
-                self.growth_cap = self.growth_cap.max(self.settled[Parameter::Slots as usize] / 2);
+                self.growth_cap = self.growth_cap.max(self.settled[Slots as usize] / 2);
                 self.begin(now, MORE_SLOTS, Step::Small);
             }
         }
@@ -253,14 +246,14 @@ impl Search {
         let is_far = gain > (value as f64 / before as f64).ln().abs() / 2.0;
         self.begin(now, kind, if is_far { Step::Large } else { Step::Small });
         (self.baseline, self.plateau) = (None, None);
-        if direction == Direction::Up && parameter != Parameter::BatchBytes {
+        if direction == Up && parameter != BatchBytes {
             self.growth_cap =
                 if self.growth_cap > value { usize::MAX } else { self.growth_cap * 2 };
         }
         if is_far {
             self.start_probe(now, reading, reading.goodput.max(1.0));
         }
-        if direction == Direction::Up || is_far {
+        if direction == Up || is_far {
             AdjustReason::GoodputRose
         } else {
             AdjustReason::GoodputFlat
@@ -269,12 +262,8 @@ impl Search {
 
     fn begin(&mut self, now: Instant, kind: usize, step: Step) {
         let (parameter, direction) = KINDS[kind];
-        self.running = Some(Running {
-            kind,
-            trial: Trial::new(parameter, direction, step),
-            began: now,
-            probe: None,
-        });
+        let trial = Trial::new(parameter, direction, step);
+        self.running = Some(Running { kind, trial, began: now, probe: None });
     }
 
     /// Goes on with the trial under way, or else begins one that is due and could matter. They take
@@ -303,17 +292,15 @@ impl Search {
         let higher = ((settled as f64 * trial.factor()) as usize).max(settled + 1);
         let value = match (trial.direction, trial.parameter) {
             // A limit that nothing reaches says nothing about a higher one.
-            (Direction::Up, _) | (_, Parameter::BatchBytes) if !usage.was_limited => return None,
+            (Up, _) | (_, BatchBytes) if !usage.was_limited => return None,
             // While work waits, more slots use idle threads at no cost in shards touched.
-            (Direction::Up, Parameter::Spread)
-                if reading.usage[Parameter::Slots as usize].was_limited =>
-            {
+            (Up, Spread) if reading.usage[Slots as usize].was_limited => {
                 return None;
             }
-            (Direction::Down, _) if usage.peak == 0 => return None,
-            (Direction::Down, _) => (settled.min(usage.peak) as f64 / trial.factor()) as usize,
-            (Direction::Up, Parameter::BatchBytes) => higher,
-            (Direction::Up, _) => higher.min(settled.saturating_add(self.growth_cap)),
+            (Down, _) if usage.peak == 0 => return None,
+            (Down, _) => (settled.min(usage.peak) as f64 / trial.factor()) as usize,
+            (Up, BatchBytes) => higher,
+            (Up, _) => higher.min(settled.saturating_add(self.growth_cap)),
         };
         Some(value.clamp(*bounds.start(), *bounds.end())).filter(|value| *value != settled)
     }

@@ -206,8 +206,8 @@ impl<W> Budget<W> {
         if !is_stuck || self.evicted.is_some() {
             return None;
         }
-        let victim =
-            self.queue.iter().rev().map(|(_, id)| *id).find(|id| self.holders[*id].bytes > 0)?;
+        let waiting = self.queue.iter().rev().chain(self.parked.values().flatten());
+        let victim = waiting.map(|(_, id)| *id).find(|id| self.holders[*id].bytes > 0)?;
         self.evicted = Some(victim);
         Some((self.stop_waiting(victim)?, Grant::Evicted))
     }

@@ -47,7 +47,7 @@ struct Run<'a> {
 
 #[test]
 fn the_budget_is_kept_and_serves_everyone() {
-    seeds::explore(200, |rng, findings| {
+    seeds::explore(1000, |rng, findings| {
         let budget = Budget::new(TOTAL);
         let mut run = Run {
             heavy_accounts: rng.u8(1..=4),

@@ -45,7 +45,7 @@ pub struct Ingest {
     answered: AtomicU64,
     /// Ends the attempts that are under way, at the end of a drain.
     abandon: CancellationToken,
-    /// For spawning from a guard, which may be dropped on any thread.
+    /// For spawning from a guard, which may be dropped while the runtime shuts down.
     runtime: Handle,
     pub rules: Arc<ArcSwap<Rules>>,
     pub upstream: Arc<Transport>,

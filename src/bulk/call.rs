@@ -48,6 +48,8 @@ pub struct Endpoint {
     pub pipeline: Option<String>,
     /// `refresh=wait_for`, which may never return.
     pub waits_for_refresh: bool,
+    /// Any `refresh` but `false`. Some servers bound their wait for it by `timeout`.
+    pub refreshes: bool,
     pub returns_source: bool,
     /// How long the client lets the cluster wait for shards. Zero if the value is not understood.
     pub timeout: Option<Duration>,
@@ -69,6 +71,15 @@ impl CallKind {
 }
 
 impl Endpoint {
+    /// The URL with this `timeout` in place of any that the client gave.
+    pub fn with_timeout(&self, timeout: Duration) -> String {
+        let (path, query) =
+            self.path_and_query.split_once('?').unwrap_or((&self.path_and_query, ""));
+        let others = query.split('&').filter(|it| !it.is_empty() && !it.starts_with("timeout="));
+        let others: String = others.flat_map(|pair| [pair, "&"]).collect();
+        format!("{path}?{others}timeout={}ms", timeout.as_millis())
+    }
+
     /// For a passthrough call, even if the rest of its URL is not understood.
     pub(super) fn passthrough(path_and_query: &str) -> Self {
         let query = path_and_query.split_once('?').map_or("", |(_, query)| query);
@@ -107,7 +118,10 @@ pub(super) fn read_bulk(path: &str, index: Option<&str>, query: &str) -> Option<
         match name {
             "index" => endpoint.default_index = Some(value),
             "pipeline" => endpoint.pipeline = Some(value),
-            "refresh" => endpoint.waits_for_refresh = value == "wait_for",
+            "refresh" => {
+                (endpoint.refreshes, endpoint.waits_for_refresh) =
+                    (value != "false", value == "wait_for")
+            }
             "timeout" => endpoint.timeout = Some(read_time_value(&value).unwrap_or_default()),
             _ if name.starts_with("_source") => endpoint.returns_source |= value != "false",
             _ => {}

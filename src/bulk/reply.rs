@@ -15,6 +15,9 @@ use super::action::{Keyed, Op};
 use super::scan::members;
 use super::summary::Summary;
 
+/// What a bulk reply has before its items is no longer than this.
+const LONGEST_HEAD: usize = 128;
+
 #[derive(Clone, Debug)]
 pub struct Reply {
     pub status: StatusCode,
@@ -43,6 +46,12 @@ impl Reply {
             && !text.starts_with("---")
             && !text.starts_with(":)")
             && (!text.starts_with('{') || is_json())
+    }
+
+    /// False only for a reply that begins by saying that it has no errors.
+    pub fn may_have_failed_items(&self) -> bool {
+        let head = &self.body[..self.body.len().min(LONGEST_HEAD)];
+        memchr::memmem::find(head, br#""errors":false"#).is_none()
     }
 
     pub fn refuses_credentials(&self) -> bool {
@@ -201,7 +210,6 @@ pub fn split_fast_path(
     counts: impl ExactSizeIterator<Item = usize>,
 ) -> Option<FastPath<'_>> {
     const LIST_START: &[u8] = b"\"items\":[";
-    const LONGEST_HEAD: usize = 128;
     static SEAM: LazyLock<Finder> = LazyLock::new(|| Finder::new(b"}},{\""));
     static GET: LazyLock<Finder> = LazyLock::new(|| Finder::new(b"\"get\""));
 

@@ -1,6 +1,7 @@
 //! One call to the cluster: which actions it carries, and its body.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use http::HeaderMap;
@@ -9,6 +10,15 @@ use http::header::{CONTENT_ENCODING, CONTENT_LENGTH, DATE, SET_COOKIE};
 use super::progress::{ActionRef, Progress};
 use crate::bulk::{BatchWriter, remove_hop_by_hop};
 use crate::request::Payload;
+use crate::targets::DeadShards;
+
+/// The `timeout` on a batch that is safe to repeat. The cluster would otherwise keep all of its
+/// reply for a minute when one shard has no primary.
+pub const SHORT_TIMEOUT: Duration = Duration::from_secs(1);
+/// The same for a target that is known to have such a shard.
+const DEAD_SHARD_TIMEOUT: Duration = Duration::from_millis(100);
+/// A client's own `timeout` of up to this is left as it is.
+const KEPT_TIMEOUT: Duration = Duration::from_secs(10);
 
 slotmap::new_key_type! {
     pub struct RequestId;
@@ -23,6 +33,8 @@ pub struct BatchEntry {
     pub refs: Option<Arc<[ActionRef]>>,
     /// Its client has waited too long for more attempts that only tell items apart.
     pub is_late: bool,
+    /// An earlier attempt at the same actions is overdue, and may still take effect.
+    pub is_repeat: bool,
 }
 
 impl BatchEntry {
@@ -56,15 +68,58 @@ pub struct Batch {
     /// Never empty.
     pub(super) entries: Arc<[BatchEntry]>,
     /// For each entry. It travels with the batch, so that a reply is classified outside the lock.
-    pub(super) progress: Vec<Option<Box<Progress>>>,
+    pub(super) progress: Vec<Option<Arc<Progress>>>,
     /// Over how many shards of a steered index its new ids are spread.
     pub(super) spread: usize,
+    /// All of it may run twice at no harm.
+    pub(super) is_repeatable: bool,
+    pub(super) terms: Terms,
+}
+
+/// How a batch was sent, and what is known about the shards that it may have missed.
+pub struct Terms {
+    pub sent_at: Instant,
+    /// The same, since the Unix epoch.
+    pub sent_since_unix: Duration,
+    /// Set if the batch carries a `timeout` of the proxy's.
+    pub short_timeout: Option<Duration>,
+    pub dead_shards: Option<Arc<DeadShards>>,
+}
+
+impl Terms {
+    pub fn new(sent_at: Instant) -> Self {
+        Self { sent_at, sent_since_unix: Duration::ZERO, short_timeout: None, dead_shards: None }
+    }
 }
 
 impl Batch {
-    /// Its first request. The others have the same route and targets.
+    /// Its first request. The others have the same route.
     pub fn first(&self) -> &Payload {
         &self.entries[0].payload
+    }
+
+    /// The URL to send it to.
+    pub fn path_and_query(&self) -> String {
+        let endpoint = &self.first().route.endpoint;
+        match self.terms.short_timeout {
+            Some(timeout) => endpoint.with_timeout(timeout),
+            None => endpoint.path_and_query.clone(),
+        }
+    }
+
+    /// Decides how long the cluster may wait for a primary. Giving up early helps a request that
+    /// shares its batch, and one whose documents can go to another shard under other ids.
+    pub(super) fn choose_timeout(&mut self, has_dead_shard: bool) {
+        let is_idless = |it: &Payload| !it.is_unbatched() && !it.actions.has_named;
+        let has_ids = self.first().ids.block.is_some();
+        let helps = (self.is_repeatable && (self.requests() > 1 || has_ids))
+            || (has_dead_shard && self.payloads().all(is_idless));
+        let endpoint = &self.first().route.endpoint;
+        let is_allowed = !endpoint.refreshes
+            && endpoint.timeout.is_none_or(|it| it > KEPT_TIMEOUT)
+            && !self.progress.iter().flatten().any(|it| it.waits_for_shards);
+        let timeout = if has_dead_shard { DEAD_SHARD_TIMEOUT } else { SHORT_TIMEOUT };
+        self.terms.short_timeout = (helps && is_allowed).then_some(timeout);
     }
 
     pub fn requests(&self) -> usize {

@@ -10,7 +10,7 @@ use crate::request::{Payload, Response};
 
 pub struct Finished {
     pub payload: Arc<Payload>,
-    pub(super) progress: Option<Box<Progress>>,
+    pub(super) progress: Option<Arc<Progress>>,
     pub(super) end: End,
 }
 

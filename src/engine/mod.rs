@@ -21,16 +21,18 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use self::batch::Terms;
 pub use self::batch::{Batch, RequestId};
-use self::capacity::Capacity;
+use self::capacity::{Capacity, PoolKey, Repeat};
 pub use self::counters::Counters;
 use self::finished::End;
 pub use self::finished::Finished;
 pub use self::ids::{Epoch, IdAssigner};
+use self::progress::Progress;
 use self::requests::{Request, RequestState, Requests};
 use self::retry::{Next, RequestResult};
 pub use self::retry::{Report, TargetFeedback, classify};
-use self::scheduler::Scheduler;
+use self::scheduler::{Scheduler, Selection};
 use self::verdict::{UnknownCause, Verdict};
 use crate::client::Cap;
 use crate::config::Limits;
@@ -46,7 +48,10 @@ pub struct Engine<W> {
     scheduler: Scheduler,
     capacity: Capacity,
     answers: VecDeque<(W, Finished)>,
-    removed: Vec<Request<W>>,
+    /// Requests that are gone, and progress that has been replaced.
+    garbage: (Vec<Request<W>>, Vec<Arc<Progress>>),
+    /// As last given out, and whether they have changed since.
+    unhealthy_targets: (Vec<u64>, bool),
     next_sweep: Option<Instant>,
     /// For the jitter of back-offs.
     rng: fastrand::Rng,
@@ -59,7 +64,8 @@ impl<W> Engine<W> {
             scheduler: Scheduler::default(),
             capacity: Capacity::new(now, limits),
             answers: VecDeque::new(),
-            removed: Vec::new(),
+            garbage: Default::default(),
+            unhealthy_targets: Default::default(),
             next_sweep: None,
             rng: fastrand::Rng::with_seed(seed),
         }
@@ -76,7 +82,7 @@ impl<W> Engine<W> {
     ) -> RequestId {
         let cap = payload.share.cap;
         let id = self.requests.insert(arrived, payload, waiter);
-        self.scheduler.add(now, id, self.requests.payload(id));
+        self.scheduler.add(now, id, &self.requests, &self.capacity);
         self.handle_caps(now, [(id, cap)]);
         self.next_sweep.get_or_insert(now + SWEEP_INTERVAL);
         id
@@ -114,19 +120,26 @@ impl<W> Engine<W> {
 
     /// A batch is back.
     pub fn handle_report(&mut self, now: Instant, report: Report) {
-        let linger = self.capacity.on_response(now, &report);
-        self.scheduler.on_response(&report, now, now + linger, self.capacity.limiter().slots());
+        let (linger, slots) = self.capacity.on_response(now, &report);
+        self.scheduler.on_response(now, &report, linger, slots);
         // One draw for the batch, so that its requests come back together and merge again.
         let jitter = 0.5 + self.rng.f64() / 2.0;
         for RequestResult { request: id, progress, next, is_offence } in report.results {
-            self.requests.end_attempt(id, progress);
+            let is_latest = self.requests.end_attempt(id, report.batch);
             if report.verdict == Some(Verdict::Unknown(UnknownCause::StillRunning)) {
                 self.requests.note_unsettled(now, id);
             }
-            if self.requests.state(id).is_none() {
-                self.remove(now, id);
+            // Once a request has been repeated, its earlier attempt counts only if it stored all.
+            if self.requests.state(id).is_none() || (!is_latest && progress.is_some()) {
+                self.garbage.1.extend(progress);
+                if self.requests.state(id).is_none() {
+                    self.remove(now, id);
+                }
                 continue;
             }
+            self.garbage.1.extend(self.requests.set_progress(id, progress));
+            // A repeat that has not left yet is no longer needed.
+            self.scheduler.withdraw(id);
             if is_offence {
                 self.scheduler.note_offence(now, self.requests.payload(id));
             }
@@ -138,8 +151,8 @@ impl<W> Engine<W> {
                 }
                 Next::Restart(payload) => {
                     self.scheduler.remove(id, self.requests.payload(id));
-                    self.scheduler.add(now, id, &payload);
                     self.requests.replace(id, *payload);
+                    self.scheduler.add(now, id, &self.requests, &self.capacity);
                     self.enqueue(id);
                 }
             }
@@ -155,17 +168,43 @@ impl<W> Engine<W> {
         }
         self.handle_caps(now, []);
         if self.next_sweep.is_some_and(|due| due <= now) {
-            for id in self.requests.ids().collect::<Vec<_>>() {
-                self.try_expire(now, id);
-            }
-            self.scheduler.sweep(now, &mut self.capacity);
-            self.next_sweep = (self.requests.len() > 0).then(|| now + SWEEP_INTERVAL);
+            self.sweep(now);
         }
     }
 
+    fn sweep(&mut self, now: Instant) {
+        for id in self.requests.ids().collect::<Vec<_>>() {
+            self.try_expire(now, id);
+        }
+        for Repeat { request: id, batch, is_mixed } in self.capacity.find_stalls(now) {
+            if self.requests.waits_for(id, batch) {
+                self.scheduler.repeat(id, is_mixed, &self.requests, &self.capacity);
+            }
+        }
+        if self.capacity.take_changed() {
+            self.scheduler.reassign_all(&self.requests, &self.capacity);
+            let targets = self.capacity.unhealthy_targets();
+            if targets != self.unhealthy_targets.0 {
+                self.unhealthy_targets = (targets, true);
+            }
+        }
+        self.capacity.close_pools(now);
+        self.scheduler.sweep(now, &mut self.capacity);
+        let is_idle =
+            self.requests.len() + self.scheduler.lanes() + self.unhealthy_targets.0.len() == 0;
+        self.next_sweep = (!is_idle).then(|| now + SWEEP_INTERVAL);
+    }
+
+    /// The keys of the targets that are late or in trouble, whenever they have changed.
+    pub fn poll_unhealthy_targets(&mut self) -> Option<&[u64]> {
+        let (targets, have_changed) = &mut self.unhealthy_targets;
+        std::mem::take(have_changed).then_some(targets)
+    }
+
     /// Clients are waiting for memory, so requests whose hold has run out should make room.
-    pub fn handle_memory_shortage(&mut self, now: Instant) {
-        self.capacity.health().note_trouble(now);
+    /// Unless that `is_general`, they wait only for the share of the unhealthy targets.
+    pub fn handle_memory_shortage(&mut self, now: Instant, is_general: bool) {
+        self.capacity.note_memory_shortage(now, is_general);
     }
 
     /// From `last_call` on, whatever is not in flight is answered without another attempt.
@@ -180,25 +219,31 @@ impl<W> Engine<W> {
                 self.enqueue(id);
             }
         }
-        let (fill, lane, kind) = self.scheduler.select(now, &self.requests, &mut self.capacity)?;
-        let first = self.requests.payload(fill.requests[0]);
-        let id = self.capacity.acquire(now, kind, first, lane.is_unbatched(), fill.bytes);
-        let (entries, progress): (Vec<_>, _) =
-            fill.requests.into_iter().map(|id| self.requests.start_attempt(now, id)).unzip();
+        let selection = self.scheduler.select(now, &self.requests, &mut self.capacity)?;
+        let Selection { fill, pool, .. } = &selection;
+        let is_splittable = fill.is_repeatable && fill.requests.len() > 1;
+        let start = |id: &RequestId| self.requests.start_attempt(now, *id, is_splittable);
+        let (entries, progress): (Vec<_>, _) = fill.requests.iter().map(start).unzip();
+        let entries: Arc<[_]> = entries.into();
+        let id = self.capacity.acquire(now, *pool, entries.clone(), fill.bytes, is_splittable);
+        self.scheduler.note_dispatched(id, &selection);
+        fill.requests.iter().for_each(|request| self.requests.set_batch(*request, id));
         let steered = entries.iter().map(|entry| &entry.payload).filter(|it| it.needs_steering());
         let shards = steered.map(|payload| payload.ids.steered_shards).max();
-        let spread = shards.map_or(1, |shards| self.capacity.limiter().spread(shards));
-        Some(Batch { id, entries: entries.into(), progress, spread })
+        let limiter = &mut self.capacity.pool_mut(pool.unwrap_or(PoolKey::Unmerged)).limiter;
+        let spread = shards.map_or(1, |shards| limiter.spread(shards));
+        let terms = Terms::new(now);
+        Some(Batch { id, entries, progress, spread, is_repeatable: fill.is_repeatable, terms })
     }
 
     pub fn poll_answer(&mut self) -> Option<(W, Finished)> {
         self.answers.pop_front()
     }
 
-    /// The requests that have been removed. Freeing one takes time for each action, so the driver
-    /// drops them outside its lock.
+    /// What the engine has done with. Freeing it takes time for each action, so the driver drops
+    /// it outside its lock.
     pub fn take_garbage(&mut self) -> impl Sized + use<W> {
-        std::mem::take(&mut self.removed)
+        std::mem::take(&mut self.garbage)
     }
 
     pub fn poll_timeout(&self) -> Option<Instant> {
@@ -225,7 +270,7 @@ impl<W> Engine<W> {
 
     fn enqueue(&mut self, id: RequestId) {
         if self.requests.try_queue(id) {
-            self.scheduler.enqueue(id, self.requests.payload(id), self.requests.next_bytes(id));
+            self.scheduler.enqueue(id, &self.requests, &self.capacity);
         }
     }
 
@@ -238,7 +283,7 @@ impl<W> Engine<W> {
 
     /// Answers the request if its hold has run out, and tells whether it has.
     fn try_expire(&mut self, now: Instant, id: RequestId) -> bool {
-        let failure = self.requests.expiry(now, id, self.capacity.health().is_troubled(now));
+        let failure = self.requests.expiry(now, id, |it| self.capacity.is_under_pressure(now, it));
         failure.map(|failure| self.answer(now, id, End::Expired(failure))).is_some()
     }
 
@@ -249,11 +294,8 @@ impl<W> Engine<W> {
 
     /// For a request that has no client any more. It stays while an attempt may take effect.
     fn remove(&mut self, now: Instant, id: RequestId) {
-        self.scheduler.withdraw(id);
-        if let Some(request) = self.requests.try_remove(now, id) {
-            self.scheduler.remove(id, &request.payload);
-            self.removed.push(request);
-        }
+        self.scheduler.remove(id, self.requests.payload(id));
+        self.garbage.0.extend(self.requests.try_remove(now, id));
     }
 }
 
@@ -286,8 +328,6 @@ mod tests {
         let mut served = 0;
         for _ in 0..90 {
             now += Duration::from_millis(10);
-            // In trouble, no slots are opened for lanes that wait.
-            engine.handle_memory_shortage(now);
             engine.handle_timeout(now);
             let batches: Vec<_> = std::iter::from_fn(|| engine.poll_batch(now)).collect();
             for batch in batches

@@ -72,7 +72,7 @@ pub struct ActionRef {
 }
 
 /// Everything that earlier attempts at a request have left behind.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Progress {
     pub states: Vec<ActionState>,
     pub summary: Summary,
@@ -93,7 +93,15 @@ pub struct Progress {
     pub max_actions: Option<usize>,
     /// Some attempt has left items unmatched.
     pub was_unmatched: bool,
+    /// Attempts whose actions were then sent to other shards.
+    pub moves: u32,
+    /// Attempts for which the proxy's short `timeout` was not enough.
+    pub timeouts: u32,
+    /// Its attempts get as long in the cluster as they would direct.
+    pub waits_for_shards: bool,
     pub next: Arc<[ActionRef]>,
+    /// No action of the next attempt has had the proxy's id taken from it.
+    pub next_keeps_ids: bool,
     pub next_bytes: usize,
     /// Every action before this has ended.
     first_open: usize,
@@ -101,9 +109,9 @@ pub struct Progress {
 }
 
 impl Progress {
-    pub fn new(payload: &Payload) -> Box<Self> {
+    pub fn new(payload: &Payload) -> Self {
         let states = vec![ActionState::default(); payload.actions.list.len()];
-        Box::new(Self { states, next_bytes: payload.body.len(), ..Self::default() })
+        Self { states, next_bytes: payload.body.len(), ..Self::default() }
     }
 
     /// No action has been answered for, and none may have been written.
@@ -191,6 +199,7 @@ impl Progress {
         }
         self.first_open =
             action_refs.first().map_or(self.first_open, |action_ref| action_ref.position);
+        self.next_keeps_ids = action_refs.iter().all(|it| it.with_id);
         (self.next, self.next_bytes) = (action_refs.into(), bytes);
         !self.next.is_empty()
     }

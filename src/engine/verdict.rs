@@ -1,5 +1,9 @@
 //! What a reply, or the lack of one, says about whether a write happened.
 
+use std::time::Duration;
+
+const FIRST_BACKOFF: Duration = Duration::from_millis(10);
+const MAX_BACKOFF: Duration = Duration::from_secs(1);
 /// Elasticsearch may run a body larger than this in parts, and fail to parse a later part after
 /// it has written an earlier one.
 pub const PARSED_WHOLE_BYTES: usize = 512 * 1024;
@@ -16,6 +20,19 @@ pub enum RetryCause {
     QueueFull,
     /// Indexing pressure or a circuit breaker: too many bytes at once.
     Memory,
+}
+
+impl RetryCause {
+    /// Exponential back-off after `failures` in a row, before jitter.
+    pub fn backoff(self, failures: u32) -> Duration {
+        let first = match self {
+            Self::QueueFull | Self::Memory | Self::Throttled => FIRST_BACKOFF,
+            Self::Unavailable => FIRST_BACKOFF * 2,
+            // A full disk does not go away in a hurry.
+            Self::IndexBlocked => MAX_BACKOFF / 4,
+        };
+        first.saturating_mul(2_u32.saturating_pow(failures.saturating_sub(1))).min(MAX_BACKOFF)
+    }
 }
 
 /// Why it is not known whether something was written.
@@ -52,11 +69,28 @@ pub enum Verdict {
     TooLarge,
     /// Not written, because the target takes no id from its clients.
     IdRefused,
+    /// Not written, because its shard has no primary. Under another id it can go to a live one.
+    DeadShard,
     /// Not written, but the reply does not show which of its errors, if any, is this action's.
     Unmatched,
 }
 
 impl Verdict {
+    pub fn retry_cause(self) -> Option<RetryCause> {
+        match self {
+            Self::NotWritten(cause) => Some(cause),
+            _ => None,
+        }
+    }
+
+    /// Whether, in a reply, it means that the cluster stopped waiting when the `timeout` was over.
+    pub fn is_end_of_wait(self) -> bool {
+        matches!(
+            self,
+            Self::NotWritten(RetryCause::Unavailable) | Self::Unknown(UnknownCause::NoPrimary)
+        )
+    }
+
     /// Whether the cluster, or a gateway before it, has more work than it can take.
     pub fn is_rejection(self) -> bool {
         use RetryCause::{Memory, QueueFull, Throttled};

@@ -26,7 +26,7 @@ pub(super) async fn deliver(transport: &Transport, batch: &Batch) -> Result<Repl
     let (bytes, pieces) = batch.body();
     let call = Call {
         method: route.method.clone(),
-        path_and_query: endpoint.path_and_query.to_string(),
+        path_and_query: batch.path_and_query(),
         headers,
         body: RequestBody::replayable(bytes, pieces),
         is_relayed: batch.first().is_passthrough(),

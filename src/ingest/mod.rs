@@ -1,14 +1,15 @@
 //! The tokio driver: feeds the engine, and carries out what it decides.
 
+mod attempt;
 mod batch_log;
 mod deliver;
+mod red_indices;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant, SystemTime};
 
 use arc_swap::ArcSwap;
-use http::StatusCode;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, oneshot};
@@ -16,22 +17,18 @@ use tokio::time::timeout_at;
 use tokio_util::sync::CancellationToken;
 
 use self::batch_log::BatchLog;
-use self::deliver::deliver;
-use crate::bulk::{CallError, Op, Reply};
+use self::red_indices::RedIndices;
+use crate::bulk::Op;
 use crate::config::{Rules, Settings};
-use crate::engine::{
-    Batch, Counters, Engine, Epoch, Finished, IdAssigner, RequestId, TargetFeedback, classify,
-};
+use crate::engine::{Counters, Engine, Epoch, Finished, IdAssigner, RequestId};
 use crate::memory::{ALLOWANCE_PER_ACTION, Memory};
 use crate::metadata::{MetadataCache, Write};
 use crate::offload::run_heavy;
-use crate::request::{Kind, Payload, Response};
+use crate::request::{Kind, Payload, Response, UNREAD_TARGET};
 use crate::stats::{RequestStats, Snapshot, StatsTable};
 use crate::targets::{AddedRouting, Change, RecentWrites};
 use crate::transport::Transport;
 
-/// The index in the account of a passthrough bulk.
-const UNREAD_TARGET: &str = "(not read)";
 const MAX_LOOKUP_WAIT: Duration = Duration::from_secs(15);
 const ID_EXPIRY_INTERVAL: Duration = Duration::from_secs(10);
 
@@ -40,7 +37,8 @@ type Waiter = oneshot::Sender<Finished>;
 pub struct Ingest {
     state: Mutex<State>,
     timer_moved: Notify,
-    ids: IdAssigner,
+    ids: Arc<IdAssigner>,
+    red_indices: Arc<RedIndices>,
     counters: Counters,
     answered: AtomicU64,
     /// Ends the attempts that are under way, at the end of a drain.
@@ -74,10 +72,12 @@ impl Ingest {
         // The standard hasher's keys come from the operating system's random source.
         let seed = std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), ());
         let engine = Engine::new(epoch.instant, &settings.limits, seed);
+        let ids = Arc::new(IdAssigner::new(&settings.limits, epoch, seed));
         let ingest = Arc::new(Self {
             state: Mutex::new(State { engine, alarm: None }),
             timer_moved: Notify::new(),
-            ids: IdAssigner::new(&settings.limits, epoch, seed),
+            red_indices: RedIndices::new(upstream.clone(), ids.clone()),
+            ids,
             counters: Counters::default(),
             answered: 0.into(),
             abandon: CancellationToken::new(),
@@ -245,48 +245,6 @@ impl Ingest {
         }
     }
 
-    async fn attempt(self: Arc<Self>, batch: Batch) {
-        let started = Instant::now();
-        self.ids.steer(&batch);
-        self.counters.record_batch(&batch);
-        let result = self.abandon.run_until_cancelled(deliver(&self.upstream, &batch)).await;
-        let mut result = result.unwrap_or(Err(CallError::ShutDown));
-        let mut work = batch.actions() * ALLOWANCE_PER_ACTION;
-        if let Ok(reply) = &mut result
-            && let Some(excess) = reply.body.len().checked_sub(work)
-        {
-            work += excess;
-            reply.body = self.memory.charge(std::mem::take(&mut reply.body), excess);
-        }
-        let took = started.elapsed();
-        batch.payloads().for_each(|payload| payload.stats.note_attempt(took));
-        self.log.note_result(&batch, &result, took);
-        self.note_writes(&batch, &result);
-        let mut report = run_heavy(work, move || classify(batch, result)).await;
-        for TargetFeedback { payload, target, finding } in report.feedback.drain(..) {
-            self.cache.learn(&payload.route, &payload.actions.targets[target], finding);
-        }
-        self.log.note_report(&report);
-        self.drive(|engine, now| engine.handle_report(now, report));
-    }
-
-    /// Ends the search leases on the batch's targets.
-    fn note_writes(&self, batch: &Batch, result: &Result<Reply, CallError>) {
-        let was_kept_out = match result {
-            Ok(reply) => reply.refuses_credentials() || reply.status == StatusCode::FORBIDDEN,
-            Err(error) => matches!(error, CallError::NeverSent(_)),
-        };
-        // Or anyone could end the leases of others.
-        if was_kept_out {
-            return;
-        }
-        let (mut writes, now) = (self.recent_writes.lock(), Instant::now());
-        match &batch.first().actions.targets[..] {
-            [] => writes.note_anywhere(now),
-            targets => targets.iter().for_each(|target| writes.note(now, &target.name)),
-        }
-    }
-
     async fn run_timer(self: Arc<Self>) {
         loop {
             let alarm = self.state.lock().alarm;
@@ -302,7 +260,7 @@ impl Ingest {
                 let is_short = self.memory.check_shortage();
                 self.drive(|engine, now| {
                     if is_short {
-                        engine.handle_memory_shortage(now);
+                        engine.handle_memory_shortage(now, true);
                     }
                     engine.handle_timeout(now);
                 });

@@ -4,6 +4,7 @@ mod api;
 mod cache;
 mod lookup;
 pub mod monitor;
+pub mod routing;
 mod status;
 
 pub use self::api::{Api, Miss};

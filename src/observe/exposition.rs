@@ -64,7 +64,17 @@ fn publish_gauges(snapshot: &Snapshot, Status { memory, targets, waiting_request
     let unprotected = targets.iter().filter(|it| !it.protected).count();
     for (name, help, value) in [
         ("bulkweir_unprotected_targets", "Targets whose id-less actions get no ids", unprotected),
-        ("bulkweir_limit", "Batches that may be in flight", limit),
+        ("bulkweir_limit", "Merged batches that may be in flight", limit),
+        (
+            "bulkweir_unmerged_limit",
+            "Unmerged requests that may be in flight",
+            snapshot.unmerged_limit,
+        ),
+        (
+            "bulkweir_troubled_targets",
+            "Targets that are kept apart",
+            snapshot.troubled_targets.len(),
+        ),
         ("bulkweir_batch_limit_bytes", "Size up to which requests are merged", batch_bytes),
         ("bulkweir_batches_in_flight", "Batches with the cluster", batches_in_flight),
         ("bulkweir_waiting_requests", "Requests that wait in the proxy", *waiting_requests),

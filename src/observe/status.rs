@@ -9,12 +9,15 @@ use super::history::History;
 use crate::guards::TasksStatus;
 use crate::memory::MemoryUsage;
 use crate::metadata::{NodeLoad, TargetStatus};
-use crate::stats::AccountStatus;
+use crate::stats::{AccountStatus, TroubleCause};
 
 #[derive(Serialize)]
 pub struct Status {
     pub diagnosis: Diagnosis,
     pub limit: usize,
+    pub unmerged_limit: usize,
+    /// By name.
+    pub troubled_targets: BTreeMap<Box<str>, TroubleCause>,
     pub batches_in_flight: usize,
     pub waiting_requests: usize,
     pub oldest_wait_seconds: f64,

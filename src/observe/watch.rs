@@ -82,6 +82,8 @@ impl Watch {
         let status = Status {
             diagnosis: signs.diagnose(),
             limit: snapshot.limit,
+            unmerged_limit: snapshot.unmerged_limit,
+            troubled_targets: snapshot.troubled_targets.clone(),
             batches_in_flight: snapshot.batches_in_flight,
             waiting_requests: snapshot.waiting().count(),
             oldest_wait_seconds: snapshot.oldest_wait().as_secs_f64(),

@@ -4,5 +4,5 @@
 mod payload;
 mod response;
 
-pub use self::payload::{AssignedId, Kind, Original, Payload, Steered, hash};
+pub use self::payload::{AssignedId, Kind, Original, Payload, Steered, UNREAD_TARGET, hash};
 pub use self::response::Response;

@@ -1,16 +1,24 @@
 //! A write request: its bytes, its kind and its ids. It does not change once the engine has it.
 
 use std::hash::BuildHasher;
+use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
+use foldhash::HashSet;
 use foldhash::quality::FixedState;
 use http::{HeaderName, HeaderValue, Method};
 
-use crate::bulk::{Action, Actions, Digest, Id, Identity, Route, Target};
+use crate::bulk::{Action, Actions, Digest, ID_LEN, Id, Identity, Op, Route, Target};
 use crate::client::{Client, Share};
 use crate::stats::RequestStats;
 use crate::targets::{AddedRouting, IdBlock, IdPolicy, ShardSelection};
+
+/// The most targets of one request whose health is kept apart. It bounds the work under the
+/// engine's lock.
+const MAX_TRACKED_TARGETS: usize = 256;
+/// The name for the targets of a passthrough bulk.
+pub const UNREAD_TARGET: &str = "(not read)";
 
 pub struct Payload {
     pub client: Arc<Client>,
@@ -21,6 +29,10 @@ pub struct Payload {
     pub actions: Actions,
     /// The same for requests that name the same targets.
     pub targets_hash: u64,
+    /// Empty where `targets_hash` stands for them.
+    target_keys: Box<[u64]>,
+    /// Set when it gets its ids: whether running it twice leaves the same documents.
+    pub is_repeatable: Option<bool>,
     /// One for each target. Empty if no action is to get an id.
     pub id_policies: Vec<IdPolicy>,
     pub share: Share,
@@ -68,8 +80,11 @@ pub struct AssignedIds {
     /// The most shards that a steered target has, or 0 if none is steered.
     pub steered_shards: usize,
     /// Steering sets an id's last two characters once the first batch is known. Whoever needs an
-    /// id before that fixes it as not steered, so an id never changes.
+    /// id before that fixes it as not steered, so an id does not change.
     pub steering: OnceLock<Steered>,
+    /// For each action, the last two characters that its id got when it was moved off a dead shard,
+    /// or 0. Only an id that is known not to be written is moved.
+    moved: OnceLock<Box<[AtomicU16]>>,
 }
 
 #[derive(Clone, Copy)]
@@ -95,12 +110,22 @@ impl Payload {
         body: Bytes,
         actions: Actions,
     ) -> Self {
+        let (targets_hash, target_keys) = match actions.targets.len() {
+            // A bulk that was not read may name any, so its client stands for them.
+            0 => (hash((client.key, route.credentials)), Box::default()),
+            2..=MAX_TRACKED_TARGETS => {
+                (actions.targets_hash(), actions.targets.iter().map(Target::key).collect())
+            }
+            _ => (actions.targets_hash(), Box::default()),
+        };
         Self {
             client,
             route,
             kind,
             body,
-            targets_hash: actions.targets_hash(),
+            targets_hash,
+            target_keys,
+            is_repeatable: None,
             actions,
             id_policies: Vec::new(),
             share: Share::default(),
@@ -152,6 +177,52 @@ impl Payload {
             || self.actions.returns_source
     }
 
+    /// The keys under which the health of its targets is kept. Too many of them count as one.
+    pub fn target_keys(&self) -> &[u64] {
+        match &*self.target_keys {
+            [] => std::slice::from_ref(&self.targets_hash),
+            keys => keys,
+        }
+    }
+
+    /// The one of [`Self::target_keys`] for a position in its targets.
+    pub fn target_key(&self, target: usize) -> u64 {
+        self.target_keys.get(target).copied().unwrap_or(self.targets_hash)
+    }
+
+    pub fn has_too_many_targets(&self) -> bool {
+        self.actions.targets.len() > MAX_TRACKED_TARGETS
+    }
+
+    /// What to call one of [`Self::target_keys`].
+    pub fn name_of(&self, key: u64) -> Option<Box<str>> {
+        let position = self.target_keys().iter().position(|it| *it == key)?;
+        Some(match self.actions.targets.get(position) {
+            None => UNREAD_TARGET.into(),
+            Some(first) if self.has_too_many_targets() => {
+                format!("{} and others", first.name).into()
+            }
+            Some(target) => target.name.clone(),
+        })
+    }
+
+    /// Whether each action would leave the same document if it ran twice. A second delete would
+    /// too, but its answer would be that there was nothing to delete.
+    pub fn has_repeatable_actions(&self) -> bool {
+        let mut ids = HashSet::default();
+        let is_repeatable = |action: &Action| match action.identity {
+            Identity::Named(id) => {
+                action.effect.is_repeatable() && action.op != Op::Delete && ids.insert(id)
+            }
+            Identity::Unnamed { .. } => self.allows_id(action),
+        };
+        !self.is_unbatched() && self.actions.list.iter().all(is_repeatable)
+    }
+
+    fn allows_id(&self, action: &Action) -> bool {
+        self.id_policies.get(action.target()).is_some_and(|it| it.allows_id(action.op))
+    }
+
     pub fn target_of(&self, action: &Action) -> &Target {
         &self.actions.targets[action.target()]
     }
@@ -169,11 +240,27 @@ impl Payload {
     fn takes_new_id(&self, action: &Action) -> bool {
         matches!(action.identity, Identity::Unnamed { .. })
             && self.ids.block.is_some()
-            && self.id_policies.get(action.target()).is_some_and(|it| it.allows_id(action.op))
+            && self.allows_id(action)
     }
 
     /// The id that the proxy has given to the action at `position`.
     pub fn id(&self, position: usize) -> Option<Id> {
+        let mut id = self.first_id(position)?;
+        match self.ids.moved.get().map_or(0, |moved| moved[position].load(Relaxed)) {
+            0 => {}
+            tail => id[ID_LEN - 2..].copy_from_slice(&tail.to_be_bytes()),
+        }
+        Some(id)
+    }
+
+    /// Gives an action `id`, which differs from the one that it had in the last two characters.
+    pub fn move_id(&self, position: usize, id: &Id) {
+        let unmoved = || self.actions.list.iter().map(|_| AtomicU16::new(0)).collect();
+        let tail = u16::from_be_bytes([id[ID_LEN - 2], id[ID_LEN - 1]]);
+        self.ids.moved.get_or_init(unmoved)[position].store(tail, Relaxed);
+    }
+
+    fn first_id(&self, position: usize) -> Option<Id> {
         let action = &self.actions.list[position];
         self.borrowed_id(position).map(|it| it.id).or_else(|| {
             let mut id =

@@ -14,5 +14,5 @@ pub use self::counts::{Count, Counts};
 pub use self::header_churn::HeaderChurn;
 pub use self::rate_limited_log::RateLimitedLog;
 pub use self::request::RequestStats;
-pub use self::snapshot::{AdjustReason, Snapshot, Unanswered};
+pub use self::snapshot::{AdjustReason, Snapshot, TroubleCause, Unanswered};
 pub use self::table::{AccountStatus, StatsTable};

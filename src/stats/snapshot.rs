@@ -1,15 +1,21 @@
 //! A copy of the engine's state, for the admin port.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use serde::Serialize;
 use strum::{IntoStaticStr, VariantArray};
 
 use super::account::Account;
 
 #[derive(Clone, Debug, Default)]
 pub struct Snapshot {
+    /// The slots for merged batches, and those for requests that do not merge.
     pub limit: usize,
+    pub unmerged_limit: usize,
+    /// By name.
+    pub troubled_targets: BTreeMap<Box<str>, TroubleCause>,
     pub batch_bytes: usize,
     pub last_adjustment: AdjustReason,
     pub last_rejection: Option<Instant>,
@@ -43,6 +49,16 @@ impl Snapshot {
     pub fn oldest_wait(&self) -> Duration {
         self.waiting().map(|request| request.age).max().unwrap_or_default()
     }
+}
+
+/// Why a target's requests are kept apart from the others.
+#[derive(Clone, Copy, Debug, Eq, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum TroubleCause {
+    Stalled,
+    Rejecting,
+    Blocked,
+    DeadShard,
 }
 
 /// Why the limiter last changed a limit.

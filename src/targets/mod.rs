@@ -2,6 +2,7 @@
 #![deny(clippy::disallowed_methods)]
 
 mod change;
+mod dead_shards;
 mod definition;
 mod finding;
 mod id;
@@ -13,6 +14,7 @@ mod steering;
 mod templates;
 
 pub use self::change::Change;
+pub use self::dead_shards::{DeadShards, DeadSince, RedIndex};
 pub use self::definition::{Definition, Index, SETTINGS};
 pub use self::finding::Finding;
 pub use self::id::{IdBlock, Minter, minted_at};

@@ -92,13 +92,14 @@ pub struct Steering {
 }
 
 impl Steering {
-    /// Picks the `spread` least-loaded shards, by bytes sent. Round robin would load them
+    /// Picks the `spread` least-loaded live shards, by bytes sent. Round robin would load them
     /// unevenly, because batch sizes come in cycles too.
     pub fn select(
         &mut self,
         map: &ShardMap,
         bytes: usize,
         spread: usize,
+        is_dead: impl Fn(u32) -> bool,
         rng: &mut fastrand::Rng,
     ) -> ShardSelection {
         if self.given.len() >= MAX_INDICES {
@@ -106,7 +107,12 @@ impl Steering {
         }
         let given = self.given.entry(map.index.clone()).or_default();
         given.resize(map.shards as usize, 0);
-        let mut shards: Vec<u32> = (0..map.shards).collect();
+        let (dead, mut shards): (Vec<u32>, Vec<u32>) = (0..map.shards).partition(|it| is_dead(*it));
+        // A shard that comes back must not get every batch until it has caught up.
+        match shards.iter().map(|shard| given[*shard as usize]).min() {
+            Some(least) => dead.iter().for_each(|shard| given[*shard as usize] = least),
+            None => shards = dead,
+        }
         rng.shuffle(&mut shards);
         shards.sort_by_key(|shard| given[*shard as usize]);
         shards.truncate(spread.max(1));
@@ -133,7 +139,13 @@ mod tests {
         let block = Minter::new(7).reserve(1_800_000_000_000, 500);
         for (shards, routing_shards) in [(1, 1024), (5, 640), (24, 768), (24, 24)] {
             let map = ShardMap::new("logs", shards as u32, routing_shards as u32).unwrap();
-            let select = Steering::default().select(&map, 100, 1, &mut fastrand::Rng::with_seed(1));
+            let select = Steering::default().select(
+                &map,
+                100,
+                1,
+                |_| false,
+                &mut fastrand::Rng::with_seed(1),
+            );
             for position in 0..500 {
                 let mut id = block.id(position);
                 select.bend(&mut id, position);
@@ -149,7 +161,8 @@ mod tests {
         let (mut steering, mut rng) = (Steering::default(), fastrand::Rng::with_seed(1));
         let mut totals = [0; 4];
         for bytes in [1000, 10].into_iter().cycle().take(400) {
-            totals[steering.select(&map, bytes, 1, &mut rng).shards[0] as usize] += bytes;
+            totals[steering.select(&map, bytes, 1, |_| false, &mut rng).shards[0] as usize] +=
+                bytes;
         }
         assert!(totals.iter().max().unwrap() - totals.iter().min().unwrap() <= 1000, "{totals:?}");
     }

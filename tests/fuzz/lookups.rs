@@ -45,8 +45,13 @@ fn any_index_that_is_read_can_be_steered_or_is_refused() {
             let map = ShardMap::new(&index.name, index.shards, index.routing_shards);
             findings.reach("a layout is refused", map.is_none());
             let Some(map) = map else { continue };
-            let select =
-                Steering::default().select(&map, rng.usize(..1 << 30), rng.usize(..3), rng);
+            let select = Steering::default().select(
+                &map,
+                rng.usize(..1 << 30),
+                rng.usize(..3),
+                |it| it % 3 == 0,
+                rng,
+            );
             let minted = Minter::new(rng.u64(..)).reserve(rng.u64(..), 1).id(0);
             let mut id = minted;
             select.bend(&mut id, rng.usize(..));

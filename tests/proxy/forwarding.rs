@@ -112,7 +112,7 @@ async fn the_upstreams_path_prefix_is_on_every_call_exactly_once() {
 
     assert_eq!(proxy.target("t").await["protected"], true);
     let targets = gateway.targets();
-    assert_eq!(targets.iter().filter(|target| *target == "/es/t/_bulk").count(), 4);
+    assert_eq!(targets.iter().filter(|target| *target == "/es/t/_bulk?timeout=1000ms").count(), 4);
     for target in targets {
         assert!(target.starts_with("/es/") && target.matches("/es/").count() == 1, "{target}");
     }

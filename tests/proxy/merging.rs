@@ -61,7 +61,9 @@ async fn parameters_that_the_cluster_acts_on_are_never_shared() {
         let with = |request: Request| request.query(query);
         assert!(!share(&rig, with, |bare| bare).await, "{query}");
         assert!(share(&rig, with, with).await, "{query}");
-        assert_eq!(rig.batches().last().unwrap().query(), query);
+        let keeps_url = query.starts_with("refresh") || query.starts_with("timeout");
+        let added = if keeps_url { "" } else { "&timeout=1000ms" };
+        assert_eq!(rig.batches().last().unwrap().query(), format!("{query}{added}"));
     }
 }
 
@@ -114,7 +116,7 @@ async fn each_client_gets_its_own_filter_path_and_pretty() {
     let replies = rig.together_under([rejected_items([0])], requests).await;
 
     assert_eq!(rig.batches_with(&["\"a\"", "\"b\"", "\"c\""]), 1);
-    assert!(rig.batches().iter().all(|batch| batch.query().is_empty()));
+    assert!(rig.batches().iter().all(|batch| batch.query() == "timeout=1000ms"));
     assert!(rig.node.document("t", "a").is_some());
     assert_eq!(replies[0].text(), rig.direct(&filtered).await.text());
     assert_eq!(replies[1].text(), rig.direct(&pretty).await.text());

@@ -1,13 +1,14 @@
 //! The limiter and fair queueing against the simulated node, in virtual time and with default
 //! settings. Run with `--nocapture` for the figures, all of which are simulated.
 
+mod isolation;
 mod world;
 
 use std::time::Duration;
 
 use bulkweir::client::{Cap, Share};
 use bulkweir::config::Limits;
-use bulkweir_loadtest::node::{IndexState, Settings};
+use bulkweir_loadtest::node::Settings;
 
 use self::world::{Setup, World, Writers};
 
@@ -15,7 +16,8 @@ const SMALL: Writers = Writers {
     count: 256,
     documents: 1,
     document_bytes: 250,
-    index: "logs",
+    indices: &["logs"],
+    is_unbatched: false,
     own_keys: false,
     share: Share { weight: 1, cap: None },
 };
@@ -219,7 +221,7 @@ fn nothing_creeps_in_thirty_minutes_of_saturation() {
     ));
     let mut five_minutes = || {
         let seconds: Vec<_> =
-            (0..60).map(|_| (world.run(5.0).latency(0, 0.5), world.limit())).collect();
+            (0..60).map(|_| (world.run(5.0).latency(0, 0.5), world.snapshot().limit)).collect();
         let mean_limit = seconds.iter().map(|it| it.1).sum::<usize>() as f64 / 60.0;
         (seconds.iter().map(|it| it.0).sum::<Duration>() / 60, mean_limit)
     };
@@ -291,27 +293,4 @@ fn a_cap_holds_its_rate_and_leaves_the_others_theirs() {
         others,
         goodput(&Setup::new(node(2, 1.0), 5, &[SMALL]), 10.0, 20.0),
     );
-}
-
-#[test]
-fn a_sick_index_holds_up_only_its_own_writers() {
-    let healthy = goodput(&Setup::new(node(2, 1.0), 5, &[SMALL]), 10.0, 20.0);
-    for state in [IndexState::Stalled, IndexState::Blocked, IndexState::Unavailable] {
-        let mut world =
-            World::new(&Setup::new(node(2, 1.0), 5, &[SMALL, Writers { index: "sick", ..SMALL }]));
-        world.run(5.0);
-        world.node.set_index_state(world.now, "sick", state);
-        let first = world.run(5.0);
-        assert!(
-            first.latency(0, 1.0) < Duration::from_secs(1),
-            "{state:?}: {:?}",
-            first.latency(0, 1.0)
-        );
-        at_least(
-            &format!("beside {state:?}"),
-            0.9,
-            world.run(30.0).goodput_of(|group, _| group == 0),
-            healthy,
-        );
-    }
 }

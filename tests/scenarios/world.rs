@@ -1,6 +1,6 @@
 //! Writers, proxies and the simulated node in virtual time.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -9,7 +9,9 @@ use bulkweir::client::{Client, Profile, Share};
 use bulkweir::config::{Limits, Settings};
 use bulkweir::engine::{Batch, Engine, Epoch, IdAssigner, classify};
 use bulkweir::request::{Kind, Payload, Response};
+use bulkweir::stats::Snapshot;
 use bulkweir::targets::{IdPolicy, ShardMap, Takes};
+use bulkweir_loadtest::load::Zipf;
 use bulkweir_loadtest::message::{Outcome, Request};
 use bulkweir_loadtest::node::{self, Keep, Model, RequestId};
 use bytes::Bytes;
@@ -21,7 +23,10 @@ pub struct Writers {
     pub count: usize,
     pub documents: usize,
     pub document_bytes: usize,
-    pub index: &'static str,
+    /// Each document goes to one of these, Zipf-distributed.
+    pub indices: &'static [&'static str],
+    /// Its requests ask for their documents back, so they cannot merge.
+    pub is_unbatched: bool,
     /// With a credential each, nothing can merge.
     pub own_keys: bool,
     pub share: Share,
@@ -75,6 +80,10 @@ impl Stretch {
         answers.map(|answer| answer.2).sum::<usize>() as f64 / self.seconds
     }
 
+    pub fn group(&self, group: usize) -> f64 {
+        self.goodput_of(|it, _| it == group)
+    }
+
     pub fn latency(&self, group: usize, quantile: f64) -> Duration {
         let mut all: Vec<_> =
             self.answers.iter().filter(|it| it.0 == group).map(|it| it.3).collect();
@@ -88,7 +97,8 @@ struct Writer {
     proxy: usize,
     client: Arc<Client>,
     route: Arc<Route>,
-    body: Bytes,
+    /// It sends them in turn.
+    bodies: VecDeque<Bytes>,
     sent_at: Instant,
 }
 
@@ -109,6 +119,7 @@ pub struct World {
     writers: Vec<Writer>,
     due: BTreeSet<(Instant, usize)>,
     in_flight: HashMap<RequestId, Sender>,
+    paused_until: Option<(usize, Instant)>,
     rng: fastrand::Rng,
     stretch: Stretch,
 }
@@ -144,13 +155,19 @@ impl World {
                 .collect(),
             writers,
             in_flight: HashMap::new(),
+            paused_until: None,
             rng,
             stretch: Stretch::default(),
         }
     }
 
-    pub fn limit(&self) -> usize {
-        self.engines[0].snapshot(self.now).limit
+    pub fn snapshot(&self) -> Snapshot {
+        self.engines[0].snapshot(self.now)
+    }
+
+    /// Its writers send nothing for that long, once their requests are answered.
+    pub fn pause(&mut self, group: usize, seconds: f64) {
+        self.paused_until = Some((group, self.now + Duration::from_secs_f64(seconds)));
     }
 
     pub fn configure(&mut self, change: impl FnOnce(&mut node::Settings)) {
@@ -205,8 +222,15 @@ impl World {
 
     fn send(&mut self, at: usize) {
         let writer = &mut self.writers[at];
+        if let Some((_, until)) =
+            self.paused_until.filter(|it| it.0 == writer.group && self.now < it.1)
+        {
+            self.due.insert((until, at));
+            return;
+        }
         writer.sent_at = self.now;
-        let (proxy, body) = (writer.proxy, writer.body.clone());
+        writer.bodies.rotate_left(1);
+        let (proxy, body) = (writer.proxy, writer.bodies[0].clone());
         let Some(engine) = self.engines.get_mut(proxy) else {
             let id = self.node.handle_request(self.now, Request::bulk(body));
             self.in_flight.insert(id, Sender::Writer(at));
@@ -215,7 +239,7 @@ impl World {
         let actions = read_actions(&body, None).unwrap();
         let mut payload =
             Payload::new(writer.client.clone(), writer.route.clone(), Kind::Bulk, body, actions);
-        payload.id_policies = vec![self.protection.clone()];
+        payload.id_policies = vec![self.protection.clone(); payload.actions.targets.len()];
         payload.share = self.setup.groups[writer.group].share;
         self.ids[proxy].assign(self.now, &mut payload);
         engine.handle_request(self.now, self.now, payload, at);
@@ -223,11 +247,12 @@ impl World {
     }
 
     fn drain(&mut self, proxy: usize) {
-        while let Some(batch) = self.engines[proxy].poll_batch(self.now) {
-            self.ids[proxy].steer(&batch);
+        while let Some(mut batch) = self.engines[proxy].poll_batch(self.now) {
+            self.ids[proxy].steer(&mut batch);
             if self.is_reachable {
                 let body = batch.body().1().collect::<Vec<_>>().concat();
-                let id = self.node.handle_request(self.now, Request::bulk(body));
+                let request = Request { target: batch.path_and_query(), ..Request::bulk(body) };
+                let id = self.node.handle_request(self.now, request);
                 self.in_flight.insert(id, Sender::Proxy(proxy, batch));
             } else {
                 self.engines[proxy].handle_report(
@@ -270,21 +295,25 @@ impl Writer {
         if writers.own_keys {
             request = request.with_header("authorization", &format!("ApiKey {number}"));
         }
-        let CallKind::Bulk(endpoint, _) = CallKind::read(&Method::POST, &"/_bulk".parse().unwrap())
+        let url = if writers.is_unbatched { "/_bulk?_source=true" } else { "/_bulk" };
+        let CallKind::Bulk(endpoint, _) = CallKind::read(&Method::POST, &url.parse().unwrap())
         else {
             unreachable!()
         };
         let padding = "x".repeat(writers.document_bytes);
-        let action = format!(
-            "{{\"index\":{{\"_index\":\"{}\"}}}}\n{{\"a\":\"{padding}\"}}\n",
-            writers.index
-        );
+        let (zipf, mut rng) =
+            (Zipf::new(writers.indices.len()), fastrand::Rng::with_seed(number as u64));
+        let mut action = || {
+            let index = writers.indices[zipf.draw(rng.u64(..))];
+            format!("{{\"index\":{{\"_index\":\"{index}\"}}}}\n{{\"a\":\"{padding}\"}}\n")
+        };
+        let body = |_| (0..writers.documents).map(|_| action()).collect::<String>().into();
         Self {
             group,
             proxy: number % proxies.max(1),
             client: Arc::new(Client::new(&group.to_string(), Profile::default())),
             route: Arc::new(Route::new(endpoint, &request.headers, &Harmless::default()).unwrap()),
-            body: action.repeat(writers.documents).into(),
+            bodies: (0..if writers.indices.len() > 1 { 16 } else { 1 }).map(body).collect(),
             sent_at: now,
         }
     }

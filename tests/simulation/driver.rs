@@ -184,15 +184,15 @@ impl<W> Driver<W> {
     fn send(
         &mut self,
         now: Instant,
-        batch: Batch,
+        mut batch: Batch,
         mishap: impl FnOnce(&Request) -> Option<Mishap>,
     ) {
-        self.ids.steer(&batch);
+        self.ids.steer(&mut batch);
         self.counters.record_batch(&batch);
         let (route, (announced, pieces)) = (&batch.first().route, batch.body());
         let request = Request {
             method: route.method.clone(),
-            target: route.endpoint.path_and_query.clone(),
+            target: batch.path_and_query(),
             headers: route.headers.clone(),
             body: pieces().collect::<Vec<_>>().concat().into(),
         };
@@ -241,7 +241,11 @@ impl<W> Driver<W> {
             }),
         };
         self.trips[trip].back = Some((now, how));
-        let (batch, _) = self.out.remove(&trip).unwrap();
+        let (mut batch, _) = self.out.remove(&trip).unwrap();
+        if let Ok(reply) = &result {
+            self.ids.note_reply(now, &batch, reply);
+            self.ids.attach_dead_shards(now, &mut batch);
+        }
         self.engine.handle_report(now, classify(batch, result));
     }
 }

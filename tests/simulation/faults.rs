@@ -112,7 +112,7 @@ impl Faults {
         });
         Self {
             kinds: (0..rng.usize(1..=6)).map(|_| pick(&mut rng, &KINDS)).collect(),
-            rate: pick(&mut rng, &[0.05, 0.2, 0.4, 0.7]),
+            rate: pick(&mut rng, &[0.0, 0.05, 0.2, 0.4, 0.7]),
             outage: None,
             limits_operations: limit == 3,
             rng,
@@ -121,10 +121,13 @@ impl Faults {
 
     /// Starts or ends something that lasts.
     pub fn change_weather(&mut self, now: Instant, node: &mut Model) {
-        use IndexState::{Blocked, Healthy, Stalled, Unavailable};
+        use IndexState::{Blocked, Healthy, Rejecting, Stalled, Unavailable};
         let rng = &mut self.rng;
-        if one_in(rng, 2) {
-            let state = pick(rng, &[Healthy, Healthy, Blocked, Stalled, Unavailable]);
+        if one_in(rng, 4) {
+            node.set_primary(now, pick(rng, &INDICES), 0, one_in(rng, 4));
+        } else if !one_in(rng, 3) {
+            let state =
+                pick(rng, &[Healthy, Healthy, Blocked, Stalled, Stalled, Rejecting, Unavailable]);
             node.set_index_state(now, pick(rng, &INDICES), state);
         } else {
             let kind = pick(rng, &[Kind::NeverSent, Kind::Whole(QUEUE_FULL), self.kinds[0]]);
@@ -137,6 +140,7 @@ impl Faults {
         (self.rate, self.outage) = (0.0, None);
         for index in INDICES {
             node.set_index_state(now, index, IndexState::Healthy);
+            node.set_primary(now, index, 0, true);
         }
         let Settings { queue_size, pressure_limit, .. } = Settings::default();
         node.configure(now, |it| (it.queue_size, it.pressure_limit) = (queue_size, pressure_limit));

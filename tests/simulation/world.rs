@@ -153,7 +153,7 @@ impl World {
             Event::Leave(call) => self.leave(call),
             Event::Deliver(call) => self.deliver(call),
             Event::Weather => self.faults.change_weather(now, &mut self.driver.node),
-            Event::MemoryShortage => self.driver.engine.handle_memory_shortage(now),
+            Event::MemoryShortage => self.driver.engine.handle_memory_shortage(now, true),
             Event::Heal => {
                 self.requests_left = 0;
                 self.faults.heal(now, &mut self.driver.node);

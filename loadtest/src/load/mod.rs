@@ -5,6 +5,7 @@ pub(crate) mod documents;
 mod figures;
 mod requests;
 mod run;
+mod zipf;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -18,6 +19,7 @@ pub use self::corpus::Corpus;
 pub(crate) use self::figures::Tally;
 pub use self::figures::{Figures, Latency, Moment};
 pub(crate) use self::run::Run;
+pub use self::zipf::Zipf;
 use crate::Error;
 use crate::client::Endpoint;
 use crate::server::MAX_BODY;
@@ -43,6 +45,8 @@ pub struct Load {
     /// Documents a second, which makes the loop open: requests fall due whether or not earlier
     /// ones have been answered.
     pub rate: Option<u64>,
+    /// Each document of a bulk picks its own index, the nth with a chance in proportion to 1/n.
+    pub mixed: bool,
     pub own_ids: bool,
     /// Own ids that repeat after this many documents.
     pub keys: Option<u64>,
@@ -84,6 +88,7 @@ impl Default for Load {
             duration: Duration::from_secs(10),
             count: None,
             rate: None,
+            mixed: false,
             own_ids: false,
             keys: None,
             upsert: false,

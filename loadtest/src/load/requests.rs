@@ -7,7 +7,7 @@ use base64::prelude::BASE64_STANDARD;
 use http::Method;
 
 use super::documents::Documents;
-use super::{Destination, Load};
+use super::{Destination, Load, Zipf};
 use crate::Error;
 use crate::client::Endpoint;
 use crate::message::Request;
@@ -29,6 +29,8 @@ pub(super) struct Requests {
     destination: Destination,
     /// For each index, an action line up to where an id would go.
     actions: Vec<String>,
+    /// Set if each document picks its index.
+    zipf: Option<Zipf>,
     /// Keeps the ids of a scenario's loads apart.
     id_prefix: String,
     /// With its `?`, or empty.
@@ -74,6 +76,7 @@ impl Requests {
             behaviour: load.behaviour(),
             destination: destination.clone(),
             actions: destination.indices.iter().map(action).collect(),
+            zipf: load.mixed.then(|| Zipf::new(destination.indices.len())),
             id_prefix: format!("doc{number}-"),
             query: query.unwrap_or_default(),
             documents: documents(load),
@@ -151,6 +154,8 @@ impl Requests {
     }
 
     fn append_action(&self, turn: usize, serial: u64, body: &mut Vec<u8>) {
+        let turn =
+            self.zipf.as_ref().map_or(turn, |it| it.draw(self.key(serial).unwrap_or(serial)));
         body.extend_from_slice(self.actions[turn].as_bytes());
         if let Some(key) = self.key(serial) {
             body.extend_from_slice(br#","_id":""#);

@@ -91,6 +91,12 @@ impl Call<'_> {
             ("GET", ["_cluster", "state"] | ["_cluster", "state", _]) => {
                 ok(lookups::state(self.catalog, None, flavour))
             }
+            ("GET", ["_cluster", "state", "routing_table", name]) => {
+                ok(super::primaries::routing_table(self.catalog, name))
+            }
+            ("GET", ["_nodes", "_local", "stats", ..]) => {
+                ok(super::primaries::node_time(self.catalog))
+            }
             ("GET", ["_cluster", "state", _, name]) => {
                 if self.request.param("ignore_unavailable").as_deref() == Some("false") {
                     self.catalog.existing(&super::catalog::date_math(name))?;

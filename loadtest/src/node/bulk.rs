@@ -369,6 +369,13 @@ impl Target {
         if state == IndexState::Blocked {
             return Err(Failure::flood_stage(name));
         }
+        if state == IndexState::Rejecting {
+            return Err(Failure::new(
+                429,
+                "es_rejected_execution_exception",
+                "queue capacity = 10000",
+            ));
+        }
         if state == IndexState::Unavailable {
             let reason = format!("[{name}][0] primary shard is not active Timeout: [1m]");
             return Err(Failure::new(503, "unavailable_shards_exception", reason));

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
@@ -21,6 +22,9 @@ pub(super) struct Catalog {
     /// Backing indices, oldest first.
     pub streams: BTreeMap<String, Vec<Arc<str>>>,
     pub library: Library,
+    /// The time of the latest request, on a calendar that begins with the first.
+    pub clock: SystemTime,
+    began: Option<Instant>,
     rng: fastrand::Rng,
     created: u64,
 }
@@ -28,7 +32,13 @@ pub(super) struct Catalog {
 impl Catalog {
     pub fn new(flavour: Flavour, rng: fastrand::Rng) -> Self {
         let library = Library::preinstalled(flavour);
-        Self { indices: BTreeMap::new(), streams: BTreeMap::new(), library, rng, created: 0 }
+        let (indices, streams, clock) = (BTreeMap::new(), BTreeMap::new(), UNIX_EPOCH);
+        Self { indices, streams, library, clock, began: None, rng, created: 0 }
+    }
+
+    pub fn set_clock(&mut self, now: Instant) {
+        let running = now.duration_since(*self.began.get_or_insert(now));
+        self.clock = UNIX_EPOCH + Duration::from_millis(EPOCH_MILLIS) + running;
     }
 
     /// Twenty base64url characters, like the servers' own ids.

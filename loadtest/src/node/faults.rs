@@ -100,6 +100,8 @@ pub enum IndexState {
     Stalled,
     /// Every item gets 503 `unavailable_shards_exception`.
     Unavailable,
+    /// Every item gets 429 for a full write queue, as on an overloaded node that has only this index.
+    Rejecting,
     /// Index and create with an id get 400, though no look-up says so.
     RefusesIds,
 }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use bytes::Bytes;
 use serde_json::Value;
@@ -44,6 +45,8 @@ pub(super) struct Shard {
     pub next_seq_no: i64,
     /// How many of the sequence numbers went to deletes.
     pub deletes: i64,
+    /// Set while it has no primary: since when, by the catalog's clock.
+    pub unassigned_at: Option<SystemTime>,
 }
 
 pub(super) struct Index {

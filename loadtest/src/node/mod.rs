@@ -17,6 +17,7 @@ mod model;
 mod monitor;
 pub(crate) mod parse;
 mod pool;
+mod primaries;
 pub mod routing;
 mod search;
 mod security;

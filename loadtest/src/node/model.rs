@@ -14,7 +14,9 @@ use super::journal::Write;
 use super::pool::{Pool, Task};
 use super::shape::{Shape, check_head};
 use super::single::{self, Single};
-use super::{BulkView, Document, Fault, IndexState, Role, Settings, api, parse, security};
+use super::{
+    BulkView, Document, Fault, IndexState, Role, Settings, api, parse, primaries, security,
+};
 use crate::message::{Outcome, Reply, Request};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -46,6 +48,8 @@ pub struct Stats {
 enum Event {
     Begin(RequestId),
     Finish(Task),
+    /// The end of a write's wait for primaries.
+    GiveUp(RequestId),
     Answer(RequestId, Box<Outcome>),
 }
 
@@ -56,6 +60,7 @@ struct Job {
     shape: Shape,
     role: Role,
     arrived: Instant,
+    timeout: Duration,
     bytes: usize,
     shares_left: usize,
     answered: bool,
@@ -111,6 +116,7 @@ impl Model {
         self.handle_timeout(now);
         let id = RequestId(self.stats.requests);
         self.stats.requests += 1;
+        self.catalog.set_clock(now);
         if let Some(outcome) = self.receive(now, id, &request) {
             self.answer(now, id, outcome);
         }
@@ -132,6 +138,7 @@ impl Model {
             match event {
                 Event::Begin(id) => self.begin(at, id),
                 Event::Finish(task) => self.finish(at, task),
+                Event::GiveUp(id) => self.give_up(at, id),
                 Event::Answer(id, outcome) => self.replies.push_back((id, *outcome)),
             }
             self.start_tasks(at);
@@ -157,8 +164,23 @@ impl Model {
     pub fn set_index_state(&mut self, now: Instant, name: &str, state: IndexState) {
         self.handle_timeout(now);
         self.states.insert(name.to_owned(), state);
+        self.resume(now);
+    }
+
+    /// Takes a shard's primary away, or gives it back. Writes wait for it up to their `timeout`.
+    /// The index must exist.
+    pub fn set_primary(&mut self, now: Instant, index: &str, shard: usize, is_active: bool) {
+        self.handle_timeout(now);
+        self.catalog.set_clock(now);
+        let index = self.catalog.indices.get_mut(index).expect("no such index");
+        let since = &mut index.shards[shard].unassigned_at;
+        *since = since.or(Some(self.catalog.clock)).filter(|_| !is_active);
+        self.resume(now);
+    }
+
+    fn resume(&mut self, now: Instant) {
         for (id, share) in std::mem::take(&mut self.stalled) {
-            self.enqueue(id, share);
+            self.enqueue(now, id, share);
         }
         self.start_tasks(now);
     }
@@ -312,6 +334,7 @@ impl Model {
             shape,
             role,
             arrived: now,
+            timeout: primaries::timeout_of(request),
             bytes,
             shares_left: 0,
             answered: false,
@@ -364,7 +387,7 @@ impl Model {
             };
             if room {
                 job.shares_left += 1;
-                self.enqueue(id, share);
+                self.enqueue(now, id, share);
             } else {
                 rejected = true;
                 self.pool.rejected += 1;
@@ -379,9 +402,25 @@ impl Model {
         self.complete_if_written(now, id);
     }
 
-    fn enqueue(&mut self, request: RequestId, share: Share) {
+    fn give_up(&mut self, now: Instant, id: RequestId) {
+        let Some(job) = self.jobs.get_mut(&id) else { return };
+        let waits =
+            |it: &mut (RequestId, Share)| it.0 == id && primaries::is_missing(&self.catalog, &it.1);
+        for (_, share) in self.stalled.extract_if(.., waits) {
+            job.bulk.fail_share(&share, &primaries::failure(&share, job.timeout));
+            job.shares_left -= 1;
+        }
+        self.complete_if_written(now, id);
+    }
+
+    fn enqueue(&mut self, now: Instant, request: RequestId, share: Share) {
         let index = self.catalog.indices.get(&share.index);
-        if index.is_some_and(|index| state_of(&self.states, index) == IndexState::Stalled) {
+        if let Some(job) =
+            self.jobs.get(&request).filter(|_| primaries::is_missing(&self.catalog, &share))
+        {
+            self.set(now.max(job.arrived + job.timeout), Event::GiveUp(request));
+            self.stalled.push((request, share));
+        } else if index.is_some_and(|index| state_of(&self.states, index) == IndexState::Stalled) {
             self.stalled.push((request, share));
         } else if let Some(job) = self.jobs.get(&request) {
             let bytes =

@@ -118,6 +118,10 @@ impl Node {
         self.with(|model, now| model.set_index_state(now, name, state));
     }
 
+    pub fn set_primary(&self, index: &str, shard: usize, is_active: bool) {
+        self.with(|model, now| model.set_primary(now, index, shard, is_active));
+    }
+
     pub fn push_fault(&self, fault: Fault) {
         self.with(|model, _| model.push_fault(fault));
     }

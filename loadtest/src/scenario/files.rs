@@ -31,6 +31,7 @@ pub const BUILT_IN: &[(&str, &str)] = built_in![
     "large-request",
     "many-credentials",
     "many-indices",
+    "mixed-indices",
     "backlog",
 ];
 

@@ -1,221 +1,264 @@
-//! How much may be in flight: the limiter, a permit for each batch, and the cluster's health.
+//! How much may be in flight: a limit for each pool, and the health that sorts requests into pools.
 
 mod health;
+mod in_flight;
 mod limiter;
+mod pool;
+mod responses;
 
-use std::time::{Duration, Instant};
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Instant;
 
-use foldhash::HashMap;
 use metrics::Counter;
 use slotmap::SlotMap;
 
-use self::health::Health;
+pub use self::health::Condition;
+use self::health::{Health, Straggler};
+use self::in_flight::InFlightBatch;
+pub use self::in_flight::OVERDUE_AFTER;
 pub use self::limiter::BatchSize;
-use self::limiter::{Limiter, Permit};
-use super::batch::BatchId;
+use self::limiter::RouteLimits;
+use self::pool::PRESSURE_MEMORY;
+pub use self::pool::{Pool, PoolKey};
+use super::batch::{BatchEntry, BatchId, RequestId};
 use super::counters::counter;
-use super::retry::Report;
-use super::verdict::Verdict;
 use crate::bulk::Digest;
 use crate::config::Limits;
-use crate::request::{Payload, hash};
-use crate::stats::Snapshot;
+use crate::request::Payload;
+use crate::stats::{Snapshot, TroubleCause};
 
-/// A batch is a straggler when it has been out this long, and this many times longer than usual.
-const STRAGGLER_AFTER: Duration = Duration::from_millis(250);
-const STRAGGLER_FACTOR: u32 = 4;
-/// What a lane may have out beyond the limit once its batches are stragglers: enough to get past
-/// one lost batch, too little to pile onto a stalled index.
-const STRAGGLERS_PER_LANE: usize = 2;
-/// Slots are added for starving lanes only after this long without a rejection.
-const CALM: Duration = Duration::from_secs(30);
-/// For this long after a rejection, nothing new goes beyond the limit.
-const PRIORITY_CALM: Duration = Duration::from_secs(2);
+const SHARED: [PoolKey; 2] = [PoolKey::Merged, PoolKey::Unmerged];
+/// This part of `max_in_flight` is kept for healthy targets.
+const RESERVE_DIVISOR: usize = 4;
 
-/// On what terms a batch is in flight. Only `Slot` counts against the concurrency limit.
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub enum PermitKind {
-    Slot,
-    /// The one extra slot, on which small requests pass a bulk load.
-    Priority,
-    /// It has been out so long that its slot was taken back, or its target is known to stall.
-    Straggler,
-    /// It waits for a refresh, which can last for ever and is no sign of load.
-    Refreshing,
-}
-
-struct InFlightBatch {
-    permit: Permit,
-    kind: PermitKind,
-    /// Of its first request.
-    client: Digest,
-    credentials: Digest,
-    /// The hash of its client and targets, if it is one unbatched request.
-    target: Option<u64>,
+/// A request to send again while its batch is still out.
+pub struct Repeat {
+    pub request: RequestId,
+    pub batch: BatchId,
+    /// The batch's requests differ in their targets.
+    pub is_mixed: bool,
 }
 
 pub struct Capacity {
-    limiter: Limiter,
+    limits: Limits,
+    /// The two shared pools, and one for each target in trouble.
+    pools: BTreeMap<PoolKey, Pool>,
     health: Health,
-    rejected_batches: Counter,
-    max_in_flight: usize,
+    route_limits: RouteLimits,
     batches: SlotMap<BatchId, InFlightBatch>,
-    is_priority_taken: bool,
+    /// The batches that are in no pool.
     refreshing: usize,
-    /// By client.
-    stragglers: HashMap<Digest, usize>,
+    /// The last two credentials that had a batch served, and when.
+    served_credentials: [Option<(Digest, Instant)>; 2],
+    /// The target whose rejections have cut the shared limits, if it was the only one in use.
+    cut_for: Option<u64>,
+    last_rejection: Option<Instant>,
+    /// When any upload last waited for memory, and when one for a healthy target did.
+    last_shortage: Option<Instant>,
+    last_general_shortage: Option<Instant>,
+    rejected_batches: Counter,
 }
 
 impl Capacity {
     pub fn new(now: Instant, limits: &Limits) -> Self {
+        // Its slots can all be taken for one target before that is known to stall.
+        let (least, most) = limits.in_flight.clone().into_inner();
+        let in_flight = least..=least.max(most - most / RESERVE_DIVISOR);
+        let unmerged = Pool::new(now, &Limits { in_flight, ..limits.clone() });
         Self {
-            limiter: Limiter::new(now, limits),
+            limits: limits.clone(),
+            pools: [(PoolKey::Merged, Pool::new(now, limits)), (PoolKey::Unmerged, unmerged)]
+                .into(),
             health: Health::default(),
+            route_limits: RouteLimits::default(),
+            batches: SlotMap::with_key(),
+            refreshing: 0,
+            served_credentials: [None; 2],
+            cut_for: None,
+            last_rejection: None,
+            last_shortage: None,
+            last_general_shortage: None,
             rejected_batches: counter(
                 "bulkweir_rejected_batches_total",
                 "Batches that met a 429 for load",
             ),
-            max_in_flight: *limits.in_flight.end(),
-            batches: SlotMap::with_key(),
-            is_priority_taken: false,
-            refreshing: 0,
-            stragglers: HashMap::default(),
         }
     }
 
-    pub fn limiter(&mut self) -> &mut Limiter {
-        &mut self.limiter
+    pub fn condition(&self, payload: &Payload) -> Condition {
+        self.health.condition(payload.target_keys())
     }
 
-    pub fn health(&mut self) -> &mut Health {
-        &mut self.health
+    /// Whether any target's condition has changed since the last call.
+    pub fn take_changed(&mut self) -> bool {
+        std::mem::take(&mut self.health.has_changed)
     }
 
-    /// Whether `max_in_flight` allows another batch.
-    pub fn has_room(&self) -> bool {
-        self.batches.len() - self.refreshing < self.max_in_flight
+    pub fn unhealthy_targets(&self) -> Vec<u64> {
+        self.health.unhealthy()
     }
 
-    pub fn has_priority_slot(&self, now: Instant) -> bool {
-        !self.is_priority_taken && !self.health.was_rejected_within(now, PRIORITY_CALM)
+    /// A target's pool exists from the start of its trouble until that and its batches are over.
+    pub fn pool(&self, key: PoolKey) -> &Pool {
+        &self.pools[&key]
     }
 
-    /// Whether a lane that has `in_flight` batches out may send one more, led by `client`.
-    pub fn allows(&self, in_flight: usize, client: Digest) -> bool {
-        // Unbatched requests have a lane each, so only their client can bound them.
-        let is_crowded = (self.batches.len() - self.refreshing) * 4 >= self.max_in_flight * 3;
-        in_flight < self.limiter.slots() + STRAGGLERS_PER_LANE
-            && !(is_crowded && self.stragglers.contains_key(&client))
+    pub fn pool_mut(&mut self, key: PoolKey) -> &mut Pool {
+        self.pools.get_mut(&key).expect("a pool outlives the lanes and batches that are in it")
     }
 
-    /// Gives a permit to a batch of `bytes` whose first request is `first`.
+    /// Whether `max_in_flight` allows `pool` another batch, for targets that may be suspect.
+    pub fn has_room(&self, pool: PoolKey, is_suspect: bool) -> bool {
+        let (most, taken) = (*self.limits.in_flight.end(), self.batches.len() - self.refreshing);
+        let reserve = most / RESERVE_DIVISOR;
+        match pool {
+            PoolKey::Target(_) => match self.pool(pool).batches {
+                // One batch finds out when the trouble is over.
+                0 => taken + reserve / 2 < most,
+                // It holds no more than it leaves free, so that other troubled targets find room.
+                held => taken + reserve + held < most,
+            },
+            _ if is_suspect => taken + reserve < most,
+            _ => taken < most,
+        }
+    }
+
+    /// The size up to which requests are merged. `open_bytes` is the size of all open requests.
+    pub fn batch_bytes(
+        &self,
+        now: Instant,
+        pool: PoolKey,
+        route: Digest,
+        open_bytes: usize,
+    ) -> usize {
+        self.pool(pool).limiter.batch_bytes(now, open_bytes).min(self.route_limits.of(now, route))
+    }
+
+    /// Counts a batch of `bytes` as in flight, on a slot of its pool if it has one.
     pub fn acquire(
         &mut self,
         now: Instant,
-        mut kind: PermitKind,
-        first: &Payload,
-        is_unbatched: bool,
+        pool: Option<PoolKey>,
+        entries: Arc<[BatchEntry]>,
         bytes: usize,
+        is_splittable: bool,
     ) -> BatchId {
-        let (client, credentials) = (first.client.key, first.route.credentials);
-        let target = (is_unbatched && !first.actions.targets.is_empty())
-            .then(|| hash((client, first.targets_hash)));
-        // Otherwise each unbatched request to a stalled target would keep a slot for a while.
-        if kind == PermitKind::Slot
-            && target.is_some_and(|it| self.health.is_stalled(it))
-            && !self.health.was_rejected_within(now, PRIORITY_CALM)
-        {
-            kind = PermitKind::Straggler;
-        }
-        let permit = match kind {
-            PermitKind::Slot => self.limiter.take_slot(now, bytes),
-            _ => self.limiter.bypass(now, bytes),
+        let permit = match pool {
+            Some(pool) => {
+                self.pool_mut(pool).batches += 1;
+                self.pool_mut(pool).limiter.take_slot(now, bytes)
+            }
+            None => {
+                self.refreshing += 1;
+                self.pool(PoolKey::Unmerged).limiter.bypass(now, bytes)
+            }
         };
-        match kind {
-            PermitKind::Slot => {}
-            PermitKind::Priority => {
-                self.is_priority_taken = true;
-                self.limiter.note_small_write(now);
-            }
-            PermitKind::Straggler => *self.stragglers.entry(client).or_default() += 1,
-            PermitKind::Refreshing => self.refreshing += 1,
-        }
-        self.batches.insert(InFlightBatch { permit, kind, client, credentials, target })
+        self.batches.insert(InFlightBatch::new(entries, pool, permit, is_splittable))
     }
 
-    /// Frees the permit of a batch that is back, and learns from how it went. Returns how long its
-    /// lane may linger: half a round trip.
-    pub fn on_response(&mut self, now: Instant, report: &Report) -> Duration {
-        let Some(batch) = self.batches.remove(report.batch) else { return Duration::ZERO };
-        let InFlightBatch { permit, kind, client, credentials, target } = batch;
-        let latency = now.duration_since(permit.sent_at);
-        match kind {
-            PermitKind::Slot => self.limiter.free_slot(now, &permit),
-            PermitKind::Priority => self.is_priority_taken = false,
-            PermitKind::Refreshing => self.refreshing -= 1,
-            PermitKind::Straggler => {
-                self.stragglers.entry(client).and_modify(|count| *count -= 1);
-                self.stragglers.retain(|_, count| *count > 0);
+    /// Finds the targets that hold up late batches. Returns the requests to repeat apart.
+    pub fn find_stalls(&mut self, now: Instant) -> Vec<Repeat> {
+        self.health.expire(now);
+        // A slow target stays in its own pool while it is slow beside the others.
+        let shared = self.pool(PoolKey::Merged).late_after();
+        let shared = shared.max(self.pool(PoolKey::Unmerged).late_after());
+        let (ids, stragglers): (Vec<_>, Vec<_>) = (self.batches.iter())
+            .filter_map(|(id, batch)| {
+                let usual_limit = self.pools[&batch.pool?].late_after();
+                Some((id, batch.as_straggler(now, usual_limit.min(shared), usual_limit)?))
+            })
+            .unzip();
+        for (at, target) in self.health.blame(&stragglers) {
+            let batch = &self.batches[ids[at]];
+            if self
+                .health
+                .note_trouble(now, target, TroubleCause::Stalled, || batch.name_of(target))
+            {
+                open_pool(&mut self.pools, now, &self.limits, target, batch);
             }
         }
-        if let Some(verdict) =
-            report.verdict.and_then(|it| self.health.record(now, credentials, target, it))
-        {
-            self.rejected_batches.increment(verdict.is_rejection().into());
-            let is_served = verdict == Verdict::Stored;
-            if is_served && matches!(kind, PermitKind::Slot | PermitKind::Straggler) {
-                // One stalled batch must not make stalls look usual, but a slower cluster has to.
-                self.limiter.note_latency(latency.min(self.straggler_after() * 2));
-            }
-            if kind == PermitKind::Slot && (is_served || verdict.is_rejection()) {
-                self.limiter.measure(now, &permit, report.served);
-            }
-            self.limiter.react(now, &permit, verdict, report.sent_bytes);
-        }
-        latency.min(self.limiter.latency()) / 2
+        let to_repeat = |(id, straggler): (BatchId, &Straggler)| {
+            let requests = self.batches[id].to_repeat(straggler, &self.health);
+            let is_mixed = straggler.is_mixed;
+            requests.into_iter().map(move |request| Repeat { request, batch: id, is_mixed })
+        };
+        ids.into_iter().zip(&stragglers).flat_map(to_repeat).collect()
     }
 
-    fn straggler_after(&self) -> Duration {
-        STRAGGLER_AFTER.max(self.limiter.latency() * STRAGGLER_FACTOR)
-    }
-
-    /// A batch that is out far longer than its peers is on a stalled index, or lost. If
-    /// `is_work_waiting`, its slot is taken back.
-    pub fn find_stragglers(&mut self, now: Instant, is_work_waiting: bool) {
-        let after = self.straggler_after();
-        let is_late =
-            |batch: &&mut InFlightBatch| is_work_waiting && now >= batch.permit.sent_at + after;
-        for batch in self.batches.values_mut().filter(is_late) {
-            match batch.kind {
-                PermitKind::Slot => self.limiter.free_slot(now, &batch.permit),
-                PermitKind::Priority => self.is_priority_taken = false,
-                PermitKind::Straggler | PermitKind::Refreshing => continue,
+    /// Takes back the slots of the pool's late batches, for work that waits.
+    pub fn reclaim_slots(&mut self, now: Instant, key: PoolKey) {
+        let Some(pool) = self.pools.get_mut(&key) else { return };
+        let after = pool.late_after();
+        for batch in self.batches.values_mut() {
+            if batch.pool == Some(key) && batch.has_slot && now >= batch.permit.sent_at + after {
+                batch.has_slot = false;
+                pool.limiter.free_slot(now, &batch.permit);
             }
-            batch.kind = PermitKind::Straggler;
-            *self.stragglers.entry(batch.client).or_default() += 1;
         }
-        let stragglers = self.batches.values().filter(|it| it.kind == PermitKind::Straggler);
-        let since = |it: &InFlightBatch| Some((it.target?, it.permit.sent_at + after));
-        self.health.note_stragglers(now, stragglers.filter_map(since));
     }
 
-    /// For work that cannot merge, on a cluster that rejects nothing, the limit only adds delay.
-    pub fn add_slots_for(&mut self, now: Instant, starving_lanes: usize) {
-        let is_calm = !self.health.was_rejected_within(now, CALM) && !self.health.is_troubled(now);
-        if starving_lanes > 0 && is_calm {
-            self.limiter.widen(now, starving_lanes);
+    /// Drops the pools of targets that have recovered. No lane may have requests queued in them.
+    pub fn close_pools(&mut self, now: Instant) {
+        self.pools.retain(|key, pool| match key {
+            PoolKey::Target(target) => pool.batches > 0 || self.health.is_troubled(*target),
+            _ => true,
+        });
+        self.route_limits.expire(now);
+    }
+
+    /// Uploads wait for memory. `is_general` unless all of them are for unhealthy targets.
+    pub fn note_memory_shortage(&mut self, now: Instant, is_general: bool) {
+        self.last_shortage = Some(now);
+        if is_general {
+            self.last_general_shortage = Some(now);
         }
+    }
+
+    /// Whether the request waits for a cluster, or a target, that has no room and is not just slow.
+    pub fn is_under_pressure(&self, now: Instant, payload: &Payload) -> bool {
+        let is_recent = |at: Option<Instant>| at.is_some_and(|at| now < at + PRESSURE_MEMORY);
+        is_recent(self.last_general_shortage)
+            || SHARED.iter().any(|pool| self.pool(*pool).is_under_pressure(now))
+            || self.health.has_rejected(payload.target_keys(), |at| is_recent(Some(at)))
+            || match self.condition(payload) {
+                Condition::Served | Condition::Untried => false,
+                Condition::Suspect => is_recent(self.last_shortage),
+                Condition::Troubled { target, .. } => {
+                    is_recent(self.last_shortage)
+                        || self.pool(PoolKey::Target(target)).is_under_pressure(now)
+                }
+            }
     }
 
     /// Fills in the fields that are about capacity.
     pub fn snapshot(&self, now: Instant) -> Snapshot {
+        let [merged, unmerged] = SHARED.map(|pool| &self.pool(pool).limiter);
+        let adjustments = [unmerged.last_adjustment(), merged.last_adjustment()];
         Snapshot {
-            limit: self.limiter.slots(),
-            batch_bytes: self.limiter.batch_bytes(now, usize::MAX),
-            last_adjustment: self.limiter.last_adjustment(),
-            last_rejection: self.health.last_rejection(),
+            limit: merged.slots(),
+            unmerged_limit: unmerged.slots(),
+            batch_bytes: merged.batch_bytes(now, usize::MAX).min(self.route_limits.smallest(now)),
+            last_adjustment: adjustments[usize::from(adjustments[1].0 >= adjustments[0].0)].1,
+            last_rejection: self.last_rejection,
             batches_in_flight: self.batches.len(),
+            troubled_targets: self.health.troubles(now).collect(),
             ..Snapshot::default()
         }
     }
+}
+
+/// The pool of a target whose trouble has shown in `batch`. It is made if there is none yet.
+fn open_pool<'a>(
+    pools: &'a mut BTreeMap<PoolKey, Pool>,
+    now: Instant,
+    limits: &Limits,
+    target: u64,
+    batch: &InFlightBatch,
+) -> &'a mut Pool {
+    let key = PoolKey::Target(target);
+    let pool = pools.remove(&key);
+    let pool = pool
+        .unwrap_or_else(|| pools[&batch.pool.unwrap_or(PoolKey::Unmerged)].split_off(now, limits));
+    pools.entry(key).or_insert(pool)
 }

@@ -3,8 +3,9 @@
 //! This work grows with a request's size, so it has locks of its own and never takes the engine's.
 
 mod resends;
+mod shards;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -13,16 +14,12 @@ use metrics::Counter;
 use parking_lot::Mutex;
 
 use self::resends::{BYTES_PER_ENTRY, ResendTable, fingerprint};
-use super::batch::Batch;
 use super::counters::counter;
 use super::finished::Finished;
 use crate::bulk::{Digest, Identity};
 use crate::config::Limits;
-use crate::request::{Payload, Steered, hash};
-use crate::targets::{IdPolicy, Minter, ShardMap, Steering};
-
-/// A steered batch takes one more shard for each of these, so that no shard gets a huge part.
-const BYTES_PER_SHARD: usize = 1024 * 1024;
+use crate::request::{Payload, hash};
+use crate::targets::{DeadShards, Minter, ShardMap, Steering};
 
 /// Ties the engine's time to the calendar, which ids are ordered by.
 #[derive(Clone, Copy, Debug)]
@@ -31,10 +28,18 @@ pub struct Epoch {
     pub since_unix: Duration,
 }
 
+impl Epoch {
+    fn since_unix_at(self, time: Instant) -> Duration {
+        self.since_unix + time.duration_since(self.instant)
+    }
+}
+
 pub struct IdAssigner {
     epoch: Epoch,
     minter: Mutex<Minter>,
     steering: Mutex<(Steering, fastrand::Rng)>,
+    /// Copied on change, so that a batch can take what is known with it.
+    dead_shards: Mutex<Arc<DeadShards>>,
     /// Can be held for long. Only requests of the clients that are in it wait for it.
     table: Mutex<ResendTable>,
     /// Held only briefly.
@@ -60,6 +65,7 @@ impl IdAssigner {
             epoch,
             minter: Minter::new(rng.u64(..)).into(),
             steering: (Steering::default(), rng).into(),
+            dead_shards: Mutex::default(),
             table: ResendTable::new(limits.resend_bytes / BYTES_PER_ENTRY).into(),
             pending: Mutex::default(),
             borrowed: counter(
@@ -94,6 +100,9 @@ impl IdAssigner {
                 .map(|(position, action)| (position, fingerprint(payload, action)))
                 .collect();
         }
+        if payload.is_repeatable.is_none() {
+            payload.is_repeatable = Some(payload.has_repeatable_actions());
+        }
         if payload.actions.has_named && payload.order_keys.is_empty() {
             payload.order_keys = payload.named_documents().map(|(_, key)| key).collect();
         }
@@ -114,38 +123,14 @@ impl IdAssigner {
             payload.order_keys = borrowed.chain(payload.order_keys.iter().copied()).collect();
         }
         if !payload.id_policies.is_empty() && !payload.is_unbatched() {
-            let since_unix = self.epoch.since_unix + now.duration_since(self.epoch.instant);
-            let (millis, actions) = (since_unix.as_millis() as u64, payload.actions.list.len());
+            let (millis, actions) =
+                (self.epoch.since_unix_at(now).as_millis() as u64, payload.actions.list.len());
             let block = self.minter.lock().reserve(millis, actions);
             let order_key = |target| hash((block.id(0), target));
             payload.ids.order_keys = (0..payload.actions.targets.len()).map(order_key).collect();
             payload.ids.steered_shards =
                 shard_maps(payload).map(ShardMap::shards).max().unwrap_or(0);
             payload.ids.block = Some(block);
-        }
-    }
-
-    /// Selects the shards for a batch's new ids. Call it before the batch's body is made.
-    pub fn steer(&self, batch: &Batch) {
-        let payloads: Vec<_> = batch.payloads().filter(|it| it.needs_steering()).collect();
-        let mut bytes: BTreeMap<&ShardMap, usize> = BTreeMap::new();
-        for payload in &payloads {
-            for map in shard_maps(payload) {
-                *bytes.entry(map).or_default() += payload.body.len() / payload.id_policies.len();
-            }
-        }
-        let select = |(map, bytes): (_, usize)| {
-            let (steering, rng) = &mut *self.steering.lock();
-            let spread = batch.spread.max(bytes.div_ceil(BYTES_PER_SHARD));
-            (map, Arc::new(steering.select(map, bytes, spread, rng)))
-        };
-        let selected: BTreeMap<&ShardMap, _> = bytes.into_iter().map(select).collect();
-        let mut offset = 0;
-        for payload in payloads {
-            let selection = |policy: &IdPolicy| Some(selected[policy.shards.as_deref()?].clone());
-            let selections = payload.id_policies.iter().map(selection).collect();
-            _ = payload.ids.steering.set(Steered { selections, offset });
-            offset += payload.actions.list.len();
         }
     }
 

@@ -67,8 +67,9 @@ impl ResendTable {
         for position in finished.unacknowledged(got_items) {
             let Some(id) = payload.id(position) else { continue };
             let action = &actions.list[position];
-            let own = || AssignedId { id, order_key: payload.ids.order_keys[action.target()] };
-            let id = payload.borrowed_id(position).unwrap_or_else(own);
+            let own_key = || payload.ids.order_keys[action.target()];
+            let order_key = payload.borrowed_id(position).map_or_else(own_key, |it| it.order_key);
+            let id = AssignedId { id, order_key };
             let fingerprint = fingerprint(payload, action);
             let target = names[action.target()].clone();
             entries.by_age.insert(self.next_serial, Entry { fingerprint, target, expires });

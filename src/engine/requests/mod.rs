@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use slotmap::SlotMap;
 
 use self::order::Order;
-use super::batch::{BatchEntry, RequestId};
+use super::batch::{BatchEntry, BatchId, RequestId};
 use super::finished::{End, Finished};
 use super::progress::Progress;
 use super::verdict::RetryCause;
@@ -29,8 +29,12 @@ pub struct Request<W> {
     pub payload: Arc<Payload>,
     arrived: Instant,
     state: RequestState,
-    /// With the batch while it is in flight.
-    progress: Option<Box<Progress>>,
+    /// With the batch while it is in flight, and here too only if it may have to be repeated.
+    progress: Option<Arc<Progress>>,
+    /// The batch of its latest attempt.
+    batch: BatchId,
+    /// More than one if it was repeated while a batch hung.
+    attempts_out: usize,
     /// An attempt may take effect until then, so later writes to its documents have to wait.
     settled_at: Option<Instant>,
     /// When it was first sent again to tell its items apart.
@@ -73,6 +77,8 @@ impl<W> Requests<W> {
             arrived,
             state: RequestState::Capped,
             progress: None,
+            batch: BatchId::default(),
+            attempts_out: 0,
             settled_at: None,
             matching_since: None,
         })
@@ -93,6 +99,25 @@ impl<W> Requests<W> {
 
     pub fn progress(&self, id: RequestId) -> Option<&Progress> {
         self.table[id].progress.as_deref()
+    }
+
+    /// Whether its next attempt may run twice at no harm.
+    pub fn is_repeatable(&self, id: RequestId) -> bool {
+        self.payload(id).is_repeatable == Some(true)
+            && self.progress(id).is_none_or(|progress| progress.next_keeps_ids)
+    }
+
+    pub fn is_in_flight(&self, id: RequestId) -> bool {
+        self.table[id].state == RequestState::InFlight
+    }
+
+    pub fn has_attempts_out(&self, id: RequestId) -> bool {
+        self.table[id].attempts_out > 0
+    }
+
+    /// Whether the request's client waits for the reply to `batch`.
+    pub fn waits_for(&self, id: RequestId, batch: BatchId) -> bool {
+        self.state(id) == Some(RequestState::InFlight) && self.table[id].batch == batch
     }
 
     /// The size of its next attempt.
@@ -133,19 +158,29 @@ impl<W> Requests<W> {
         }
     }
 
+    /// If `may_be_repeated`, the request keeps the progress that a repeat would start from.
     pub fn start_attempt(
         &mut self,
         now: Instant,
         id: RequestId,
-    ) -> (BatchEntry, Option<Box<Progress>>) {
+        may_be_repeated: bool,
+    ) -> (BatchEntry, Option<Arc<Progress>>) {
+        let is_repeat = self.is_in_flight(id);
         let request = &mut self.table[id];
         request.state = RequestState::InFlight;
-        let progress = request.progress.take();
+        request.attempts_out += 1;
+        let progress =
+            if may_be_repeated { request.progress.clone() } else { request.progress.take() };
         let patience = (request.payload.client.profile.hold / 4).min(MAX_MATCHING_TIME);
         let is_late = progress.as_ref().is_some_and(|it| it.was_unmatched)
             && now >= *request.matching_since.get_or_insert(now) + patience;
         let refs = progress.as_ref().map(|progress| progress.next.clone());
-        (BatchEntry { request: id, payload: request.payload.clone(), refs, is_late }, progress)
+        let payload = request.payload.clone();
+        (BatchEntry { request: id, payload, refs, is_late, is_repeat }, progress)
+    }
+
+    pub fn set_batch(&mut self, id: RequestId, batch: BatchId) {
+        self.table[id].batch = batch;
     }
 
     /// The request's last attempt may still be running in the cluster.
@@ -153,9 +188,23 @@ impl<W> Requests<W> {
         self.table[id].settled_at = Some(now + SETTLE_TIME);
     }
 
-    pub fn end_attempt(&mut self, id: RequestId, progress: Option<Box<Progress>>) {
-        self.table[id].progress = progress;
-        self.table[id].state = RequestState::Blocked;
+    /// Returns false for an attempt that a repeat has taken over from.
+    pub fn end_attempt(&mut self, id: RequestId, batch: BatchId) -> bool {
+        let request = &mut self.table[id];
+        request.attempts_out -= 1;
+        if request.batch == batch {
+            request.state = RequestState::Blocked;
+        }
+        request.batch == batch
+    }
+
+    /// Returns the progress that it had.
+    pub fn set_progress(
+        &mut self,
+        id: RequestId,
+        progress: Option<Arc<Progress>>,
+    ) -> Option<Arc<Progress>> {
+        std::mem::replace(&mut self.table[id].progress, progress)
     }
 
     pub fn release(&mut self, id: RequestId, order_keys: Arc<[u64]>) {
@@ -213,11 +262,11 @@ impl<W> Requests<W> {
         if self.table[id].state == RequestState::InFlight {
             return None;
         }
-        if self.pause(now, id, None) {
+        self.set_state(id, RequestState::Blocked);
+        if self.has_attempts_out(id) || self.pause(now, id, None) {
             self.hold_own_ids(id);
             return None;
         }
-        self.set_state(id, RequestState::Blocked);
         self.order.leave(id);
         self.table.remove(id)
     }
@@ -227,8 +276,13 @@ impl<W> Requests<W> {
     }
 
     /// The failure for a request whose hold has run out. A cluster that is merely slow is no
-    /// reason to give up: it has to be `is_troubled`, or to have turned this request down.
-    pub fn expiry(&self, now: Instant, id: RequestId, is_troubled: bool) -> Option<Failure> {
+    /// reason to give up: it has to be under pressure, or to have turned this request down.
+    pub fn expiry(
+        &self,
+        now: Instant,
+        id: RequestId,
+        is_under_pressure: impl FnOnce(&Payload) -> bool,
+    ) -> Option<Failure> {
         let state = self.state(id).filter(|state| *state != RequestState::InFlight)?;
         let (client, cause) =
             (&self.payload(id).client, self.progress(id).and_then(|it| it.retry_cause));
@@ -237,8 +291,8 @@ impl<W> Requests<W> {
             Some(_) => client.hold_after_refusal(),
         };
         let is_capped = state == RequestState::Capped;
-        let is_over =
-            now >= self.table[id].arrived + hold && (is_capped || is_troubled || cause.is_some());
+        let is_over = now >= self.table[id].arrived + hold
+            && (is_capped || cause.is_some() || is_under_pressure(self.payload(id)));
         let reason = match self.last_call {
             Some(last_call) if is_over || now >= last_call => {
                 "not written: bulkweir is shutting down".into()

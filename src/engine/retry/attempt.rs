@@ -2,7 +2,6 @@
 
 use std::cell::OnceCell;
 use std::sync::Arc;
-use std::time::Duration;
 
 use foldhash::HashSet;
 
@@ -10,7 +9,7 @@ use super::report::{Next, RequestResult};
 use super::shape::{choose_shape, is_safe_in_parts};
 use crate::bulk::{Failure, Item};
 use crate::client::ItemErrors;
-use crate::engine::batch::BatchEntry;
+use crate::engine::batch::{BatchEntry, Terms};
 use crate::engine::progress::{ActionOutcome, ActionRef, FailedAs, Progress};
 use crate::engine::verdict::{RetryCause, UnknownCause, Verdict};
 use crate::request::{Payload, Response};
@@ -20,19 +19,23 @@ use crate::stats::Count;
 const MAX_SERVER_ERRORS: u32 = 3;
 /// From this many failures in a row, what is in the batch is as likely a cause as the cluster.
 const HALVE_FROM_FAILURES: u32 = 3;
-const FIRST_BACKOFF: Duration = Duration::from_millis(10);
-const MAX_BACKOFF: Duration = Duration::from_secs(1);
+/// How often the proxy's short `timeout` may end a request's attempt, as a slow mapping update does.
+const MAX_SHORT_TIMEOUTS: u32 = 3;
 const SMALLEST_PART_BYTES: usize = 256 * 1024;
 
 /// One request's part in one batch.
 pub struct Attempt<'a> {
     pub entry: &'a BatchEntry,
-    pub progress: Box<Progress>,
+    pub terms: &'a Terms,
+    pub progress: Progress,
+    /// The positions of the actions that are in doubt only because this is a repeat, sorted.
+    repeated: Vec<usize>,
     /// The requests in the batch, this one included.
     pub batch_requests: usize,
     /// How many of its actions got no item that is known to be theirs.
     unmatched: usize,
     has_setback: bool,
+    has_timed_out: bool,
     waits_out_write_blocks: OnceCell<bool>,
     /// The verdicts that call for another attempt, each once.
     reasons: Vec<Verdict>,
@@ -40,16 +43,31 @@ pub struct Attempt<'a> {
 
 impl<'a> Attempt<'a> {
     /// One for each request of a batch.
-    pub fn all(entries: &'a [BatchEntry], progress: Vec<Option<Box<Progress>>>) -> Vec<Self> {
-        let new = |(entry, progress): (&'a BatchEntry, Option<Box<Progress>>)| {
-            let mut progress = progress.unwrap_or_else(|| Progress::new(&entry.payload));
-            entry.action_refs().for_each(|it| progress.states[it.position].failed_as = None);
+    pub fn all(
+        entries: &'a [BatchEntry],
+        terms: &'a Terms,
+        progress: Vec<Option<Arc<Progress>>>,
+    ) -> Vec<Self> {
+        let new = |(entry, progress): (&'a BatchEntry, Option<Arc<Progress>>)| {
+            let mut progress =
+                progress.map_or_else(|| Progress::new(&entry.payload), Arc::unwrap_or_clone);
+            let mut repeated = Vec::new();
+            for ActionRef { position, .. } in entry.action_refs() {
+                let state = &mut progress.states[position];
+                state.failed_as = None;
+                if entry.is_repeat && !std::mem::replace(&mut state.maybe_written, true) {
+                    repeated.push(position);
+                }
+            }
             Self {
                 entry,
+                terms,
+                repeated,
                 progress,
                 batch_requests: entries.len(),
                 unmatched: 0,
                 has_setback: false,
+                has_timed_out: false,
                 waits_out_write_blocks: OnceCell::new(),
                 reasons: Vec::new(),
             }
@@ -59,6 +77,23 @@ impl<'a> Attempt<'a> {
 
     pub fn payload(&self) -> &'a Payload {
         &self.entry.payload
+    }
+
+    /// Whether the client has said how long it will wait for shards, and the cluster has waited.
+    pub fn has_run_to_clients_timeout(&self) -> bool {
+        self.payload().route.endpoint.timeout.is_some() && self.terms.short_timeout.is_none()
+    }
+
+    /// The action is refused for what it is, so the attempt that this one repeats cannot store it.
+    pub fn note_invalid(&mut self, position: usize) {
+        if self.repeated.binary_search(&position).is_ok() {
+            self.progress.states[position].maybe_written = false;
+        }
+    }
+
+    /// The cluster has given up waiting for something, and has said so.
+    pub fn note_timeout(&mut self) {
+        self.has_timed_out = self.terms.short_timeout.is_some();
     }
 
     pub fn waits_out_write_blocks(&self) -> bool {
@@ -78,12 +113,10 @@ impl<'a> Attempt<'a> {
             Verdict::Unknown(UnknownCause::ServerError) => {
                 self.batch_requests > 1 || self.progress.server_errors + 1 < MAX_SERVER_ERRORS
             }
-            Verdict::Unknown(UnknownCause::NoPrimary) => {
-                self.payload().route.endpoint.timeout.is_none()
-            }
+            Verdict::Unknown(UnknownCause::NoPrimary) => !self.has_run_to_clients_timeout(),
             Verdict::Unknown(UnknownCause::Unexplained) => false,
             Verdict::NotWritten(_) | Verdict::Unknown(_) => true,
-            Verdict::IdRefused | Verdict::Unmatched => true,
+            Verdict::IdRefused | Verdict::DeadShard | Verdict::Unmatched => true,
         }
     }
 
@@ -146,7 +179,7 @@ impl<'a> Attempt<'a> {
         let original =
             self.lacks_original_error(&response).then(|| payload.to_original()).flatten();
         let next = original.map_or(Next::Answer(response), |it| Next::Restart(it.into()));
-        let (request, progress) = (self.entry.request, Some(self.progress));
+        let (request, progress) = (self.entry.request, Some(self.progress.into()));
         RequestResult { request, progress, next, is_offence }
     }
 
@@ -180,6 +213,9 @@ impl<'a> Attempt<'a> {
         self.progress.retry_cause = self.reasons.iter().filter_map(retry_cause).max();
         self.progress.failures =
             if self.progress.retry_cause.is_some() { self.progress.failures + 1 } else { 0 };
+        self.progress.moves += u32::from(self.reasons.contains(&Verdict::DeadShard));
+        self.progress.timeouts += u32::from(self.has_timed_out);
+        self.progress.waits_for_shards |= self.progress.timeouts >= MAX_SHORT_TIMEOUTS;
         self.progress.was_unmatched |= self.unmatched > 0;
         // Groups grow again for as long as their items can be told apart.
         self.progress.max_actions = self
@@ -192,9 +228,9 @@ impl<'a> Attempt<'a> {
         }
         let payload = self.payload();
         if payload.actions.list.is_empty() || self.progress.plan_next(payload) {
-            let backoff = backoff(&self.progress);
+            let backoff = self.progress.retry_cause.map(|it| it.backoff(self.progress.failures));
             let next = Next::Retry { backoff, done_with: self.finished_documents() };
-            let (request, progress) = (self.entry.request, Some(self.progress));
+            let (request, progress) = (self.entry.request, Some(self.progress.into()));
             return RequestResult { request, progress, next, is_offence: false };
         }
         let response = choose_shape(payload, &self.progress, None);
@@ -257,15 +293,4 @@ impl<'a> Attempt<'a> {
                 Some(self.entry.encoded_bytes().min(self.progress.next_bytes) / 2);
         }
     }
-}
-
-/// Exponential back-off, before jitter.
-fn backoff(Progress { retry_cause, failures, .. }: &Progress) -> Option<Duration> {
-    let first = match (*retry_cause)? {
-        RetryCause::QueueFull | RetryCause::Memory | RetryCause::Throttled => FIRST_BACKOFF,
-        RetryCause::Unavailable => FIRST_BACKOFF * 2,
-        // A full disk does not go away in a hurry.
-        RetryCause::IndexBlocked => MAX_BACKOFF / 4,
-    };
-    Some(first.saturating_mul(2_u32.saturating_pow(failures.saturating_sub(1))).min(MAX_BACKOFF))
 }

@@ -126,14 +126,16 @@ pub fn decide_retries(sent: &mut [Sent], attempts: &[Attempt]) {
 }
 
 /// An action with the client's id is repeated only if it is the batch's one action on its
-/// document. Two targets can be names for one index, so any other action with that id counts.
+/// document. Two targets can be names for one index, so any other action with that id counts, unless
+/// both are repeatable and in different requests: nothing orders those.
 fn forbid_unsafe_repeats(sent: &mut [Sent]) {
     let mut ids = HashSet::default();
     let mut unsafe_ids = HashSet::default();
     for it in &*sent {
-        if let Identity::Named(id) = it.action().identity
-            && !(ids.insert(id) && it.action().effect.is_repeatable())
-        {
+        let Identity::Named(id) = it.action().identity else { continue };
+        let name = &it.payload.target_of(it.action()).name;
+        let is_first = [hash((id, it.part)), hash((id, name))].map(|key| ids.insert(key));
+        if is_first != [true; 2] || !it.action().effect.is_repeatable() {
             unsafe_ids.insert(id);
         }
     }

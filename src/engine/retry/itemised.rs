@@ -3,13 +3,14 @@
 use std::sync::Arc;
 
 use super::attempt::Attempt;
+use super::dead_shard;
 use super::decisions::RetryDecision::{End, Retry, Superseded};
 use super::decisions::{Sent, decide_retries};
 use super::matching::match_items;
-use super::report::Report;
+use super::report::{Report, TargetResult};
 use super::rules::{classify_item, is_blocked, is_existing_document};
 use crate::bulk::{ErrorDetail, Failure, Identity, Item, Items, Reply, created_item};
-use crate::engine::batch::Batch;
+use crate::engine::batch::{Batch, Terms};
 use crate::engine::progress::{ActionOutcome, FailedAs};
 use crate::engine::verdict::{RetryCause, UnknownCause, Verdict};
 use crate::targets::{Finding, minted_at};
@@ -23,7 +24,7 @@ pub fn decide(batch: Batch, reply: &Reply, items: &Items) -> Report {
     let mut report = Report::new(&batch);
     report.learn_from_last(&batch, &items.list[items.list.len() - 1]);
 
-    let mut attempts = Attempt::all(&batch.entries, batch.progress);
+    let mut attempts = Attempt::all(&batch.entries, &batch.terms, batch.progress);
     let mut sent = Sent::all(&batch.entries, Verdict::Stored);
     let matching = match_items(&sent, items);
     for (it, &position) in sent.iter_mut().zip(&matching.items) {
@@ -43,11 +44,8 @@ pub fn decide(batch: Batch, reply: &Reply, items: &Items) -> Report {
         }
         record(attempt, it, item);
     }
-    let retry_cause = |it: &Sent| match it.verdict {
-        Verdict::NotWritten(retry_cause) => Some(retry_cause),
-        _ => None,
-    };
-    report.verdict = match sent.iter().filter_map(retry_cause).max() {
+    report.note_targets(sent.iter().filter_map(|it| target_result(it, &batch.terms)));
+    report.verdict = match sent.iter().filter_map(|it| it.verdict.retry_cause()).max() {
         None => Some(Verdict::Stored),
         Some(cause) => Some(Verdict::NotWritten(cause)).filter(|it| it.is_rejection()),
     };
@@ -64,7 +62,11 @@ pub fn decide(batch: Batch, reply: &Reply, items: &Items) -> Report {
 
 fn verdict_for(it: &Sent, item: &Item, attempt: &Attempt) -> Verdict {
     let maybe_written = attempt.progress.states[it.position].maybe_written;
-    match classify_item(item) {
+    let verdict = match classify_item(item) {
+        Verdict::Unknown(UnknownCause::NoPrimary) => dead_shard::verdict(it, item, attempt),
+        verdict => verdict,
+    };
+    match verdict {
         // Nobody else can have used an id that the proxy made. Even a first attempt can meet its
         // own copy, since the cluster repeats writes in a failover.
         Verdict::Refused if is_existing_document(item) && has_assigned_id(it, item) => {
@@ -76,14 +78,33 @@ fn verdict_for(it: &Sent, item: &Item, attempt: &Attempt) -> Verdict {
             Verdict::NotWritten(RetryCause::IndexBlocked)
         }
         Verdict::IdRefused if !it.with_id || maybe_written => Verdict::Refused,
-        // The client has said how long it will wait for shards, and the cluster has waited.
-        Verdict::NotWritten(RetryCause::Unavailable)
-            if it.payload.route.endpoint.timeout.is_some() =>
-        {
+        Verdict::NotWritten(RetryCause::Unavailable) if attempt.has_run_to_clients_timeout() => {
             Verdict::Refused
         }
         verdict => verdict,
     }
+}
+
+fn has_no_primary(item: &Item) -> bool {
+    classify_item(item) == Verdict::Unknown(UnknownCause::NoPrimary)
+}
+
+/// What an action's item says about the health of its target.
+fn target_result(it: &Sent, terms: &Terms) -> Option<TargetResult> {
+    let item = it.item?;
+    let setback = match it.verdict {
+        Verdict::Stored => None,
+        _ if has_no_primary(item) => Some(RetryCause::Unavailable),
+        // A client that may not write there has not reached the target.
+        Verdict::Refused if item.status != 403 => None,
+        // A mapping update, or making the index, can outlast the proxy's timeout on a healthy cluster.
+        Verdict::NotWritten(RetryCause::Unavailable) if terms.short_timeout.is_some() => {
+            return None;
+        }
+        verdict => Some(verdict.retry_cause()?),
+    };
+    let target = it.payload.target_key(it.action().target());
+    Some(TargetResult { target, is_served: setback.is_none(), setback })
 }
 
 /// Has the actions of an ambiguous `group` sent again apart, since none of them was written.
@@ -138,6 +159,18 @@ fn record(attempt: &mut Attempt, it: &Sent, item: &Item) {
         true => Failure::own(503, "bulkweir_unmatched_exception", UNMATCHED, None),
         false => Failure::relayed(item.status, item.error.map_or("{}", |error| error.get())),
     };
+    match it.verdict {
+        Verdict::DeadShard if it.decision == Retry => dead_shard::move_id(it, item, attempt),
+        // It can go to no other shard, so it waits for this one.
+        verdict if verdict.is_end_of_wait() && has_no_primary(item) => {
+            attempt.progress.waits_for_shards = true
+        }
+        verdict if verdict.is_end_of_wait() => attempt.note_timeout(),
+        Verdict::Refused if matches!(item.status, 400 | 404 | 500) => {
+            attempt.note_invalid(position)
+        }
+        _ => {}
+    }
     let state = &mut attempt.progress.states[position];
     let was_in_doubt = state.maybe_written;
     state.maybe_written |= matches!(it.verdict, Verdict::Unknown(_));
@@ -145,9 +178,15 @@ fn record(attempt: &mut Attempt, it: &Sent, item: &Item) {
     let is_in_doubt = state.maybe_written;
     let is_passing = match it.verdict {
         Verdict::Stored | Verdict::Unknown(UnknownCause::Unexplained) => false,
-        Verdict::NotWritten(_) | Verdict::Unknown(_) => true,
+        Verdict::NotWritten(_) | Verdict::Unknown(_) | Verdict::DeadShard => true,
         // One that is refused now is in doubt only for an attempt that the client may repeat.
-        _ => was_in_doubt || matches!(classify_item(item), Verdict::NotWritten(_)),
+        _ => {
+            was_in_doubt
+                || matches!(
+                    classify_item(item),
+                    Verdict::NotWritten(_) | Verdict::Unknown(UnknownCause::NoPrimary)
+                )
+        }
     };
     if is_passing && it.decision != Superseded {
         attempt.note_setback(position, FailedAs::Item, failure);

@@ -2,6 +2,7 @@
 //! engine's state, so it runs outside the lock.
 
 mod attempt;
+mod dead_shard;
 mod decisions;
 mod itemised;
 mod matching;
@@ -14,7 +15,8 @@ use std::sync::Arc;
 
 use http::StatusCode;
 
-pub use self::report::{Next, Report, RequestResult, TargetFeedback};
+pub use self::dead_shard::missing_primaries;
+pub use self::report::{Next, Report, RequestResult, TargetFeedback, TargetResult};
 pub use self::shape::choose_shape;
 use super::batch::{Batch, BatchEntry};
 use crate::bulk::{CallError, FastPath, Items, Reply, split_fast_path};
@@ -26,7 +28,7 @@ pub fn classify(batch: Batch, result: Result<Reply, CallError>) -> Report {
         other => return whole::decide(batch, other),
     };
     let is_first_attempt = batch.progress.iter().all(Option::is_none)
-        && batch.payloads().all(|payload| payload.ids.borrowed.is_empty());
+        && batch.entries.iter().all(|it| !it.is_repeat && it.payload.ids.borrowed.is_empty());
     if is_first_attempt
         && let Some(split) = split_fast_path(&reply.body, batch.entries.iter().map(BatchEntry::len))
     {
@@ -46,6 +48,7 @@ fn all_stored(batch: Batch, reply: &Reply, FastPath { summary, runs, last }: Fas
     let headers = Arc::new(batch.shareable(&reply.headers));
     let mut report = Report::new(&batch);
     report.learn_from_last(&batch, &last);
+    report.note_all_targets(&batch, true, None);
     report.results.extend(batch.entries.iter().zip(runs).map(|(entry, run)| {
         let (items, headers) = (reply.body.slice(run), headers.clone());
         let next = Next::Answer(Response::Items { summary, items, headers });

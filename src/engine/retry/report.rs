@@ -6,7 +6,7 @@ use std::time::Duration;
 use crate::bulk::Item;
 use crate::engine::batch::{Batch, BatchEntry, BatchId, RequestId};
 use crate::engine::progress::{ActionRef, Progress};
-use crate::engine::verdict::Verdict;
+use crate::engine::verdict::{RetryCause, Verdict};
 use crate::request::{Payload, Response};
 use crate::targets::Finding;
 
@@ -19,12 +19,24 @@ pub struct Report {
     pub sent_bytes: usize,
     /// The part of the batch's actions that needs no other attempt, from 0 to 1.
     pub served: f64,
+    /// One for each target about whose health the attempt says anything.
+    pub targets: Vec<TargetResult>,
     pub feedback: Vec<TargetFeedback>,
+}
+
+#[derive(Clone, Copy)]
+pub struct TargetResult {
+    /// One of a payload's target keys.
+    pub target: u64,
+    /// It has dealt with at least one action.
+    pub is_served: bool,
+    /// The worst reason for which it has turned one away.
+    pub setback: Option<RetryCause>,
 }
 
 pub struct RequestResult {
     pub request: RequestId,
-    pub progress: Option<Box<Progress>>,
+    pub progress: Option<Arc<Progress>>,
     pub next: Next,
     /// The request would have failed any batch that it was in.
     pub is_offence: bool,
@@ -58,8 +70,33 @@ impl Report {
             verdict: Some(Verdict::Stored),
             sent_bytes: 0,
             served: 1.0,
+            targets: Vec::new(),
             feedback: Vec::new(),
         }
+    }
+
+    /// Folds results into one for each target.
+    pub(super) fn note_targets(&mut self, results: impl Iterator<Item = TargetResult>) {
+        self.targets.extend(results);
+        self.targets.sort_unstable_by_key(|it| it.target);
+        self.targets.dedup_by(|next, kept| {
+            if next.target == kept.target {
+                kept.is_served |= next.is_served;
+                kept.setback = kept.setback.max(next.setback);
+            }
+            next.target == kept.target
+        });
+    }
+
+    pub(super) fn note_all_targets(
+        &mut self,
+        batch: &Batch,
+        is_served: bool,
+        setback: Option<RetryCause>,
+    ) {
+        let runs = batch.entries.chunk_by(|a, b| a.payload.targets_hash == b.payload.targets_hash);
+        let targets = runs.flat_map(|run| run[0].payload.target_keys());
+        self.note_targets(targets.map(|&target| TargetResult { target, is_served, setback }));
     }
 
     /// One item a batch is enough to notice a rollover, or a pipeline that replaces ids.

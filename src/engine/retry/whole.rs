@@ -83,14 +83,21 @@ pub fn decide(batch: Batch, result: Result<Reply, CallError>) -> Report {
     report.verdict = Some(if is_served { Verdict::Stored } else { whole.verdict });
     report.sent_bytes = sent_bytes;
     report.served = f64::from(u8::from(is_served));
+    let rejection = whole.verdict.retry_cause().filter(|_| whole.verdict.is_rejection());
+    if is_served || rejection.is_some() {
+        report.note_all_targets(&batch, is_served, rejection);
+    }
 
-    let attempts = Attempt::all(&batch.entries, batch.progress);
+    let attempts = Attempt::all(&batch.entries, &batch.terms, batch.progress);
     let mut sent = Sent::all(&batch.entries, whole.verdict);
     decide_retries(&mut sent, &attempts);
 
     let mut sent = &sent[..];
     for mut attempt in attempts {
         let own = sent.split_off(..attempt.entry.len()).unwrap_or_default();
+        if whole.reply.is_some() && whole.verdict.is_end_of_wait() {
+            attempt.note_timeout();
+        }
         let response = match attempt.payload().kind {
             Kind::PassthroughSingle => record_single(&mut attempt, &whole, &own[0]),
             Kind::PassthroughBulk => record_passthrough(&mut attempt, &whole),

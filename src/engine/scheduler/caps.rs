@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use super::queue::FinishTime;
+use super::lane::FinishTime;
 use crate::bulk::Digest;
 use crate::client::Cap;
 use crate::engine::batch::RequestId;

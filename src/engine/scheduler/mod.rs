@@ -2,35 +2,38 @@
 
 mod caps;
 mod fill;
+mod lane;
 mod offenders;
 mod queue;
+mod select;
+mod variety;
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use foldhash::HashMap;
 use slotmap::SecondaryMap;
 
 use self::caps::Caps;
 use self::fill::Fill;
+use self::lane::{FinishTime, LaneKey};
 use self::offenders::Offenders;
-use self::queue::{FinishTime, Lane, LaneKey, Queue};
-use super::batch::RequestId;
-use super::capacity::{Capacity, PermitKind};
-use super::requests::{RequestState, Requests};
+use self::queue::Queue;
+use self::variety::Variety;
+use super::batch::{BatchId, RequestId};
+use super::capacity::{Capacity, Condition, PoolKey};
+use super::requests::Requests;
 use super::retry::{Next, Report};
-use crate::bulk::Digest;
 use crate::client::Cap;
 use crate::request::Payload;
 
-/// A lane starves when it has nothing in flight and its first request has waited this long.
-const STARVING_AFTER: Duration = Duration::from_millis(250);
-
-/// What the scheduler keeps about an open request.
+/// What the scheduler keeps about a request whose client waits.
 struct Member {
     lane: LaneKey,
     finish: FinishTime,
-    client: Digest,
+    is_small: bool,
+    is_unbatched: bool,
+    /// There are requests for other targets that it could merge with.
+    may_mix: bool,
     /// When it had been read, and had passed any cap.
     entered: Instant,
     /// Set while it waits under a cap.
@@ -40,39 +43,120 @@ struct Member {
     was_sent: bool,
 }
 
+/// The requests of the next batch.
+pub struct Selection {
+    pub fill: Fill,
+    /// `None` for a request that waits for a refresh.
+    pub pool: Option<PoolKey>,
+    lane: LaneKey,
+}
+
 #[derive(Default)]
 pub struct Scheduler {
     members: SecondaryMap<RequestId, Member>,
+    /// The lane of each batch that is out.
+    batches: SecondaryMap<BatchId, LaneKey>,
     queue: Queue,
     caps: Caps,
     offenders: Offenders,
-    /// Lanes of one request that waits for a refresh. They need no slot.
-    refreshing: VecDeque<LaneKey>,
-    linger_until: Option<Instant>,
+    variety: Variety,
+    /// Requests that wait for a refresh. They need no slot.
+    refreshing: VecDeque<RequestId>,
+    /// When a lane stops lingering, or a pool backing off.
+    wake_at: Option<Instant>,
+}
+
+impl Member {
+    /// The lane for the request's next attempt, given the condition of its targets.
+    fn choose_lane<W>(
+        &self,
+        requests: &Requests<W>,
+        id: RequestId,
+        condition: Condition,
+    ) -> LaneKey {
+        let (payload, progress) = (requests.payload(id), requests.progress(id));
+        let is_repeatable = requests.is_repeatable(id);
+        let is_troubled = matches!(condition, Condition::Troubled { .. });
+        // It could not be taken out of a batch that hangs on a neighbour's shard.
+        let is_at_risk =
+            !is_repeatable && matches!(condition, Condition::Troubled { is_partial: true, .. });
+        if self.is_unbatched || is_at_risk {
+            return LaneKey::Unbatched(self.finish);
+        }
+        let is_retry = progress
+            .is_some_and(|it| it.waits_for_shards || (is_troubled && it.retry_cause.is_some()));
+        let mixes = self.may_mix
+            && condition == Condition::Served
+            && is_repeatable
+            && !is_retry
+            && !requests.is_in_flight(id);
+        let targets = (!mixes).then_some(payload.targets_hash);
+        LaneKey::Shared { route: payload.route.key, targets, is_small: self.is_small, is_retry }
+    }
 }
 
 impl Scheduler {
     /// Gives a request its lane and its finish time. It is not queued yet.
-    pub fn add(&mut self, now: Instant, id: RequestId, payload: &Payload) {
-        let is_unbatched = payload.is_unbatched() || self.offenders.contains(now, payload);
-        let (lane, finish) = self.queue.add(payload, is_unbatched);
-        let client = payload.client.key;
-        let member = Member {
-            lane,
+    pub fn add<W>(
+        &mut self,
+        now: Instant,
+        id: RequestId,
+        requests: &Requests<W>,
+        capacity: &Capacity,
+    ) {
+        let payload = requests.payload(id);
+        let (finish, is_small) = self.queue.charge(payload);
+        let mut member = Member {
+            lane: LaneKey::Unbatched(finish),
             finish,
-            client,
+            is_small,
+            is_unbatched: payload.is_unbatched() || self.offenders.contains(now, payload),
+            may_mix: self.variety.note(now, payload) && !payload.has_too_many_targets(),
             entered: now,
             cap: None,
             queued_bytes: None,
             was_sent: false,
         };
+        let condition = capacity.condition(payload);
+        member.lane = member.choose_lane(requests, id, condition);
+        self.queue.update(member.lane, |lane| {
+            lane.join();
+            lane.condition = condition;
+        });
         self.members.insert(id, member);
     }
 
+    /// Moves a request to the lane that its progress and its targets' health call for.
+    fn reassign<W>(&mut self, id: RequestId, requests: &Requests<W>, capacity: &Capacity) {
+        let (member, condition) = (&mut self.members[id], capacity.condition(requests.payload(id)));
+        let new = member.choose_lane(requests, id, condition);
+        let old = std::mem::replace(&mut member.lane, new);
+        if new != old {
+            if let Some(bytes) = member.queued_bytes {
+                self.queue.remove(old, member.finish, bytes);
+                self.queue.push(new, member.finish, id, bytes);
+            }
+            self.queue.update(old, |lane| lane.leave());
+            self.queue.update(new, |lane| lane.join());
+        }
+        self.queue.update(new, |lane| lane.condition = condition);
+    }
+
+    /// For when the health of targets has changed.
+    pub fn reassign_all<W>(&mut self, requests: &Requests<W>, capacity: &Capacity) {
+        let is_waiting =
+            |(id, it): &(_, &Member)| it.queued_bytes.is_some() || !requests.is_in_flight(*id);
+        for id in self.members.iter().filter(is_waiting).map(|(id, _)| id).collect::<Vec<_>>() {
+            self.reassign(id, requests, capacity);
+        }
+    }
+
+    /// Does nothing for a request that has been removed already.
     pub fn remove(&mut self, id: RequestId, payload: &Payload) {
         self.withdraw(id);
         if let Some(member) = self.members.remove(id) {
-            self.queue.discharge(member.lane, payload, member.was_sent);
+            self.queue.update(member.lane, |lane| lane.leave());
+            self.queue.discharge(payload, member.was_sent);
         }
     }
 
@@ -93,18 +177,36 @@ impl Scheduler {
         self.caps.waiting()
     }
 
-    pub fn enqueue(&mut self, id: RequestId, payload: &Payload, bytes: usize) {
-        let member = &mut self.members[id];
+    /// Queues a request whose batch hangs. If that batch `is_mixed`, it may merge again with the
+    /// requests that have its targets. If not, a neighbour's shard is the cause, and it goes alone.
+    pub fn repeat<W>(
+        &mut self,
+        id: RequestId,
+        is_mixed: bool,
+        requests: &Requests<W>,
+        capacity: &Capacity,
+    ) {
+        if self.members[id].queued_bytes.is_none() {
+            self.members[id].is_unbatched |= !is_mixed;
+            self.enqueue(id, requests, capacity);
+        }
+    }
+
+    pub fn enqueue<W>(&mut self, id: RequestId, requests: &Requests<W>, capacity: &Capacity) {
+        if self.members[id].was_sent {
+            self.reassign(id, requests, capacity);
+        }
+        let (member, bytes) = (&mut self.members[id], requests.next_bytes(id));
         member.queued_bytes = Some(bytes);
         self.queue.push(member.lane, member.finish, id, bytes);
-        if payload.route.endpoint.waits_for_refresh {
-            self.refreshing.push_back(member.lane);
+        if requests.payload(id).route.endpoint.waits_for_refresh {
+            self.refreshing.push_back(id);
         }
     }
 
     /// Takes a request out of its lane's queue or its cap's, if it is in one.
     pub fn withdraw(&mut self, id: RequestId) {
-        let member = &mut self.members[id];
+        let Some(member) = self.members.get_mut(id) else { return };
         if let Some(bytes) = member.queued_bytes.take() {
             self.queue.remove(member.lane, member.finish, bytes);
         }
@@ -117,127 +219,30 @@ impl Scheduler {
         self.offenders.strike(now, payload);
     }
 
-    /// Takes the requests for the next batch out of the queue, if `capacity` allows one.
-    pub fn select<W>(
-        &mut self,
-        now: Instant,
-        requests: &Requests<W>,
-        capacity: &mut Capacity,
-    ) -> Option<(Fill, LaneKey, PermitKind)> {
-        let (lane, kind) = self.choose_lane(now, capacity)?;
-        let max_bytes = capacity.limiter().batch_bytes(now, self.queue.bytes());
-        let mut fill = Fill::new(max_bytes);
-        // A request that waits only for requests in the batch may follow them in it.
-        let mut followers = VecDeque::new();
-        let mut awaited_in_batch: HashMap<RequestId, usize> = HashMap::default();
-        loop {
-            let first = self.queue.lane(lane).first();
-            let finish = |id: RequestId| self.members[id].finish;
-            let is_earlier = |id: &mut _| first.is_none_or(|first| finish(*id) < finish(first));
-            let Some(id) = followers.pop_front_if(is_earlier).or(first) else { break };
-            if !fill.try_add(requests, id) {
-                if fill.bytes + requests.next_bytes(id) > max_bytes {
-                    capacity.limiter().note_full();
-                }
-                break;
-            }
-            self.withdraw(id);
-            self.members[id].was_sent = true;
-            for (follower, documents) in requests.order().followers(id) {
-                let in_batch = awaited_in_batch.entry(follower).or_default();
-                *in_batch += documents;
-                if *in_batch == requests.order().awaited(follower)
-                    && requests.state(follower) == Some(RequestState::Blocked)
-                    && self.members[follower].lane == lane
-                {
-                    followers.push_back(follower);
-                }
-            }
-        }
-        self.queue.note_sent(lane, fill.requests.iter().map(|id| self.members[*id].finish).max()?);
-        Some((fill, lane, kind))
+    pub fn note_dispatched(&mut self, batch: BatchId, selection: &Selection) {
+        self.batches.insert(batch, selection.lane);
     }
 
-    fn choose_lane(
-        &mut self,
-        now: Instant,
-        capacity: &mut Capacity,
-    ) -> Option<(LaneKey, PermitKind)> {
-        self.linger_until = None;
-        while let Some(lane) = self.refreshing.pop_front() {
-            if self.queue.lane(lane).first().is_some() {
-                return Some((lane, PermitKind::Refreshing));
-            }
-        }
-        if self.queue.is_empty() {
-            return None;
-        }
-        if capacity.has_room() {
-            if self.queue.has_small_lane_waiting()
-                && capacity.has_priority_slot(now)
-                && let Some((lane, ..)) =
-                    self.ready_lanes(capacity).find(|(key, ..)| key.is_small())
-            {
-                return Some((lane, PermitKind::Priority));
-            }
-            if let Some(lane) = self.lane_for_slot(now, capacity) {
-                return Some((lane, PermitKind::Slot));
-            }
-        }
-        capacity.limiter().note_waiting();
-        None
-    }
-
-    fn lane_for_slot(&mut self, now: Instant, capacity: &mut Capacity) -> Option<LaneKey> {
-        if !capacity.limiter().has_free_slot() {
-            return None;
-        }
-        let batch_bytes = capacity.limiter().batch_bytes(now, self.queue.bytes());
-        let mut linger_until = None;
-        let chosen = self.ready_lanes(capacity).find_map(|(key, lane, first)| {
-            let until = lane.lingers_until(now, batch_bytes);
-            linger_until = until.into_iter().chain(linger_until).min();
-            until.is_none().then_some((key, first.queued_bytes?))
-        });
-        self.linger_until = linger_until;
-        // Letting smaller requests pass one that has no room would starve it.
-        chosen.filter(|(_, bytes)| capacity.limiter().has_room_for(now, *bytes)).map(|(key, _)| key)
-    }
-
-    /// The lanes that have work and may send, each with its first request, the most deserving first.
-    fn ready_lanes(&self, capacity: &Capacity) -> impl Iterator<Item = (LaneKey, &Lane, &Member)> {
-        self.queue.waiting_lanes().filter_map(|(key, lane)| {
-            let first = &self.members[lane.first()?];
-            capacity.allows(lane.in_flight(), first.client).then_some((key, lane, first))
-        })
-    }
-
-    /// A batch is back. Call it before the batch's requests are removed. Its lane lingers up to
-    /// `until` for the next requests of the clients that are now answered.
-    pub fn on_response(&mut self, report: &Report, now: Instant, until: Instant, slots: usize) {
+    /// A batch is back. Call it before the batch's requests are removed. Its lane lingers for up to
+    /// `linger` for the next requests of the clients that are now answered.
+    pub fn on_response(&mut self, now: Instant, report: &Report, linger: Duration, slots: usize) {
+        let Some(lane) = self.batches.remove(report.batch) else { return };
         let answered =
             report.results.iter().filter(|it| !matches!(it.next, Next::Retry { .. })).count();
-        let lane = self.members[report.results[0].request].lane;
-        self.queue.lane(lane).on_response(now, answered, slots, until);
+        self.queue.update(lane, |lane| lane.on_response(now, answered, slots, now + linger));
     }
 
     pub fn poll_timeout(&self) -> Option<Instant> {
-        self.linger_until.into_iter().chain(self.caps.next_opening()).min()
+        self.wake_at.into_iter().chain(self.caps.next_opening()).min()
     }
 
     /// Finds slots for the lanes that wait, and drops idle entries.
     pub fn sweep(&mut self, now: Instant, capacity: &mut Capacity) {
-        let is_work_waiting = self.ready_lanes(capacity).next().is_some();
-        capacity.find_stragglers(now, is_work_waiting);
-        let starving = (self.ready_lanes(capacity))
-            .filter(|(_, lane, first)| {
-                lane.in_flight() == 0 && now >= first.entered + STARVING_AFTER
-            })
-            .count();
-        capacity.add_slots_for(now, starving);
-        self.queue.sweep();
+        self.feed_starving(now, capacity);
+        self.queue.sweep(now);
         self.caps.sweep(now);
         self.offenders.expire(now);
+        self.variety.expire(now);
     }
 
     pub fn lanes(&self) -> usize {

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use http::{Method, StatusCode};
 use tokio::sync::Mutex;
 
-use self::shards::shard_map;
+pub(super) use self::shards::shard_map;
 use super::api::{Api, Miss, encode};
 use crate::config::Ids;
 use crate::targets::{
@@ -70,7 +70,7 @@ impl Lookup<'_> {
             Ids::Never => Err(UnprotectedReason::SwitchedOff),
             // Steering has the only use for a look-up here.
             Ids::Always if !is_steered(target) => Ok(Found::Indices(Vec::new())),
-            Ids::Always | Ids::Auto => answered(self.find(target).await)?,
+            Ids::Always | Ids::Auto => answered(find(self.api, target).await)?,
         };
         let takes = match &found {
             _ if ids == Ids::Always => Ok(Takes::Ids),
@@ -109,31 +109,6 @@ impl Lookup<'_> {
         let written = entries.max_by_key(|entry| entry["is_write_index"] == true);
         let routing = written.and_then(|entry| entry["index_routing"].as_str());
         Ok(routing.map_or(AddedRouting::None, |routing| AddedRouting::ByAlias(routing.into())))
-    }
-
-    async fn find(&self, target: &str) -> Result<Found, Miss> {
-        if matches!(target, "" | "." | "..")
-            || target.contains(['*', ','])
-            || target.starts_with('_')
-        {
-            return Err(UnprotectedReason::InvalidName.into());
-        }
-        let settings = SETTINGS.map(|name| format!("settings.index.{name}"));
-        let others = ["aliases", "routing_num_shards", "rollover_info", "mappings.*._routing"];
-        let parts = settings.iter().map(String::as_str).chain(others);
-        let filter: Vec<_> = parts.map(|part| format!("metadata.indices.*.{part}")).collect();
-        let path = format!(
-            "/_cluster/state/metadata/{}?ignore_unavailable=false&filter_path={}",
-            encode(target),
-            filter.join(",")
-        );
-        let (status, state) = self.api.call(Method::GET, &path, STATE).await?;
-        if status == StatusCode::NOT_FOUND && state["error"]["type"] == "index_not_found_exception"
-        {
-            return Ok(Found::Missing(state["error"]["index"].as_str().unwrap_or(target).into()));
-        }
-        let indices = Index::candidates(&state, target);
-        Ok(Found::Indices(indices.ok_or(UnprotectedReason::Unreadable(STATE))?))
     }
 
     /// Which actions may be given ids. `pipeline` is the one that the client asked for.
@@ -236,4 +211,33 @@ fn answered<T>(result: Result<T, Miss>) -> Result<Result<T, UnprotectedReason>, 
         Err(Miss::Denied(reason)) => Ok(Err(reason)),
         Err(miss) => Err(miss),
     }
+}
+
+async fn find(api: Api<'_>, target: &str) -> Result<Found, Miss> {
+    if matches!(target, "" | "." | "..") || target.contains(['*', ',']) || target.starts_with('_') {
+        return Err(UnprotectedReason::InvalidName.into());
+    }
+    let settings = SETTINGS.map(|name| format!("settings.index.{name}"));
+    let others = ["aliases", "routing_num_shards", "rollover_info", "mappings.*._routing"];
+    let parts = settings.iter().map(String::as_str).chain(others);
+    let filter: Vec<_> = parts.map(|part| format!("metadata.indices.*.{part}")).collect();
+    let path = format!(
+        "/_cluster/state/metadata/{}?ignore_unavailable=false&filter_path={}",
+        encode(target),
+        filter.join(",")
+    );
+    let (status, state) = api.call(Method::GET, &path, STATE).await?;
+    if status == StatusCode::NOT_FOUND && state["error"]["type"] == "index_not_found_exception" {
+        return Ok(Found::Missing(state["error"]["index"].as_str().unwrap_or(target).into()));
+    }
+    let indices = Index::candidates(&state, target);
+    Ok(Found::Indices(indices.ok_or(UnprotectedReason::Unreadable(STATE))?))
+}
+
+/// The existing indices that a target stands for.
+pub(super) async fn find_indices(api: Api<'_>, target: &str) -> Result<Vec<Index>, Miss> {
+    Ok(match find(api, target).await? {
+        Found::Indices(indices) => indices,
+        Found::Missing(_) => Vec::new(),
+    })
 }

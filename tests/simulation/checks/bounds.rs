@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use bulkweir::client::ItemErrors;
 use bulkweir::stats::Snapshot;
 
+use crate::actions::tags_in;
 use crate::driver::{Return, Trip};
 use crate::faults::QUEUE_FULL;
 use crate::history::{History, Place};
@@ -112,6 +113,7 @@ fn has_met_only_rejections(history: &History, call: usize) -> bool {
 }
 
 /// When the cluster turns a batch away, whatever is past its hold and not on the wire is answered.
+/// A rejection may be one target's own, so it need only end the holds of that target's writers.
 fn check_holds_end(history: &History, findings: &mut Findings) {
     let is_turned_away = |how: &Return| match how {
         Return::Replied(reply) => {
@@ -120,10 +122,19 @@ fn check_holds_end(history: &History, findings: &mut Findings) {
         }
         how => *how == Return::NeverSent,
     };
-    let backs = history.trips.iter().filter_map(|trip| trip.back.as_ref());
-    for &(at, _) in backs.filter(|(_, how)| is_turned_away(how)) {
+    for trip in &history.trips {
+        let Some(&(at, ref how)) = trip.back.as_ref().filter(|(_, how)| is_turned_away(how)) else {
+            continue;
+        };
+        let tags: Vec<_> = tags_in(&trip.request.body).collect();
+        let read = history.calls.iter().filter(|call| !call.is_passthrough);
+        let sent = read.flat_map(|call| &call.actions).filter(|it| tags.contains(&it.tag));
+        let rejecting: Vec<_> = sent.map(|action| action.target).collect();
         for (number, call) in history.calls.iter().enumerate() {
-            if !call.is_open_at(at) || at < hold_ends(history, number) {
+            let is_concerned = *how == Return::NeverSent
+                || (!call.is_passthrough
+                    && call.actions.iter().any(|it| rejecting.contains(&it.target)));
+            if !is_concerned || !call.is_open_at(at) || at < hold_ends(history, number) {
                 continue;
             }
             let is_awaited = history.trips_of_call(number).any(|trip| {

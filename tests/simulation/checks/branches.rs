@@ -26,6 +26,23 @@ pub fn count(history: &History, findings: &mut Findings) {
                 && document(first) == document(second)
         };
         reach("a batch is merged", is_merged);
+        let target_sets = || places().map(|it| history.calls[it.call].actions[0].target);
+        let is_mixed = is_merged && target_sets().min() != target_sets().max();
+        let is_overtaken = |later: &Trip| {
+            later.sent > trip.sent && trip.back.as_ref().is_some_and(|(back, _)| later.sent < *back)
+        };
+        reach("a batch merges requests for different targets", is_mixed);
+        reach(
+            "a request is repeated while its batch hangs",
+            is_merged
+                && places().any(|it| {
+                    history.trace(it).events == 1 && history.trips_of(it).any(is_overtaken)
+                }),
+        );
+        reach(
+            "a batch waits only briefly for a dead shard",
+            trip.request.query() == "timeout=100ms",
+        );
         reach("a batch times out", matches!(trip.back, Some((_, Return::TimedOut))));
         reach(
             "two requests on one document share a batch",

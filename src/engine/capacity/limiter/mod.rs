@@ -7,7 +7,7 @@ mod trial;
 
 use std::time::{Duration, Instant};
 
-pub use self::batch_size::BatchSize;
+pub use self::batch_size::{BatchSize, RouteLimits};
 use self::meter::{Meter, Usage};
 use self::search::Search;
 use self::trial::Parameter;
@@ -42,7 +42,7 @@ pub struct Limiter {
     last_cut: Option<Instant>,
     latency: Duration,
     meter: Meter,
-    last_adjustment: AdjustReason,
+    last_adjustment: (Instant, AdjustReason),
 }
 
 impl Limiter {
@@ -56,8 +56,14 @@ impl Limiter {
             last_cut: None,
             latency: Duration::ZERO,
             meter: Meter::new(now),
-            last_adjustment: AdjustReason::Start,
+            last_adjustment: (now, AdjustReason::Start),
         }
+    }
+
+    /// Takes over the slots and the usual latency that `other` has found.
+    pub fn start_from(&mut self, now: Instant, other: &Self) {
+        self.search.set_slots(now, other.slots());
+        self.latency = other.latency;
     }
 
     pub fn slots(&self) -> usize {
@@ -87,7 +93,7 @@ impl Limiter {
         self.batch_size.note_small_write(now);
     }
 
-    pub fn last_adjustment(&self) -> AdjustReason {
+    pub fn last_adjustment(&self) -> (Instant, AdjustReason) {
         self.last_adjustment
     }
 
@@ -116,9 +122,20 @@ impl Limiter {
         let wanted = self.slots_taken + more;
         if wanted > self.slots() {
             self.search.set_slots(now, wanted);
-            self.last_adjustment = AdjustReason::Starving;
-            self.meter.restart(now);
+            self.note_change(now, AdjustReason::Starving);
         }
+    }
+
+    /// A limit has changed, so the reading under way no longer compares.
+    pub fn note_change(&mut self, now: Instant, reason: AdjustReason) {
+        self.last_adjustment = (now, reason);
+        self.meter.restart(now);
+    }
+
+    /// Lets the limits grow as if nothing had been rejected.
+    pub fn lift_cut(&mut self, now: Instant) {
+        self.search.lift_cut(now);
+        self.batch_size.lift_cut();
     }
 
     pub fn take_slot(&mut self, now: Instant, bytes: usize) -> Permit {
@@ -164,17 +181,19 @@ impl Limiter {
             return;
         };
         let before = self.search.values();
-        self.last_adjustment = self.search.take(now, &reading).unwrap_or(self.last_adjustment);
+        if let Some(reason) = self.search.take(now, &reading) {
+            self.last_adjustment = (now, reason);
+        }
         if self.search.values() != before {
             self.meter.restart(now);
         }
     }
 
-    /// Cuts the limits if the verdict on a batch of `sent_bytes` calls for that.
-    pub fn react(&mut self, now: Instant, permit: &Permit, verdict: Verdict, sent_bytes: usize) {
+    /// Cuts the limits if the verdict on a batch calls for that.
+    pub fn react(&mut self, now: Instant, permit: &Permit, verdict: Verdict) {
         // One cut for each episode: what was sent before the last cut says nothing new.
         let is_news = self.last_cut.is_none_or(|cut| permit.sent_at >= cut);
-        self.last_adjustment = match verdict {
+        let reason = match verdict {
             Verdict::NotWritten(RetryCause::QueueFull | RetryCause::Throttled) if is_news => {
                 let keep_away = KEEP_AWAY.0.max(self.latency * KEEP_AWAY.1);
                 self.search.cut(now, permit.slots_taken.max(self.slots_taken + 1), keep_away);
@@ -184,10 +203,6 @@ impl Limiter {
                 self.batch_size.note_memory_rejection(now, permit.bytes_in_flight);
                 AdjustReason::MemoryPressure
             }
-            Verdict::TooLarge if sent_bytes / 2 < self.batch_bytes(now, usize::MAX) => {
-                self.batch_size.note_too_large(now, sent_bytes);
-                AdjustReason::TooLarge
-            }
             _ if verdict.is_outage() => {
                 self.search.interrupt();
                 return self.meter.restart(now);
@@ -195,6 +210,6 @@ impl Limiter {
             _ => return,
         };
         self.last_cut = Some(now);
-        self.meter.restart(now);
+        self.note_change(now, reason);
     }
 }

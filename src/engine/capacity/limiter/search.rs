@@ -152,6 +152,11 @@ impl Search {
         }
     }
 
+    pub fn lift_cut(&mut self, now: Instant) {
+        self.growth_cap = usize::MAX;
+        self.reconsider(now);
+    }
+
     /// Takes the next reading. Returns the reason if a settled value has changed.
     pub fn take(&mut self, now: Instant, reading: &Reading) -> Option<AdjustReason> {
         let goodput = reading.goodput.max(1.0);

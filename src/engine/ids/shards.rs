@@ -1,0 +1,116 @@
+//! Chooses the shards for a batch's new ids, and keeps track of the shards to avoid.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::IdAssigner;
+use crate::bulk::Reply;
+use crate::engine::batch::Batch;
+use crate::engine::retry::missing_primaries;
+use crate::request::{Payload, Steered};
+use crate::targets::{DeadShards, RedIndex, ShardMap};
+
+/// A steered batch takes one more shard for each of these, so that no shard gets a huge part.
+const BYTES_PER_SHARD: usize = 1024 * 1024;
+
+/// What a batch has for one index whose ids are chosen by shard.
+struct Load<'a> {
+    bytes: usize,
+    /// False if its ids only avoid dead shards.
+    is_steered: bool,
+    red: Option<&'a RedIndex>,
+}
+
+impl IdAssigner {
+    /// Selects the shards for a batch's new ids, and how long it waits for a dead one. Call it
+    /// before the batch's URL and body are made. Returns the red indices that it writes to.
+    pub fn steer(&self, batch: &mut Batch) -> Vec<Box<str>> {
+        let dead = self.dead_shards(batch.terms.sent_at);
+        let mut red = Vec::new();
+        if !dead.is_empty() {
+            let targets = batch.payloads().flat_map(Payload::target_keys);
+            red.extend(targets.filter_map(|target| dead.name_for(*target)).map(Box::from));
+        }
+        batch.terms.sent_since_unix = self.epoch.since_unix_at(batch.terms.sent_at);
+        batch.choose_timeout(!red.is_empty());
+        let is_open = |it: &&Payload| it.ids.block.is_some() && it.ids.steering.get().is_none();
+        let payloads = batch.payloads().filter(is_open);
+        let payloads: Vec<_> =
+            payloads.filter(|it| it.needs_steering() || !red.is_empty()).collect();
+        self.select_shards(&payloads, batch.spread, &dead);
+        red
+    }
+
+    fn select_shards(&self, payloads: &[&Payload], spread: usize, dead: &DeadShards) {
+        let mut loads: BTreeMap<&ShardMap, Load> = BTreeMap::new();
+        for payload in payloads {
+            for (target, policy) in payload.id_policies.iter().enumerate() {
+                if let Some((map, red)) = map_of(payload, target, dead) {
+                    let load = Load { bytes: 0, is_steered: policy.shards.is_some(), red };
+                    loads.entry(map).or_insert(load).bytes +=
+                        payload.body.len() / payload.id_policies.len();
+                }
+            }
+        }
+        let select = |(map, Load { bytes, is_steered, red })| {
+            let (steering, rng) = &mut *self.steering.lock();
+            let spread =
+                if is_steered { spread.max(bytes.div_ceil(BYTES_PER_SHARD)) } else { usize::MAX };
+            let is_dead = |shard| red.is_some_and(|red| red.is_dead(shard));
+            (map, Arc::new(steering.select(map, bytes, spread, is_dead, rng)))
+        };
+        let selected: BTreeMap<&ShardMap, _> = loads.into_iter().map(select).collect();
+        let mut offset = 0;
+        for payload in payloads {
+            let selection = |target| Some(selected[map_of(payload, target, dead)?.0].clone());
+            let selections = (0..payload.id_policies.len()).map(selection).collect();
+            _ = payload.ids.steering.set(Steered { selections, offset });
+            offset += payload.actions.list.len();
+        }
+    }
+
+    pub fn dead_shards(&self, now: Instant) -> Arc<DeadShards> {
+        let mut dead = self.dead_shards.lock();
+        if dead.has_expired(now) {
+            Arc::make_mut(&mut dead).expire(now);
+        }
+        dead.clone()
+    }
+
+    pub fn update_dead_shards(&self, change: impl FnOnce(&mut DeadShards)) {
+        change(Arc::make_mut(&mut self.dead_shards.lock()));
+    }
+
+    /// Takes in the shards that a reply calls dead. Returns their indices, each with whether all of
+    /// its shards in the reply are known to have been dead before the batch was sent.
+    pub fn note_reply(&self, now: Instant, batch: &Batch, reply: &Reply) -> BTreeMap<String, bool> {
+        let mut indices = BTreeMap::new();
+        for (target, index, shard) in missing_primaries(batch, reply) {
+            let known = self.dead_shards(now);
+            let was_dead =
+                known.index(&index).is_some_and(|it| it.was_dead_at(shard, batch.terms.sent_at));
+            drop(known);
+            self.update_dead_shards(|dead| dead.note_error(now, target, &index, shard));
+            *indices.entry(index).or_insert(true) &= was_dead;
+        }
+        indices
+    }
+
+    /// Gives the batch what is known by now, by which its reply is classified.
+    pub fn attach_dead_shards(&self, now: Instant, batch: &mut Batch) {
+        batch.terms.dead_shards = Some(self.dead_shards(now));
+    }
+}
+
+/// The map by which the ids for a target are chosen, if it is steered or writes to a red index.
+fn map_of<'a>(
+    payload: &'a Payload,
+    target: usize,
+    dead: &'a DeadShards,
+) -> Option<(&'a ShardMap, Option<&'a RedIndex>)> {
+    let red =
+        dead.of_target(payload.target_key(target)).filter(|_| !payload.has_too_many_targets());
+    let map = red.and_then(|red| red.map.as_deref());
+    Some((map.or(payload.id_policies[target].shards.as_deref())?, red))
+}

@@ -1,0 +1,89 @@
+//! One batch's way to the cluster and back, and what is learnt from its reply.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use futures_util::future::join_all;
+use http::StatusCode;
+
+use super::Ingest;
+use super::deliver::deliver;
+use crate::bulk::{CallError, Reply};
+use crate::engine::{Batch, TargetFeedback, classify};
+use crate::memory::ALLOWANCE_PER_ACTION;
+use crate::offload::run_heavy;
+use crate::targets::Finding;
+
+impl Ingest {
+    pub(super) async fn attempt(self: Arc<Self>, mut batch: Batch) {
+        let started = Instant::now();
+        for index in self.ids.steer(&mut batch) {
+            self.red_indices.note_written(started, &index);
+        }
+        self.counters.record_batch(&batch);
+        let result = self.abandon.run_until_cancelled(deliver(&self.upstream, &batch)).await;
+        let mut result = result.unwrap_or(Err(CallError::ShutDown));
+        let mut work = batch.actions() * ALLOWANCE_PER_ACTION;
+        if let Ok(reply) = &mut result
+            && let Some(excess) = reply.body.len().checked_sub(work)
+        {
+            work += excess;
+            reply.body = self.memory.charge(std::mem::take(&mut reply.body), excess);
+        }
+        let took = started.elapsed();
+        batch.payloads().for_each(|payload| payload.stats.note_attempt(took));
+        self.log.note_result(&batch, &result, took);
+        self.note_writes(&batch, &result);
+        if let Some(reply) = result.as_ref().ok().filter(|reply| reply.may_have_failed_items()) {
+            batch = Box::pin(self.find_dead_shards(batch, reply.clone(), work)).await;
+        }
+        let mut report = run_heavy(work, move || classify(batch, result)).await;
+        report.feedback.drain(..).for_each(|feedback| self.learn(started, feedback));
+        self.log.note_report(&report);
+        self.drive(|engine, now| engine.handle_report(now, report));
+    }
+
+    /// If items found no primary, gives the batch what can be known about their shards.
+    async fn find_dead_shards(self: &Arc<Self>, batch: Batch, reply: Reply, work: usize) -> Batch {
+        let ingest = self.clone();
+        let note = move || (ingest.ids.note_reply(Instant::now(), &batch, &reply), batch);
+        let (indices, mut batch) = run_heavy(work, note).await;
+        let unproven = indices.iter().filter(|(_, was_dead)| !**was_dead);
+        let route = &batch.first().route;
+        join_all(unproven.map(|(index, _)| self.red_indices.look_up(index, route))).await;
+        self.ids.attach_dead_shards(Instant::now(), &mut batch);
+        batch
+    }
+
+    fn learn(&self, now: Instant, TargetFeedback { payload, target, finding }: TargetFeedback) {
+        let key = payload.target_key(target);
+        if let Finding::WroteTo(index) = &finding
+            && self.ids.dead_shards(now).name_for(key).is_some_and(|red| red != index)
+        {
+            self.ids.update_dead_shards(|dead| dead.forget_target(key));
+        }
+        self.cache.learn(&payload.route, &payload.actions.targets[target], finding);
+    }
+
+    /// Ends the search leases on the batch's targets.
+    fn note_writes(&self, batch: &Batch, result: &Result<Reply, CallError>) {
+        let was_kept_out = match result {
+            Ok(reply) => reply.refuses_credentials() || reply.status == StatusCode::FORBIDDEN,
+            Err(error) => matches!(error, CallError::NeverSent(_)),
+        };
+        // Or anyone could end the leases of others.
+        if was_kept_out {
+            return;
+        }
+        let (mut writes, now) = (self.recent_writes.lock(), Instant::now());
+        let mut noted = None;
+        for payload in
+            batch.payloads().filter(|it| noted.replace(it.targets_hash) != Some(it.targets_hash))
+        {
+            match &payload.actions.targets[..] {
+                [] => writes.note_anywhere(now),
+                targets => targets.iter().for_each(|target| writes.note(now, &target.name)),
+            }
+        }
+    }
+}

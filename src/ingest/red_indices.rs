@@ -1,0 +1,91 @@
+//! Follows the indices that have a shard without a primary, for as long as they are written to.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use foldhash::HashMap;
+use parking_lot::Mutex;
+use tokio::sync::{Notify, watch};
+use tokio::time::timeout;
+
+use crate::bulk::Route;
+use crate::engine::IdAssigner;
+use crate::metadata::{Api, Miss, routing};
+use crate::transport::Transport;
+
+/// Under the time for which a shard counts as dead without a new sign.
+const POLL_INTERVAL: Duration = Duration::from_secs(3);
+const IDLE_LIFETIME: Duration = Duration::from_secs(60);
+/// The most that a reply waits for the routing table. Its other items wait with it.
+const MAX_WAIT: Duration = Duration::from_secs(1);
+
+/// One task's view of one red index.
+struct Watch {
+    last_written: Mutex<Instant>,
+    /// A reply needs to know since when the shards have been dead.
+    is_needed: Notify,
+    /// When the latest look-up that asked for that was begun.
+    timed_at: watch::Sender<Option<Instant>>,
+}
+
+pub(super) struct RedIndices {
+    watches: Mutex<HashMap<Box<str>, Arc<Watch>>>,
+    upstream: Arc<Transport>,
+    /// Keeps what is found.
+    ids: Arc<IdAssigner>,
+}
+
+impl RedIndices {
+    pub fn new(upstream: Arc<Transport>, ids: Arc<IdAssigner>) -> Arc<Self> {
+        Arc::new(Self { watches: Mutex::default(), upstream, ids })
+    }
+
+    pub fn note_written(&self, now: Instant, index: &str) {
+        if let Some(watch) = self.watches.lock().get(index) {
+            *watch.last_written.lock() = now;
+        }
+    }
+
+    /// Finds out since when the shards of `index` have been dead, for a batch that went by `route`.
+    pub async fn look_up(self: &Arc<Self>, index: &str, route: &Arc<Route>) {
+        let now = Instant::now();
+        let start = || {
+            let watch = Arc::new(Watch {
+                last_written: now.into(),
+                is_needed: Notify::new(),
+                timed_at: watch::Sender::new(None),
+            });
+            tokio::spawn(self.clone().follow(index.into(), route.clone(), watch.clone()));
+            watch
+        };
+        let watch = self.watches.lock().entry(index.into()).or_insert_with(start).clone();
+        watch.is_needed.notify_one();
+        let mut timed_at = watch.timed_at.subscribe();
+        _ = timeout(MAX_WAIT, timed_at.wait_for(|at| *at >= Some(now))).await;
+    }
+
+    async fn follow(self: Arc<Self>, index: Box<str>, route: Arc<Route>, watch: Arc<Watch>) {
+        let credentials = route.credential_headers();
+        let api = Api::new(&self.upstream, Some(&credentials));
+        let mut is_denied = false;
+        while watch.last_written.lock().elapsed() < IDLE_LIFETIME {
+            let needs_times = timeout(POLL_INTERVAL, watch.is_needed.notified()).await.is_ok();
+            let began = Instant::now();
+            let has_map = self.ids.dead_shards(began).index(&index).map(|red| red.map.is_some());
+            if let Some(has_map) = has_map.filter(|_| !is_denied) {
+                let layout =
+                    async { if has_map { None } else { routing::layout(api, &index).await } };
+                match tokio::join!(routing::dead_shards(api, &index, needs_times), layout) {
+                    (Ok(shards), map) => self.ids.update_dead_shards(|dead| {
+                        dead.note_routing(Instant::now(), &index, &shards, map)
+                    }),
+                    (Err(miss), _) => is_denied = matches!(miss, Miss::Denied(_)),
+                }
+            }
+            if needs_times {
+                watch.timed_at.send_replace(Some(began));
+            }
+        }
+        self.watches.lock().remove(&index);
+    }
+}

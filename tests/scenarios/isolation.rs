@@ -38,12 +38,12 @@ fn bulks_that_name_several_indices_merge() {
 }
 
 /// The first group never names the index `a`, and the second does.
-fn keeps_its_pace(what: &str, setup: &Setup, fall_ill: impl Fn(&mut World, bool)) {
+fn keeps_its_pace(what: &str, setup: &Setup, seconds: f64, fall_ill: impl Fn(&mut World, bool)) {
     let mut world = World::new(setup);
-    world.run(10.0);
-    let before = world.run(10.0);
+    world.run(4.0);
+    let before = world.run(4.0);
     fall_ill(&mut world, true);
-    let [onset, later] = [5.0, 70.0].map(|seconds| world.run(seconds));
+    let [onset, later] = [5.0, seconds].map(|seconds| world.run(seconds));
     let waits = [&onset, &later].map(|it| it.latency(0, 1.0));
     println!("{what}: longest waits {waits:.2?}");
     assert!(waits[0] < ONSET && waits[1] < AFTERWARDS, "{what}: {waits:?}");
@@ -51,13 +51,8 @@ fn keeps_its_pace(what: &str, setup: &Setup, fall_ill: impl Fn(&mut World, bool)
     assert_eq!(world.snapshot().troubled_targets.into_keys().collect::<Vec<_>>(), ["a".into()]);
 
     fall_ill(&mut world, false);
-    world.run(10.0);
-    at_least(
-        &format!("{what}, once it is well"),
-        0.85,
-        world.run(10.0).goodput(),
-        before.goodput(),
-    );
+    world.run(8.0);
+    at_least(&format!("{what}, once it is well"), 0.85, world.run(4.0).goodput(), before.goodput());
     assert!(world.snapshot().troubled_targets.is_empty());
 }
 
@@ -72,11 +67,12 @@ fn a_sick_index_holds_up_only_the_requests_that_name_it() {
         let setup = Setup::new(fast_node(), 1, &groups);
         use IndexState::{Blocked, Healthy, Rejecting, Stalled};
         for state in [Stalled, Rejecting, Blocked] {
-            keeps_its_pace(&format!("{load} beside {state:?}"), &setup, |world, is_ill| {
+            keeps_its_pace(&format!("{load} beside {state:?}"), &setup, 10.0, |world, is_ill| {
                 world.node.set_index_state(world.now, "a", if is_ill { state } else { Healthy })
             });
         }
-        keeps_its_pace(&format!("{load} beside a dead shard"), &setup, |world, is_ill| {
+        // Past the minute after which the cluster gives up on a primary.
+        keeps_its_pace(&format!("{load} beside a dead shard"), &setup, 60.0, |world, is_ill| {
             world.node.set_primary(world.now, "a", 0, !is_ill)
         });
     }

@@ -54,13 +54,21 @@ pub struct Fashion {
     own_id_share: f64,
     documents: u8,
     pub has_pipelines: bool,
+    /// They share credentials and a URL, are patient, and mostly send what is safe to repeat. So
+    /// their batches mix targets, and are split when they hang.
+    pub is_uniform: bool,
 }
 
 impl Fashion {
     pub fn new(rng: &mut Rng) -> Self {
         let all = [PLAIN, PLAIN, PLAIN, ALIAS, ALIAS, STEERED, EXPOSED, APPEND_ONLY, REFUSING];
+        let is_uniform = one_in(rng, 4);
         Self {
-            targets: (0..rng.usize(1..=4)).map(|_| pick(rng, &all)).collect(),
+            is_uniform,
+            targets: match is_uniform {
+                true => vec![PLAIN, ALIAS, STEERED, STEERED, EXPOSED],
+                false => (0..rng.usize(1..=4)).map(|_| pick(rng, &all)).collect(),
+            },
             own_id_share: pick(rng, &[0.0, 0.5, 0.5, 1.0]),
             documents: pick(rng, &[1, 3, 8, 40]),
             has_pipelines: one_in(rng, 4),
@@ -74,11 +82,12 @@ impl Shipper {
             targets: (0..pick(rng, &[1, 3])).map(|_| pick(rng, &fashion.targets)).collect(),
             own_id_share: if one_in(rng, 4) { rng.f64() } else { fashion.own_id_share },
             documents: fashion.documents,
-            only_overwrites: one_in(rng, 3),
+            only_overwrites: one_in(rng, 3) != fashion.is_uniform,
             flaws: (0..pick(rng, &[0, 0, 1, 2])).map(|_| pick(rng, &FLAWS)).collect(),
             meets_pipelines: fashion.has_pipelines && !one_in(rng, 4),
         };
         let url = match rng.u8(..24) {
+            _ if fashion.is_uniform => "/_bulk".into(),
             0 => "/_bulk?refresh=wait_for".into(),
             1 => "/_bulk?timeout=1s".into(),
             2 => "/_bulk?_source=true".into(),
@@ -88,6 +97,7 @@ impl Shipper {
         };
         let has_valid_credentials = !one_in(rng, 30);
         let authorization = match has_valid_credentials {
+            true if fashion.is_uniform => Role::Admin.authorization(),
             true => {
                 pick(rng, &[Role::Admin, Role::Admin, Role::Admin, Role::Logstash]).authorization()
             }
@@ -111,9 +121,15 @@ impl Shipper {
             head,
             has_valid_credentials,
             retries: !one_in(rng, 3),
-            timeout: Duration::from_millis(pick(rng, &[300, 1000, 3000, 60_000])),
+            timeout: Duration::from_millis(pick(
+                rng,
+                &[300, 1000, 3000, 60_000][usize::from(fashion.is_uniform) * 2..],
+            )),
             workers: rng.usize(1..=3),
-            pause: Duration::from_millis(pick(rng, &[2, 30, 200])),
+            pause: Duration::from_millis(pick(
+                rng,
+                if fashion.is_uniform { &[2, 2, 2, 300] } else { &[2, 30, 200] },
+            )),
             rate: one_in(rng, 10).then(|| pick(rng, &[500, 25])),
             weight: pick(rng, &[1, 1, 5]),
             route: route.map(Arc::new),

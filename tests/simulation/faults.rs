@@ -98,12 +98,14 @@ pub struct Faults {
 }
 
 impl Faults {
-    pub fn new(now: Instant, mut rng: Rng, node: &mut Model) -> Self {
+    /// If `is_mild`, the node has no tight limits, and most batches meet no fault.
+    pub fn new(now: Instant, mut rng: Rng, node: &mut Model, is_mild: bool) -> Self {
         // The smallest takes any one action of the usual size, and cuts most requests.
         let size_limit = pick(&mut rng, &[300, 300, 700, OVERSIZED_BYTES - 1]);
-        let limit = rng.u8(..6);
+        let limit = if is_mild { 5 } else { rng.u8(..6) };
         node.configure(now, |settings| {
-            settings.queue_size = pick(&mut rng, &[0, 2, 10_000, 10_000]);
+            settings.queue_size =
+                pick(&mut rng, &[0, 2, 10_000, 10_000][if is_mild { 2.. } else { 0.. }]);
             match limit {
                 0 | 1 => settings.max_content_length = size_limit,
                 2 => settings.pressure_limit = size_limit,
@@ -112,7 +114,7 @@ impl Faults {
         });
         Self {
             kinds: (0..rng.usize(1..=6)).map(|_| pick(&mut rng, &KINDS)).collect(),
-            rate: pick(&mut rng, &[0.0, 0.05, 0.2, 0.4, 0.7]),
+            rate: pick(&mut rng, if is_mild { &[0.0, 0.05, 0.2] } else { &[0.05, 0.2, 0.4, 0.7] }),
             outage: None,
             limits_operations: limit == 3,
             rng,

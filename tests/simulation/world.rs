@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use bulkweir::config::{Limits, Settings};
 use bulkweir::engine::RequestId;
+use bulkweir_loadtest::node::IndexState;
 use fastrand::Rng;
 
 use crate::clients::{Fashion, Shipper};
@@ -30,6 +31,7 @@ enum Event {
     /// This call's answer reaches its client.
     Deliver(usize),
     Weather,
+    Stall,
     MemoryShortage,
     Heal,
     Drain,
@@ -49,6 +51,8 @@ struct World {
     /// The calls whose clients still wait, each with its answer once that has been given out.
     waiting: BTreeMap<usize, (RequestId, Option<Answer>)>,
     requests_left: usize,
+    /// An index stalls early on, and for long.
+    has_stall: bool,
     serial: u32,
     /// One call in this many is cut short by its client.
     disconnect_odds: u32,
@@ -91,13 +95,17 @@ fn limits(rng: &mut Rng) -> Limits {
 impl World {
     fn new(mut rng: Rng) -> Self {
         let now = Instant::now();
-        let limits = limits(&mut rng);
+        let mut limits = limits(&mut rng);
         let seed = rng.u64(..);
         let fashion = Fashion::new(&mut rng);
+        if fashion.is_uniform {
+            limits.in_flight = 1..=pick(&mut rng, &[8, 512]);
+            limits.batch_bytes = 65_536..=65_536;
+        }
         let mut node = cluster::start(now, &mut rng, fashion.has_pipelines);
-        let faults = Faults::new(now, rng.fork(), &mut node);
+        let faults = Faults::new(now, rng.fork(), &mut node, fashion.is_uniform);
         let attempt_timeout = Duration::from_secs(pick(&mut rng, &[1, 3, 120]));
-        let shippers = (0..rng.usize(1..=6))
+        let shippers = (0..if fashion.is_uniform { 6 } else { rng.usize(1..=6) })
             .map(|number| Shipper::new(&mut rng, &format!("client {number}"), &fashion))
             .collect();
         let driver = Driver::new(now, &limits, seed, node, attempt_timeout);
@@ -109,7 +117,8 @@ impl World {
             driver,
             faults,
             waiting: BTreeMap::new(),
-            requests_left: REQUESTS,
+            requests_left: REQUESTS * if fashion.is_uniform { 2 } else { 1 },
+            has_stall: fashion.is_uniform,
             serial: 0,
             disconnect_odds: pick(&mut rng, &[4, 12, 1000]),
             rng,
@@ -122,7 +131,11 @@ impl World {
                 self.set_within(Duration::from_millis(20), Event::Write(shipper));
             }
         }
-        let storm = Duration::from_millis(pick(&mut self.rng, &[500, 2000, 5000]));
+        let mut storm = Duration::from_millis(pick(&mut self.rng, &[500, 2000, 5000]));
+        if self.has_stall {
+            storm += Duration::from_secs(2);
+            self.set_within(Duration::from_millis(150), Event::Stall);
+        }
         for _ in 0..self.rng.usize(..6) {
             let span = storm / pick(&mut self.rng, &[1, 8]);
             self.set_within(span, Event::Weather);
@@ -153,6 +166,10 @@ impl World {
             Event::Leave(call) => self.leave(call),
             Event::Deliver(call) => self.deliver(call),
             Event::Weather => self.faults.change_weather(now, &mut self.driver.node),
+            Event::Stall => {
+                let index = pick(&mut self.rng, &[cluster::PLAIN, cluster::STEERED]);
+                self.driver.node.set_index_state(now, index, IndexState::Stalled);
+            }
             Event::MemoryShortage => self.driver.engine.handle_memory_shortage(now, true),
             Event::Heal => {
                 self.requests_left = 0;

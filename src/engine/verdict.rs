@@ -69,6 +69,9 @@ pub enum Verdict {
     TooLarge,
     /// Not written, because the target takes no id from its clients.
     IdRefused,
+    /// Not written, because the proxy's own `timeout` ended a wait, as for a mapping update. That
+    /// says nothing against the cluster, so it brings no back-off and ends no hold.
+    CutShort,
     /// Not written, because its shard has no primary. Under another id it can go to a live one.
     DeadShard,
     /// Not written, but the reply does not show which of its errors, if any, is this action's.
@@ -81,14 +84,6 @@ impl Verdict {
             Self::NotWritten(cause) => Some(cause),
             _ => None,
         }
-    }
-
-    /// Whether, in a reply, it means that the cluster stopped waiting when the `timeout` was over.
-    pub fn is_end_of_wait(self) -> bool {
-        matches!(
-            self,
-            Self::NotWritten(RetryCause::Unavailable) | Self::Unknown(UnknownCause::NoPrimary)
-        )
     }
 
     /// Whether the cluster, or a gateway before it, has more work than it can take.

@@ -121,3 +121,16 @@ async fn writers_routed_to_the_live_shard_do_not_wait_for_the_dead_one() {
         assert_eq!(rig.node.count("t"), before + 59);
     }
 }
+
+#[tokio::test]
+async fn a_wait_that_the_proxys_timeout_cut_short_is_made_again_in_full_even_past_the_hold() {
+    let rig = two_shards(HOLDS).await;
+    let reason = "timed out while waiting for a dynamic mapping update";
+    let slow = Fault::DelayReply(Duration::from_millis(300));
+    let cut = Fault::All(vec![Fault::items([1], 500, "mapper_exception", reason), slow]);
+    rig.node.push_fault(cut);
+    rig.node.push_fault(Fault::items([0], 500, "mapper_exception", reason));
+    rig.send(&documents("a", 2).agent("hasty").query("timeout=1m")).await.assert_items(&[201; 2]);
+    let queries: Vec<_> = rig.batches().iter().map(|it| it.query().to_owned()).collect();
+    assert_eq!(queries, ["timeout=1000ms", "timeout=1000ms", "timeout=1m"]);
+}

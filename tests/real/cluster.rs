@@ -110,6 +110,7 @@ pub fn unique_name(purpose: &str) -> String {
 /// Tests run in parallel, so each that starts a node has its own offset from `REAL_BASE_PORT`.
 #[derive(Clone, Copy)]
 pub enum Port {
+    RedIndices = 14,
     Strict = 1,
     FullQueue = 2,
     FullMemory = 3,

@@ -10,6 +10,7 @@ mod cluster;
 mod dashboard;
 mod differential;
 mod guards;
+mod isolation;
 mod limits;
 mod pressure;
 mod restart;

@@ -20,7 +20,7 @@ const MAX_SERVER_ERRORS: u32 = 3;
 /// From this many failures in a row, what is in the batch is as likely a cause as the cluster.
 const HALVE_FROM_FAILURES: u32 = 3;
 /// How often the proxy's short `timeout` may end a request's attempt, as a slow mapping update does.
-const MAX_SHORT_TIMEOUTS: u32 = 3;
+const MAX_SHORT_TIMEOUTS: u32 = 2;
 const SMALLEST_PART_BYTES: usize = 256 * 1024;
 
 /// One request's part in one batch.
@@ -35,7 +35,6 @@ pub struct Attempt<'a> {
     /// How many of its actions got no item that is known to be theirs.
     unmatched: usize,
     has_setback: bool,
-    has_timed_out: bool,
     waits_out_write_blocks: OnceCell<bool>,
     /// The verdicts that call for another attempt, each once.
     reasons: Vec<Verdict>,
@@ -67,7 +66,6 @@ impl<'a> Attempt<'a> {
                 batch_requests: entries.len(),
                 unmatched: 0,
                 has_setback: false,
-                has_timed_out: false,
                 waits_out_write_blocks: OnceCell::new(),
                 reasons: Vec::new(),
             }
@@ -91,9 +89,12 @@ impl<'a> Attempt<'a> {
         }
     }
 
-    /// The cluster has given up waiting for something, and has said so.
-    pub fn note_timeout(&mut self) {
-        self.has_timed_out = self.terms.short_timeout.is_some();
+    /// What a reply's verdict means, given that the wait which it ended may have been the proxy's.
+    pub fn given_timeout(&self, verdict: Verdict) -> Verdict {
+        match (verdict, self.terms.short_timeout) {
+            (Verdict::NotWritten(RetryCause::Unavailable), Some(_)) => Verdict::CutShort,
+            _ => verdict,
+        }
     }
 
     pub fn waits_out_write_blocks(&self) -> bool {
@@ -116,7 +117,9 @@ impl<'a> Attempt<'a> {
             Verdict::Unknown(UnknownCause::NoPrimary) => !self.has_run_to_clients_timeout(),
             Verdict::Unknown(UnknownCause::Unexplained) => false,
             Verdict::NotWritten(_) | Verdict::Unknown(_) => true,
-            Verdict::IdRefused | Verdict::DeadShard | Verdict::Unmatched => true,
+            Verdict::IdRefused | Verdict::CutShort | Verdict::DeadShard | Verdict::Unmatched => {
+                true
+            }
         }
     }
 
@@ -214,7 +217,7 @@ impl<'a> Attempt<'a> {
         self.progress.failures =
             if self.progress.retry_cause.is_some() { self.progress.failures + 1 } else { 0 };
         self.progress.moves += u32::from(self.reasons.contains(&Verdict::DeadShard));
-        self.progress.timeouts += u32::from(self.has_timed_out);
+        self.progress.timeouts += u32::from(self.reasons.contains(&Verdict::CutShort));
         self.progress.waits_for_shards |= self.progress.timeouts >= MAX_SHORT_TIMEOUTS;
         self.progress.was_unmatched |= self.unmatched > 0;
         // Groups grow again for as long as their items can be told apart.

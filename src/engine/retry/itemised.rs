@@ -10,7 +10,7 @@ use super::matching::match_items;
 use super::report::{Report, TargetResult};
 use super::rules::{classify_item, is_blocked, is_existing_document};
 use crate::bulk::{ErrorDetail, Failure, Identity, Item, Items, Reply, created_item};
-use crate::engine::batch::{Batch, Terms};
+use crate::engine::batch::Batch;
 use crate::engine::progress::{ActionOutcome, FailedAs};
 use crate::engine::verdict::{RetryCause, UnknownCause, Verdict};
 use crate::targets::{Finding, minted_at};
@@ -44,7 +44,7 @@ pub fn decide(batch: Batch, reply: &Reply, items: &Items) -> Report {
         }
         record(attempt, it, item);
     }
-    report.note_targets(sent.iter().filter_map(|it| target_result(it, &batch.terms)));
+    report.note_targets(sent.iter().filter_map(target_result));
     report.verdict = match sent.iter().filter_map(|it| it.verdict.retry_cause()).max() {
         None => Some(Verdict::Stored),
         Some(cause) => Some(Verdict::NotWritten(cause)).filter(|it| it.is_rejection()),
@@ -64,7 +64,7 @@ fn verdict_for(it: &Sent, item: &Item, attempt: &Attempt) -> Verdict {
     let maybe_written = attempt.progress.states[it.position].maybe_written;
     let verdict = match classify_item(item) {
         Verdict::Unknown(UnknownCause::NoPrimary) => dead_shard::verdict(it, item, attempt),
-        verdict => verdict,
+        verdict => attempt.given_timeout(verdict),
     };
     match verdict {
         // Nobody else can have used an id that the proxy made. Even a first attempt can meet its
@@ -90,17 +90,13 @@ fn has_no_primary(item: &Item) -> bool {
 }
 
 /// What an action's item says about the health of its target.
-fn target_result(it: &Sent, terms: &Terms) -> Option<TargetResult> {
+fn target_result(it: &Sent) -> Option<TargetResult> {
     let item = it.item?;
     let setback = match it.verdict {
         Verdict::Stored => None,
         _ if has_no_primary(item) => Some(RetryCause::Unavailable),
         // A client that may not write there has not reached the target.
         Verdict::Refused if item.status != 403 => None,
-        // A mapping update, or making the index, can outlast the proxy's timeout on a healthy cluster.
-        Verdict::NotWritten(RetryCause::Unavailable) if terms.short_timeout.is_some() => {
-            return None;
-        }
         verdict => Some(verdict.retry_cause()?),
     };
     let target = it.payload.target_key(it.action().target());
@@ -162,10 +158,7 @@ fn record(attempt: &mut Attempt, it: &Sent, item: &Item) {
     match it.verdict {
         Verdict::DeadShard if it.decision == Retry => dead_shard::move_id(it, item, attempt),
         // It can go to no other shard, so it waits for this one.
-        verdict if verdict.is_end_of_wait() && has_no_primary(item) => {
-            attempt.progress.waits_for_shards = true
-        }
-        verdict if verdict.is_end_of_wait() => attempt.note_timeout(),
+        _ if has_no_primary(item) => attempt.progress.waits_for_shards = true,
         Verdict::Refused if matches!(item.status, 400 | 404 | 500) => {
             attempt.note_invalid(position)
         }
@@ -178,7 +171,9 @@ fn record(attempt: &mut Attempt, it: &Sent, item: &Item) {
     let is_in_doubt = state.maybe_written;
     let is_passing = match it.verdict {
         Verdict::Stored | Verdict::Unknown(UnknownCause::Unexplained) => false,
-        Verdict::NotWritten(_) | Verdict::Unknown(_) | Verdict::DeadShard => true,
+        Verdict::NotWritten(_) | Verdict::Unknown(_) | Verdict::CutShort | Verdict::DeadShard => {
+            true
+        }
         // One that is refused now is in doubt only for an attempt that the client may repeat.
         _ => {
             was_in_doubt

@@ -12,7 +12,7 @@ use super::shape::choose_shape;
 use crate::bulk::{CallError, Failure, Reply};
 use crate::engine::batch::Batch;
 use crate::engine::progress::{ActionOutcome, FailedAs};
-use crate::engine::verdict::{UnknownCause, Verdict};
+use crate::engine::verdict::{RetryCause, UnknownCause, Verdict};
 use crate::request::{Kind, Response};
 
 /// An error that is copied into every item must not multiply the reply's size.
@@ -95,9 +95,13 @@ pub fn decide(batch: Batch, result: Result<Reply, CallError>) -> Report {
     let mut sent = &sent[..];
     for mut attempt in attempts {
         let own = sent.split_off(..attempt.entry.len()).unwrap_or_default();
-        if whole.reply.is_some() && whole.verdict.is_end_of_wait() {
-            attempt.note_timeout();
-        }
+        // The whole cluster waits for something, as for a master. Direct, it would wait longer.
+        attempt.progress.waits_for_shards |= whole.reply.is_some()
+            && matches!(
+                whole.verdict,
+                Verdict::NotWritten(RetryCause::Unavailable)
+                    | Verdict::Unknown(UnknownCause::NoPrimary)
+            );
         let response = match attempt.payload().kind {
             Kind::PassthroughSingle => record_single(&mut attempt, &whole, &own[0]),
             Kind::PassthroughBulk => record_passthrough(&mut attempt, &whole),

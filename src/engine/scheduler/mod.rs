@@ -83,8 +83,9 @@ impl Member {
         if self.is_unbatched || is_at_risk {
             return LaneKey::Unbatched(self.finish);
         }
-        let is_retry = progress
-            .is_some_and(|it| it.waits_for_shards || (is_troubled && it.retry_cause.is_some()));
+        let is_retry = progress.is_some_and(|it| {
+            it.waits_for_shards || it.timeouts > 0 || (is_troubled && it.retry_cause.is_some())
+        });
         let mixes = self.may_mix
             && condition == Condition::Served
             && is_repeatable

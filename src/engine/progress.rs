@@ -7,7 +7,7 @@ use std::sync::Arc;
 use http::HeaderMap;
 
 use super::verdict::RetryCause;
-use crate::bulk::{Document, Failure, Summary, failed_item};
+use crate::bulk::{Document, Failure, Id, Summary, failed_item};
 use crate::client::ItemErrors;
 use crate::request::Payload;
 
@@ -95,6 +95,9 @@ pub struct Progress {
     pub was_unmatched: bool,
     /// Attempts whose actions were then sent to other shards.
     pub moves: u32,
+    /// The ids that those actions get, by position. They take effect only with the next attempt,
+    /// since the engine drops this progress if a repeat has gone out under the old ids meanwhile.
+    pub other_ids: Vec<(usize, Id)>,
     /// Attempts for which the proxy's short `timeout` was not enough.
     pub timeouts: u32,
     /// Its attempts get as long in the cluster as they would direct.

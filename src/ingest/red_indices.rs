@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use tokio::time::timeout;
@@ -19,9 +19,14 @@ const IDLE_LIFETIME: Duration = Duration::from_secs(60);
 /// The most that a reply waits for the routing table. Its other items wait with it.
 const MAX_WAIT: Duration = Duration::from_secs(1);
 
+/// After so many credentials have been refused, no others are tried. Each refusal is audited.
+const MAX_DENIALS: usize = 16;
+
 /// One task's view of one red index.
 struct Watch {
     last_written: Mutex<Instant>,
+    /// That of the latest batch that needed a look-up. Its credentials make the next.
+    route: Mutex<Arc<Route>>,
     /// A reply needs to know since when the shards have been dead.
     is_needed: Notify,
     /// When the latest look-up that asked for that was begun.
@@ -52,25 +57,29 @@ impl RedIndices {
         let start = || {
             let watch = Arc::new(Watch {
                 last_written: now.into(),
+                route: route.clone().into(),
                 is_needed: Notify::new(),
                 timed_at: watch::Sender::new(None),
             });
-            tokio::spawn(self.clone().follow(index.into(), route.clone(), watch.clone()));
+            tokio::spawn(self.clone().follow(index.into(), watch.clone()));
             watch
         };
         let watch = self.watches.lock().entry(index.into()).or_insert_with(start).clone();
+        *watch.route.lock() = route.clone();
         watch.is_needed.notify_one();
         let mut timed_at = watch.timed_at.subscribe();
         _ = timeout(MAX_WAIT, timed_at.wait_for(|at| *at >= Some(now))).await;
     }
 
-    async fn follow(self: Arc<Self>, index: Box<str>, route: Arc<Route>, watch: Arc<Watch>) {
-        let credentials = route.credential_headers();
-        let api = Api::new(&self.upstream, Some(&credentials));
-        let mut is_denied = false;
+    async fn follow(self: Arc<Self>, index: Box<str>, watch: Arc<Watch>) {
+        let mut denied = HashSet::default();
         while watch.last_written.lock().elapsed() < IDLE_LIFETIME {
             let needs_times = timeout(POLL_INTERVAL, watch.is_needed.notified()).await.is_ok();
             let began = Instant::now();
+            let route = watch.route.lock().clone();
+            let credentials = route.credential_headers();
+            let api = Api::new(&self.upstream, Some(&credentials));
+            let is_denied = denied.contains(&route.credentials) || denied.len() >= MAX_DENIALS;
             let has_map = self.ids.dead_shards(began).index(&index).map(|red| red.map.is_some());
             if let Some(has_map) = has_map.filter(|_| !is_denied) {
                 let layout =
@@ -79,7 +88,8 @@ impl RedIndices {
                     (Ok(shards), map) => self.ids.update_dead_shards(|dead| {
                         dead.note_routing(Instant::now(), &index, &shards, map)
                     }),
-                    (Err(miss), _) => is_denied = matches!(miss, Miss::Denied(_)),
+                    (Err(Miss::Denied(_)), _) => _ = denied.insert(route.credentials),
+                    (Err(_), _) => {}
                 }
             }
             if needs_times {

@@ -5,6 +5,7 @@ mod budget;
 mod checks;
 mod clients;
 mod cluster;
+mod dead_shards;
 mod driver;
 mod faults;
 mod history;

@@ -26,6 +26,11 @@ impl IdAssigner {
     /// Selects the shards for a batch's new ids, and how long it waits for a dead one. Call it
     /// before the batch's URL and body are made. Returns the red indices that it writes to.
     pub fn steer(&self, batch: &mut Batch) -> Vec<Box<str>> {
+        for (entry, progress) in batch.entries.iter().zip(&batch.progress) {
+            for (position, id) in progress.iter().flat_map(|it| &it.other_ids) {
+                entry.payload.move_id(*position, id);
+            }
+        }
         let dead = self.dead_shards(batch.terms.sent_at);
         let mut red = Vec::new();
         if !dead.is_empty() {

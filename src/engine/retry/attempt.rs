@@ -50,6 +50,7 @@ impl<'a> Attempt<'a> {
         let new = |(entry, progress): (&'a BatchEntry, Option<Arc<Progress>>)| {
             let mut progress =
                 progress.map_or_else(|| Progress::new(&entry.payload), Arc::unwrap_or_clone);
+            progress.other_ids.clear();
             let mut repeated = Vec::new();
             for ActionRef { position, .. } in entry.action_refs() {
                 let state = &mut progress.states[position];

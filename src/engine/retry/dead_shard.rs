@@ -69,9 +69,10 @@ pub fn verdict(it: &Sent, item: &Item, attempt: &Attempt) -> Verdict {
     if can_move { Verdict::DeadShard } else { Verdict::NotWritten(RetryCause::Unavailable) }
 }
 
-/// Gives an action with the verdict `DeadShard` an id for another shard.
-pub fn move_id(it: &Sent, item: &Item, attempt: &Attempt) {
+/// Chooses an id on another shard for an action with the verdict `DeadShard`.
+pub fn choose_other_id(it: &Sent, item: &Item, attempt: &mut Attempt) {
     if let Some((id, (red, _))) = it.assigned_id().zip(known_dead(item, attempt)) {
-        it.payload.move_id(it.position, &red.other_id(&id, hash((id, attempt.progress.moves))));
+        let other = red.other_id(&id, hash((id, attempt.progress.moves)));
+        attempt.progress.other_ids.push((it.position, other));
     }
 }

@@ -156,7 +156,9 @@ fn record(attempt: &mut Attempt, it: &Sent, item: &Item) {
         false => Failure::relayed(item.status, item.error.map_or("{}", |error| error.get())),
     };
     match it.verdict {
-        Verdict::DeadShard if it.decision == Retry => dead_shard::move_id(it, item, attempt),
+        Verdict::DeadShard if it.decision == Retry => {
+            dead_shard::choose_other_id(it, item, attempt)
+        }
         // It can go to no other shard, so it waits for this one.
         _ if has_no_primary(item) => attempt.progress.waits_for_shards = true,
         Verdict::Refused if matches!(item.status, 400 | 404 | 500) => {

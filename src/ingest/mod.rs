@@ -22,7 +22,7 @@ use crate::config::{Rules, Settings};
 use crate::engine::{
     Batch, Counters, Engine, Epoch, Finished, IdAssigner, RequestId, TargetFeedback, classify,
 };
-use crate::memory::{ALLOWANCE_PER_ACTION, Memory};
+use crate::memory::{ALLOWANCE_PER_ACTION, Memory, Shortage};
 use crate::metadata::{MetadataCache, Write};
 use crate::offload::run_heavy;
 use crate::request::{Kind, Payload, Response};
@@ -299,7 +299,7 @@ impl Ingest {
             let moved = self.timer_moved.notified();
             if alarm <= Instant::now() || timeout_at(alarm.into(), moved).await.is_err() {
                 self.state.lock().alarm = None;
-                let is_short = self.memory.check_shortage();
+                let is_short = self.memory.check_shortage() == Shortage::General;
                 self.drive(|engine, now| {
                     if is_short {
                         engine.handle_memory_shortage(now);

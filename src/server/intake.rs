@@ -11,9 +11,10 @@ use tokio::time::{timeout, timeout_at};
 
 use super::caller::Caller;
 use crate::bulk::{
-    Encoding, InflateError, Inflated, Inflater, Target, first_target, inflate_start,
+    Action, Encoding, InflateError, Inflated, Inflater, Target, count_lines, first_target,
+    inflate_start,
 };
-use crate::memory::{Ask, Grant, Memory, MemoryPermit};
+use crate::memory::{ALLOWANCE_PER_ACTION, Ask, Grant, Memory, MemoryPermit, Rest};
 use crate::offload::run_heavy;
 
 /// A body up to this size is in the connection's read buffer anyway.
@@ -21,8 +22,10 @@ const UNRESERVED_BYTES: usize = 16 * 1024;
 const STALL_TIMEOUT: Duration = Duration::from_secs(30);
 /// A client that sends less than this in [`STALL_TIMEOUT`] has stalled.
 const MIN_PROGRESS_BYTES: usize = 16 * 1024;
-/// An upload that has waited this long for its client yields its priority for memory to others.
-const SLOW_AFTER: Duration = Duration::from_millis(500);
+/// Once an upload has waited this long for its client, only what it has sent counts against others.
+const SLOW_AFTER: Duration = Duration::from_millis(100);
+/// What a compressed body is expected to take, as a multiple of its size.
+const USUAL_INFLATION: usize = 16;
 /// Enough of a body for its first action line.
 const PEEK_BYTES: usize = 2048;
 /// No deflate stream grows more.
@@ -38,6 +41,10 @@ pub(super) enum Refusal {
     OverBudget { needed: ByteSize, allowed: ByteSize },
     #[error("not written: bulkweir's `memory` budget had no room within this client's hold")]
     NoMemory,
+    #[error(
+        "not written: bulkweir's `memory` budget is full, and other requests need this one's part"
+    )]
+    Evicted,
     #[error("the body arrived slower than 16 KiB in 30 s")]
     Stalled,
     #[error("the body could not be read: {0}")]
@@ -77,22 +84,22 @@ impl<'a> Intake<'a> {
         self.check_budget(announced)?;
         let mut whole = Vec::with_capacity(announced.min(UNRESERVED_BYTES));
         // Only time spent waiting for the client counts against it.
-        let (mut waited, mut step_down_at, mut progress) =
-            (Duration::ZERO, SLOW_AFTER, (0, Duration::ZERO));
+        let (mut waited, mut progress) = (Duration::ZERO, (0, Duration::ZERO));
+        let (mut is_slow, mut rest) = (false, None);
         while !body.is_end_stream() {
             // Most frames are there already, and need no clock.
             let frame = match poll_immediate(body.frame()).await {
                 Some(frame) => Ok(frame),
                 None => {
                     let since = Instant::now();
-                    let frame = Box::pin(timeout(step_down_at - waited, body.frame())).await;
+                    let until = if is_slow { progress.1 + STALL_TIMEOUT } else { SLOW_AFTER };
+                    let frame = Box::pin(timeout(until.saturating_sub(waited), body.frame())).await;
                     waited += since.elapsed();
                     frame
                 }
             };
-            if waited >= step_down_at {
-                self.permit.step_down();
-                step_down_at = waited + SLOW_AFTER;
+            if waited >= SLOW_AFTER && !std::mem::replace(&mut is_slow, true) {
+                self.permit.note_slow();
             }
             match frame {
                 Ok(Some(frame)) => {
@@ -104,7 +111,8 @@ impl<'a> Intake<'a> {
             if whole.len() > progress.0 + MIN_PROGRESS_BYTES {
                 progress = (whole.len(), waited);
                 self.check_budget(whole.len())?;
-                self.reserve(whole.len(), &whole, self.encoding).await?;
+                let rest = *rest.get_or_insert_with(|| self.estimate(announced, &whole));
+                self.reserve(Ask { bytes: whole.len(), rest }, &whole, self.encoding).await?;
                 // Allocate the announced size, whose untouched pages are not resident. Doing so before
                 // the first reservation would keep a waiting upload from reusing freed memory.
                 whole.reserve_exact(announced.saturating_sub(whole.len()));
@@ -115,6 +123,21 @@ impl<'a> Intake<'a> {
         self.check_budget(whole.len())?;
         whole.shrink_to_fit();
         Ok(whole)
+    }
+
+    /// What the request will take in all, if the rest of its body is like `start`.
+    fn estimate(&self, announced: usize, start: &[u8]) -> Rest {
+        if announced == 0 {
+            return Rest::Unknown;
+        }
+        if self.encoding != Encoding::Plain {
+            let inflated = announced.saturating_mul(USUAL_INFLATION).min(self.max_request / 8);
+            return Rest::UpTo(inflated.max(announced));
+        }
+        let actions = count_lines(&start[..UNRESERVED_BYTES]) / 2;
+        Rest::UpTo(
+            announced + announced.div_ceil(UNRESERVED_BYTES) * actions * ALLOWANCE_PER_ACTION,
+        )
     }
 
     /// `None` if the encoding is unknown or the stream unfinished. The cluster may still take it.
@@ -140,7 +163,11 @@ impl<'a> Intake<'a> {
         // A step that is not filled shows that the body has ended.
         let mut step = inflater.size_hint.min(compressed * MAX_INFLATION).max(1024).min(room) + 1;
         loop {
-            self.reserve(compressed + output.len() + step, input, self.encoding).await?;
+            let bytes = compressed + output.len() + step;
+            // Its actions will take more. A second step shows that the hint was wrong.
+            let likely = bytes + step.min(self.max_request / 2) / 4;
+            let rest = if output.is_empty() { Rest::UpTo(likely) } else { Rest::Unknown };
+            self.reserve(Ask { bytes, rest }, input, self.encoding).await?;
             let inflated;
             (inflater, output, inflated) = run_heavy(step, move || {
                 let inflated = inflater.inflate(&mut output, step);
@@ -159,27 +186,26 @@ impl<'a> Intake<'a> {
         }
     }
 
-    pub async fn reserve_for_plain(&mut self, body: &[u8], more: usize) -> Result<(), Refusal> {
-        self.reserve(self.compressed_bytes + body.len() + more, body, Encoding::Plain).await
+    /// Reserves room for a list of up to `actions` actions. Most take two lines, and so count twice.
+    pub async fn reserve_for_plain(&mut self, body: &[u8], actions: usize) -> Result<(), Refusal> {
+        let bytes = self.compressed_bytes + body.len() + actions * size_of::<Action>();
+        let rest = Rest::UpTo(body.len() + actions / 2 * ALLOWANCE_PER_ACTION);
+        self.reserve(Ask { bytes, rest }, body, Encoding::Plain).await
     }
 
-    /// Raises the reservation to `bytes` in all. `start` is the body so far.
-    async fn reserve(
-        &mut self,
-        bytes: usize,
-        start: &[u8],
-        encoding: Encoding,
-    ) -> Result<(), Refusal> {
-        if bytes <= UNRESERVED_BYTES {
+    /// `start` is the body so far.
+    async fn reserve(&mut self, ask: Ask, start: &[u8], encoding: Encoding) -> Result<(), Refusal> {
+        if ask.bytes <= UNRESERVED_BYTES {
             return Ok(());
         }
         if !std::mem::replace(&mut self.has_reserved, true) {
-            self.permit.lane = self.peek(start, encoding).as_ref().map(Target::key);
+            self.permit.set_targets(self.peek(start, encoding).as_slice());
         }
-        self.ask(Ask { bytes, is_last: false }).await
+        self.ask(ask).await
     }
 
-    /// Memory is shared out by a request's first target, which is known before any is reserved.
+    /// The first target is known before any memory is reserved, so a request for a stalled one
+    /// can wait unread.
     fn peek(&self, start: &[u8], encoding: Encoding) -> Option<Target> {
         let default_index = self.caller.route.as_ref()?.endpoint.default_index.as_deref();
         let start = Bytes::copy_from_slice(&start[..start.len().min(PEEK_BYTES)]);
@@ -191,10 +217,10 @@ impl<'a> Intake<'a> {
         mut self,
         body: Vec<u8>,
         bytes: usize,
-        first: Option<&Target>,
+        targets: &[Target],
     ) -> Result<Bytes, Refusal> {
-        self.permit.lane = first.map(Target::key);
-        self.ask(Ask { bytes, is_last: true }).await?;
+        self.permit.set_targets(targets);
+        self.ask(Ask { bytes, rest: Rest::Nothing }).await?;
         Ok(self.permit.attach(body))
     }
 
@@ -205,6 +231,7 @@ impl<'a> Intake<'a> {
         let deadline = self.hold_ends.max(Instant::now() + Duration::from_secs(1));
         match Box::pin(timeout_at(deadline.into(), grant)).await {
             Ok(Ok(Grant::Given)) => Ok(()),
+            Ok(Ok(Grant::Evicted)) => Err(Refusal::Evicted),
             _ => Err(Refusal::NoMemory),
         }
     }

@@ -137,14 +137,18 @@ pub(super) fn to_refusal(caller: &Caller, refusal: &Refusal) -> Response<Body> {
         Refusal::OverBudget { .. } => {
             (StatusCode::PAYLOAD_TOO_LARGE, "bulkweir_too_large_exception")
         }
-        Refusal::NoMemory => (caller.client.profile.refusal, "bulkweir_overloaded_exception"),
+        Refusal::NoMemory | Refusal::Evicted => {
+            (caller.client.profile.refusal, "bulkweir_overloaded_exception")
+        }
         Refusal::Stalled => (StatusCode::REQUEST_TIMEOUT, "bulkweir_timeout_exception"),
         Refusal::Broken(_) | Refusal::Corrupt(_) => {
             (StatusCode::BAD_REQUEST, "bulkweir_body_exception")
         }
     };
     counter!("bulkweir_turned_away_total", "status" => status.as_str().to_owned()).increment(1);
-    if matches!(refusal, Refusal::NoMemory) && caller.client.profile.drops_refusals {
+    if matches!(refusal, Refusal::NoMemory | Refusal::Evicted)
+        && caller.client.profile.drops_refusals
+    {
         return hang_up();
     }
     failure(status, &error_object(kind, &refusal.to_string(), None), &caller.shape)

@@ -12,9 +12,7 @@ use super::caller::Caller;
 use super::intake::{Intake, Refusal, discard};
 use super::proxy::Proxy;
 use super::respond;
-use crate::bulk::{
-    Action, Actions, Encoding, Route, Single, accepts_gzip, count_lines, read_actions,
-};
+use crate::bulk::{Actions, Encoding, Route, Single, accepts_gzip, count_lines, read_actions};
 use crate::memory::ALLOWANCE_PER_ACTION;
 use crate::message::{Body, EchoedHeaders, HangUp};
 use crate::offload::run_heavy;
@@ -105,7 +103,7 @@ async fn admit(
         + actions.list.len() * ALLOWANCE_PER_ACTION
         + actions.targets.len() * ALLOWANCE_PER_TARGET;
     let bytes = body.len() + allowance;
-    let body = intake.finish(body, bytes, actions.targets.first()).await?;
+    let body = intake.finish(body, bytes, &actions.targets).await?;
 
     let mut payload = Box::new(Payload::new(caller.client.clone(), route, kind, body, actions));
     payload.was_inflated = was_inflated;
@@ -126,7 +124,7 @@ async fn read(
         return Ok(read_single(route, single, head, body));
     }
     let most_actions = count_lines(body).min(body.len() / SHORTEST_ACTION);
-    intake.reserve_for_plain(body, most_actions * size_of::<Action>()).await?;
+    intake.reserve_for_plain(body, most_actions).await?;
     let whole = std::mem::take(body);
     let parsed = run_heavy(whole.len(), move || {
         let parsed = read_actions(&whole, route.endpoint.default_index.as_deref())

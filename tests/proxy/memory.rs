@@ -1,6 +1,10 @@
 //! One budget covers what is held, and a request that can never fit is told so.
 
-use bulkweir_loadtest::node::{Fault, Keep, Settings};
+use std::sync::Arc;
+use std::time::Duration;
+
+use bulkweir_loadtest::node::{Fault, IndexState, Keep, Settings};
+use tokio::task::JoinSet;
 
 use crate::bodies::{KIB, MIB, documents, gzip, sized};
 use crate::rig::{HOLDS, Pending, Rig, elasticsearch};
@@ -15,7 +19,7 @@ async fn small_rig() -> Rig {
     Rig::on(node, &format!("memory = '32MiB'\n{HOLDS}")).await
 }
 
-/// Watches the reserved memory until at least `waiters` requests wait, with one lane's share in use.
+/// Watches the reserved memory until at least `waiters` requests wait, with a third of it in use.
 async fn until_full(rig: &Rig, waiters: usize) {
     eventually("the budget binds", async || {
         let used = rig.proxy.metric(USED).await as usize;
@@ -112,4 +116,70 @@ async fn a_request_that_can_never_fit_gets_413_and_the_name_of_the_setting() {
     }
     assert!(rig.batches().is_empty());
     rig.send(&sized([MIB; 12])).await.assert_items(&[201; 12]);
+}
+
+#[tokio::test]
+async fn bulks_that_end_in_stalled_indices_leave_room_for_the_same_client_and_first_index() {
+    let rig = small_rig().await;
+    let healthy = sized([128 * KIB; 8]);
+    rig.send(&healthy).await.assert_items(&[201; 8]);
+    let mut flood = Vec::new();
+    for n in 0..48 {
+        let (mut request, stalled) = (healthy.clone(), format!("stalled-{}", n % 4));
+        rig.node.set_index_state(&stalled, IndexState::Stalled);
+        request.body.extend(format!("{{\"index\":{{\"_index\":\"{stalled}\"}}}}\n{{}}\n").bytes());
+        flood.push(Pending::send(&request, rig.proxy.addr));
+    }
+    until_full(&rig, 10).await;
+
+    for _ in 0..3 {
+        rig.send(&healthy).await.assert_items(&[201; 8]);
+    }
+    (0..4).for_each(|n| rig.node.set_index_state(&format!("stalled-{n}"), IndexState::Healthy));
+    let mut stored = 0;
+    for pending in flood {
+        let reply = pending.reply().await;
+        if reply.status != 429 {
+            reply.assert_items(&[201; 9]);
+            stored += 1;
+        }
+    }
+    // Nothing of an evicted request was written.
+    assert_eq!(rig.node.count("t"), (4 + stored) * 8);
+    rig.proxy.until_metric(USED, |used| used == 0.0).await;
+}
+
+#[tokio::test]
+async fn uploads_that_outgrow_the_budget_together_are_all_stored() {
+    let rig = small_rig().await;
+    let wire = Arc::new(sized([MIB; 6]).encode(rig.proxy.addr));
+    let mut uploads = JoinSet::new();
+    for _ in 0..8 {
+        let (mut connection, wire) =
+            (Connection::open(rig.proxy.addr).await.unwrap(), wire.clone());
+        uploads.spawn(async move {
+            for piece in wire.chunks(256 * KIB) {
+                connection.write(piece).await.unwrap();
+                tokio::time::sleep(Duration::from_millis(60)).await;
+            }
+            connection.reply().await.unwrap()
+        });
+    }
+    until_full(&rig, 1).await;
+    uploads.join_all().await.iter().for_each(|reply| reply.assert_items(&[201; 6]));
+}
+
+#[tokio::test]
+async fn paused_uploads_hold_up_nobody_while_there_is_room() {
+    let rig = small_rig().await;
+    let wire = sized([MIB]).encode(rig.proxy.addr);
+    let mut paused = Vec::new();
+    for _ in 0..100 {
+        let mut connection = Connection::open(rig.proxy.addr).await.unwrap();
+        connection.write(&wire[..128 * KIB]).await.unwrap();
+        paused.push(connection);
+    }
+    rig.proxy.until_metric(USED, |used| used > (100 * 110 * KIB) as f64).await;
+    rig.proxy.until_metric(WAITERS, |waiters| waiters == 0.0).await;
+    rig.send(&sized([MIB; 4]).agent("hasty")).await.assert_items(&[201; 4]);
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use bulkweir::bulk::Digest;
-use bulkweir::memory::{Ask, Budget, Grant, HolderId};
+use bulkweir::memory::{Ask, Budget, Grant, HolderId, Rest, Targets};
 use fastrand::Rng;
 
 use crate::seeds::{self, Findings, one_in, pick};
@@ -22,6 +22,8 @@ struct Reader {
     holder: HolderId,
     /// The sizes that it has yet to ask for, the next one last.
     steps: Vec<usize>,
+    /// What it says that it will ask for.
+    rest: Rest,
     holds: usize,
     /// How much all readers had been granted when it began to wait.
     waits_since: Option<usize>,
@@ -103,10 +105,16 @@ impl Run<'_> {
         if parts > 1 && one_in(self.rng, 4) {
             steps[0] /= 3;
         }
-        let holder = self.budget.open(Digest::of([&[account][..]]), None);
+        let rest = pick(self.rng, &[Rest::UpTo(size), Rest::UpTo(size), Rest::Unknown]);
+        // An estimate that is too low can lead to a deadlock, and so to an eviction.
+        let is_low = self.largest > TOTAL / 2 && one_in(self.rng, 4);
+        let rest = if is_low { Rest::UpTo(size / 4) } else { rest };
+        let set = u64::from(account) + 1;
+        let targets = Targets { set, first: set, troubled: None };
+        let holder = self.budget.open(Digest::of([&[account][..]]), targets);
         let wakes = self.soon();
         let reader =
-            Reader { account, holder, steps, holds: 0, waits_since: None, wakes, is_light };
+            Reader { account, holder, steps, rest, holds: 0, waits_since: None, wakes, is_light };
         self.opened += 1;
         self.readers.insert(self.opened, reader);
     }
@@ -118,7 +126,10 @@ impl Run<'_> {
         self.findings.reach("a reader gives up waiting", gives_up);
         self.findings.reach("a reader leaves halfway", leaves);
         match reader.steps.last().filter(|_| !gives_up && !leaves) {
-            Some(&bytes) => self.ask(number, Ask { bytes, is_last: reader.steps.len() == 1 }),
+            Some(&bytes) => {
+                let rest = if reader.steps.len() == 1 { Rest::Nothing } else { reader.rest };
+                self.ask(number, Ask { bytes, rest });
+            }
             None => {
                 let Reader { holder, is_light, .. } = self.readers.remove(&number).unwrap();
                 self.budget.close(holder);

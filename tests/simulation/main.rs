@@ -2,6 +2,7 @@
 
 mod actions;
 mod budget;
+mod budget_shares;
 mod checks;
 mod clients;
 mod cluster;

@@ -17,7 +17,7 @@ use tokio_util::sync::CancellationToken;
 
 use self::batch_log::BatchLog;
 use self::deliver::deliver;
-use crate::bulk::{CallError, Op, Reply};
+use crate::bulk::{CallError, Digest, Op, Reply};
 use crate::config::{Rules, Settings};
 use crate::engine::{
     Batch, Counters, Engine, Epoch, Finished, IdAssigner, RequestId, TargetFeedback, classify,
@@ -27,7 +27,7 @@ use crate::metadata::{MetadataCache, Write};
 use crate::offload::run_heavy;
 use crate::request::{Kind, Payload, Response};
 use crate::stats::{RequestStats, Snapshot, StatsTable};
-use crate::targets::{AddedRouting, Change, RecentWrites};
+use crate::targets::{AddedRouting, Change, Deletion, RecentWrites};
 use crate::transport::Transport;
 
 /// The index in the account of a passthrough bulk.
@@ -186,8 +186,8 @@ impl Ingest {
         self.drive(|engine, now| engine.handle_caps(now, caps));
     }
 
-    /// A forwarded call has changed the cluster.
-    pub async fn note_change(self: &Arc<Self>, change: Change) {
+    /// A forwarded call, made with `credentials`, has changed the cluster.
+    pub async fn note_change(self: &Arc<Self>, change: Change, credentials: Digest) {
         let now = Instant::now();
         match (change.names(), &mut *self.recent_writes.lock()) {
             (_, writes) if change.redefines => writes.note_redefinition(now),
@@ -197,9 +197,14 @@ impl Ingest {
         if change.redefines {
             self.cache.note_change(&change);
         }
-        if change.deletes_documents {
-            let (known, ingest) = (self.cache.concerned_by(&change), self.clone());
-            let is_gone = move |target: &str| change.concerns(target) || known.contains(target);
+        if change.deletion != Deletion::None {
+            let own = self.cache.known_as(|name| change.concerns(name));
+            let others = self.cache.known_as(|name| change.deletes_for_others(name));
+            let is_gone = move |owner: Digest, target: &str| match owner == credentials {
+                true => change.concerns(target) || own.contains(target),
+                false => change.deletes_for_others(target) || others.contains(target),
+            };
+            let ingest = self.clone();
             _ = tokio::task::spawn_blocking(move || ingest.ids.forget(now, is_gone)).await;
         }
     }

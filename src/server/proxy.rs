@@ -51,8 +51,9 @@ impl Proxy {
         let response = search::serve(&self.leases, origin, request, next).await;
         // Invalidate cached metadata before the client hears of its change, so that its next write
         // sees it. A refused call invalidates nothing, or anyone could empty the caches.
-        if let Some(change) = change.filter(|_| response.status().is_success()) {
-            self.ingest.note_change(change).await;
+        if let Some(mut change) = change.filter(|_| response.status().is_success()) {
+            change.deletion = response.extensions().get().copied().unwrap_or(change.deletion);
+            self.ingest.note_change(change, origin.credentials).await;
         }
         response
     }

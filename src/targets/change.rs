@@ -11,7 +11,18 @@ pub struct Change {
     pub redefines: bool,
     /// Its body, which is not read, may put the new index behind any alias.
     pub creates_index: bool,
-    pub deletes_documents: bool,
+    /// It bears only on indices that are yet to be created.
+    pub is_template: bool,
+    pub deletion: Deletion,
+}
+
+/// What a call has done to documents.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Deletion {
+    None,
+    Done,
+    /// A task may yet delete the copy that a re-send finds in place.
+    Running,
 }
 
 impl Change {
@@ -57,12 +68,26 @@ impl Change {
                 .collect()
         });
         let creates_index = method == Method::PUT && second.is_none();
-        Some(Self { names, redefines, creates_index, deletes_documents })
+        let is_template = matches!(first, "_index_template" | "_component_template" | "_template");
+        let deletion = if deletes_documents { Deletion::Done } else { Deletion::None };
+        Some(Self { names, redefines, creates_index, is_template, deletion })
     }
 
     /// `None` if any target may be concerned.
     pub fn names(&self) -> Option<impl Iterator<Item = String>> {
         Some(self.names.as_ref()?.iter().map(WildMatchPattern::pattern))
+    }
+
+    /// Whether the deletion ends other tenants' remembered ids too. A wildcard matches only what
+    /// its caller may delete, so it says little about them, and once a deletion is done a re-send
+    /// is stored under its old id as well as under a new one.
+    pub fn deletes_for_others(&self, name: &str) -> bool {
+        let is_specific = |pattern: &str| match self.deletion {
+            Deletion::Running => pattern.contains(|character| character != '*'),
+            Deletion::None | Deletion::Done => !pattern.contains('*'),
+        };
+        let mut patterns = self.names.iter().flatten();
+        patterns.any(|pattern| pattern.matches(name) && is_specific(&pattern.pattern()))
     }
 
     pub fn concerns_all(&self) -> bool {
@@ -82,7 +107,7 @@ mod tests {
     fn calls_are_sorted_by_what_they_outdate() {
         let effect = |method, path| {
             Change::of(&method, path)
-                .map(|it| (it.concerns("logs-1"), it.redefines, it.deletes_documents))
+                .map(|it| (it.concerns("logs-1"), it.redefines, it.deletion != Deletion::None))
         };
         assert_eq!(effect(Method::PUT, "/_ingest/pipeline/p"), Some((true, true, false)));
         assert_eq!(effect(Method::PUT, "/other/_settings"), Some((false, true, false)));

@@ -12,7 +12,7 @@ mod recent;
 mod steering;
 mod templates;
 
-pub use self::change::Change;
+pub use self::change::{Change, Deletion};
 pub use self::definition::{Definition, Index, SETTINGS};
 pub use self::finding::Finding;
 pub use self::id::{IdBlock, Minter, minted_at};

@@ -46,4 +46,5 @@ mod shippers;
 mod shutdown;
 mod singles;
 mod steering;
+mod tenants;
 mod tls;

@@ -164,8 +164,9 @@ impl IdAssigner {
         self.with_table(now, |_| ());
     }
 
-    /// Documents of these targets have been deleted, so their ids prove nothing any more.
-    pub fn forget(&self, now: Instant, is_gone: impl Fn(&str) -> bool) {
+    /// Documents of these targets have been deleted, so their ids prove nothing any more. `is_gone`
+    /// gets the credentials that an id was used with, and its target.
+    pub fn forget(&self, now: Instant, is_gone: impl Fn(Digest, &str) -> bool) {
         self.with_table(now, |table| table.forget(is_gone));
     }
 

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::bulk::{Action, Digest};
+use crate::bulk::{Action, Digest, Target};
 use crate::engine::finished::Finished;
 use crate::request::{AssignedId, Payload};
 
@@ -18,7 +18,8 @@ pub const BYTES_PER_ENTRY: usize = 192;
 
 struct Entry {
     fingerprint: Digest,
-    target: Arc<str>,
+    /// The credentials and the target.
+    place: Arc<(Digest, Box<str>)>,
     expires: Instant,
 }
 
@@ -61,7 +62,8 @@ impl ResendTable {
     /// Keeps the ids that the client has not heard of. Returns how many entries had to make room.
     pub fn remember(&mut self, now: Instant, finished: &Finished, got_items: bool) -> usize {
         let payload @ Payload { actions, client, .. } = &*finished.payload;
-        let names: Vec<Arc<str>> = actions.targets.iter().map(|it| (*it.name).into()).collect();
+        let place = |target: &Target| Arc::new((payload.route.credentials, target.name.clone()));
+        let places: Vec<_> = actions.targets.iter().map(place).collect();
         let entries = self.clients.entry(client.key).or_default();
         let expires = now + LIFETIME;
         for position in finished.unacknowledged(got_items) {
@@ -70,8 +72,8 @@ impl ResendTable {
             let own = || AssignedId { id, order_key: payload.ids.order_keys[action.target()] };
             let id = payload.borrowed_id(position).unwrap_or_else(own);
             let fingerprint = fingerprint(payload, action);
-            let target = names[action.target()].clone();
-            entries.by_age.insert(self.next_serial, Entry { fingerprint, target, expires });
+            let place = places[action.target()].clone();
+            entries.by_age.insert(self.next_serial, Entry { fingerprint, place, expires });
             entries.by_fingerprint.insert((fingerprint, self.next_serial), id);
             self.next_serial += 1;
         }
@@ -111,9 +113,10 @@ impl ResendTable {
         }
     }
 
-    pub fn forget(&mut self, is_gone: impl Fn(&str) -> bool) {
+    pub fn forget(&mut self, is_gone: impl Fn(Digest, &str) -> bool) {
         for entries in self.clients.values_mut() {
-            for (serial, entry) in entries.by_age.extract_if(.., |_, entry| is_gone(&entry.target))
+            for (serial, entry) in
+                entries.by_age.extract_if(.., |_, entry| is_gone(entry.place.0, &entry.place.1))
             {
                 entries.by_fingerprint.remove(&(entry.fingerprint, serial));
             }

@@ -21,8 +21,9 @@ use self::table::Owner;
 use super::incoming::{Origin, read_small, read_start};
 use crate::bulk::{Encoding, UNKNOWN_OUTCOME, members};
 use crate::message::{Body, own_failure};
-use crate::metadata::HANDLED;
+use crate::metadata::{HANDLED, TaskKind};
 use crate::stats::Count;
+use crate::targets::Deletion;
 
 /// A longer body is streamed on unread.
 const BODY_BYTES: usize = 64 * 1024;
@@ -84,6 +85,13 @@ pub async fn serve<F: Future<Output = Response<Body>>>(
             members(&start).filter(|(key, ..)| names.iter().any(|it| it.as_bytes() == *key));
         named.filter_map(|(_, value, _)| serde_json::from_slice::<Value>(value).ok())
     };
+    if call.kind == TaskKind::DeleteByQuery {
+        reply.extensions_mut().insert(match values(&["deleted"]).next() {
+            _ if call.is_detached => Deletion::Running,
+            Some(count) if count == 0 => Deletion::None,
+            _ => Deletion::Done,
+        });
+    }
     if call.is_detached && reply.status() == StatusCode::OK {
         if let Some(mut guard) = guard {
             guard.task_id = values(&["task"]).find_map(|id| id.as_str().map(Into::into));

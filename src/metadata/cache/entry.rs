@@ -7,7 +7,7 @@ use tokio::sync::watch;
 use crate::bulk::Digest;
 use crate::metadata::lookup::TargetMetadata;
 use crate::metadata::status::TargetStatus;
-use crate::targets::{AddedRouting, Change, IdPolicy, Takes, UnprotectedReason};
+use crate::targets::{AddedRouting, IdPolicy, Takes, UnprotectedReason};
 
 /// Older metadata is still used, while it is fetched again.
 const FRESH: Duration = Duration::from_secs(30);
@@ -128,9 +128,15 @@ impl Entry {
         }
     }
 
-    pub fn is_concerned_by(&self, change: &Change) -> bool {
-        let mut other_names = self.metadata.indices.iter().chain(&self.metadata.aliases);
-        change.concerns(&self.key.target) || other_names.any(|name| change.concerns(name))
+    /// The target's name, and the other names of its indices.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        let others = self.metadata.indices.iter().chain(&self.metadata.aliases);
+        others.map(String::as_str).chain([&*self.key.target])
+    }
+
+    /// A template does nothing to an index that exists. A look-up under way may find none.
+    pub fn may_depend_on_templates(&self) -> bool {
+        self.metadata.indices.is_empty() || self.looking.is_some()
     }
 
     pub fn may_be_alias(&self) -> bool {

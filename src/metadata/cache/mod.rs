@@ -2,6 +2,7 @@
 //! served by what another was allowed to read, or can tell where another has been writing.
 
 mod entry;
+mod table;
 
 use std::hash::BuildHasher;
 use std::num::NonZeroUsize;
@@ -17,6 +18,7 @@ use parking_lot::Mutex;
 use tokio::sync::{Semaphore, watch};
 
 use self::entry::{Entry, Key, PATIENCE};
+use self::table::Table;
 use super::api::{Api, Miss};
 use super::lookup::{Lookup, SharedTemplates};
 use super::status::TargetStatus;
@@ -26,7 +28,7 @@ use crate::stats::RateLimitedLog;
 use crate::targets::{AddedRouting, Change, Finding, IdPolicy, UnprotectedReason};
 use crate::transport::Transport;
 
-const MAX_TARGETS: NonZeroUsize = NonZeroUsize::new(8192).unwrap();
+const MAX_TARGETS: usize = 8192;
 const MAX_TENANTS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 const MAX_NEWCOMERS: usize = 256;
 const NEWCOMER_PERIOD: Duration = Duration::from_secs(30);
@@ -64,8 +66,7 @@ struct Tenant {
 }
 
 struct State {
-    /// By the hash of the key, so that a write can find its entry without allocating.
-    entries: LruCache<u64, Entry>,
+    entries: Table,
     tenants: LruCache<Digest, Arc<Tenant>>,
     /// For each client, since when it has brought how many new credentials.
     newcomers: LruCache<Digest, (Instant, usize)>,
@@ -90,8 +91,8 @@ impl State {
 
 impl MetadataCache {
     pub fn new(rules: Arc<ArcSwap<Rules>>, transport: Arc<Transport>) -> Arc<Self> {
-        // Made with `new`, they would take all of their memory at once.
-        let (entries, tenants) = (LruCache::sparse(MAX_TARGETS), LruCache::sparse(MAX_TENANTS));
+        // Made with `new`, the tenants would take all of their memory at once.
+        let (entries, tenants) = (Table::new(MAX_TARGETS), LruCache::sparse(MAX_TENANTS));
         let newcomers = LruCache::new(MAX_TENANTS);
         let state = State { entries, tenants, newcomers, templates_changed: Instant::now() };
         Arc::new(Self {
@@ -166,7 +167,7 @@ impl MetadataCache {
                 && key.pipeline.as_deref() == pipeline
         };
         let state = &mut *self.state.lock();
-        let entry = match state.entries.get_mut(&slot).filter(is_its) {
+        let entry = match state.entries.get(now, slot).filter(is_its) {
             Some(entry) => entry,
             None => {
                 if !state.admits(now, write) {
@@ -174,8 +175,8 @@ impl MetadataCache {
                 }
                 let (target, pipeline) = (target.name.clone(), pipeline.map(Into::into));
                 let key = Key { credentials: route.credentials, target, pipeline };
-                state.entries.pop(&slot);
-                state.entries.get_or_insert_mut(slot, || Entry::new(key, now))
+                let owner = (route.credentials, write.client);
+                state.entries.insert(now, slot, owner, Entry::new(key, now))
             }
         };
         entry.needs_ids |= write.actions.has_unnamed;
@@ -240,7 +241,7 @@ impl MetadataCache {
     }
 
     fn with_entry<T>(&self, slot: u64, key: &Key, work: impl FnOnce(&mut Entry) -> T) -> Option<T> {
-        self.state.lock().entries.peek_mut(&slot).filter(|entry| entry.key == *key).map(work)
+        self.state.lock().entries.peek(slot).filter(|entry| entry.key == *key).map(work)
     }
 
     fn slot(&self, route: &Route, target: &Target) -> u64 {
@@ -250,7 +251,7 @@ impl MetadataCache {
     pub fn learn(&self, route: &Route, target: &Target, finding: Finding) {
         let now = Instant::now();
         let mut state = self.state.lock();
-        let Some(entry) = state.entries.peek_mut(&self.slot(route, target)) else { return };
+        let Some(entry) = state.entries.peek(self.slot(route, target)) else { return };
         match finding {
             // With `always`, a pipeline that replaces some ids is the operator's choice.
             Finding::ReplacedId if self.rules.load().ids(&target.name) == Ids::Always => {}
@@ -274,8 +275,11 @@ impl MetadataCache {
         if change.concerns_all() {
             state.templates_changed = now;
         }
-        for (_, entry) in &mut state.entries {
-            if entry.is_concerned_by(change) {
+        for entry in state.entries.iter_mut() {
+            if change.is_template && !entry.may_depend_on_templates() {
+                continue;
+            }
+            if entry.names().any(|name| change.concerns(name)) {
                 entry.redefine(now);
             } else if change.creates_index && entry.may_be_alias() {
                 entry.outdate(now);
@@ -286,20 +290,20 @@ impl MetadataCache {
     /// Has every target looked up again, as after a change of the rules.
     pub fn outdate_all(&self) {
         let now = Instant::now();
-        self.state.lock().entries.iter_mut().for_each(|(_, entry)| entry.outdate(now));
+        self.state.lock().entries.iter_mut().for_each(|entry| entry.outdate(now));
     }
 
-    /// The targets that `change` reaches, whichever of their names it uses.
-    pub fn concerned_by(&self, change: &Change) -> HashSet<Box<str>> {
+    /// The targets for which `matches` accepts any of their names.
+    pub fn known_as(&self, matches: impl Fn(&str) -> bool) -> HashSet<Box<str>> {
         let state = self.state.lock();
-        let concerned = state.entries.iter().filter(|(_, entry)| entry.is_concerned_by(change));
-        concerned.map(|(_, entry)| entry.key.target.clone()).collect()
+        let found = state.entries.iter().filter(|entry| entry.names().any(&matches));
+        found.map(|entry| entry.key.target.clone()).collect()
     }
 
     /// The most recently used first.
     pub fn targets(&self) -> Vec<TargetStatus> {
         let (now, state) = (Instant::now(), self.state.lock());
-        let entries = state.entries.iter().map(|(_, entry)| entry);
+        let entries = state.entries.iter();
         entries.filter(|entry| entry.needs_ids).map(|entry| entry.status(now)).collect()
     }
 

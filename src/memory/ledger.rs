@@ -162,11 +162,15 @@ impl Ledger {
         self.sets.get(&targets.set).is_some_and(|set| set.bytes.admitted > most)
     }
 
-    /// Whether no request for these targets has ended lately, or none of those that have long held
-    /// most of the budget.
-    pub fn is_stuck(&self, targets: Targets) -> bool {
+    /// Whether most of the budget has long been held by requests of which none has ended lately.
+    pub fn is_stalled(&self) -> bool {
         let old = self.all.admitted - self.recent.iter().sum::<usize>();
-        (old > self.total / 2 && !self.is_recent(self.released_old))
+        old > self.total / 2 && !self.is_recent(self.released_old)
+    }
+
+    /// Whether these targets wait for requests of which none has ended lately.
+    pub fn is_stuck(&self, targets: Targets) -> bool {
+        self.is_stalled()
             || self.sets.get(&targets.set).is_some_and(|set| !self.is_recent(set.released))
     }
 
@@ -221,7 +225,7 @@ impl Ledger {
         let others = self.all.reading - holding.bytes;
         let is_complete = ask.rest == Rest::Nothing;
         if !is_complete && !self.leaves_margin(holding, ask, others) {
-            let is_crowded = set.admitted > 0 && set.admitted + set.reading > self.total / 2;
+            let is_crowded = set.admitted > 0 && set.admitted + set.reading > self.total / 10 * 7;
             return Some(if is_crowded { Obstacle::Share } else { Obstacle::Room });
         }
         let may_grow = (is_complete || self.can_finish(ask, others)) && self.fits(holding, ask);
@@ -237,7 +241,9 @@ impl Ledger {
     /// That covers a low estimate, and leaves room for smaller bodies and other targets.
     pub fn leaves_margin(&self, holding: &Holding, ask: Ask, others: usize) -> bool {
         let set = self.sets.get(&holding.targets.set).map_or(0, |it| it.bytes.reading);
-        let margin = (self.claim(ask) / 4 + set - holding.bytes).min(self.total / 4);
+        let claim = self.claim(ask);
+        let for_others = (set - holding.bytes).min((self.total / 8 * 3).saturating_sub(claim));
+        let margin = claim / 4 + for_others;
         self.spare(ask).is_some_and(|spare| others + margin.min(spare / 2) <= spare)
     }
 
@@ -284,9 +290,6 @@ impl Ledger {
             self.served[slot(set)] = set;
         } else {
             self.released_old = self.tick;
-            if self.was_served(holding.targets) {
-                self.served[slot(set)] = 0;
-            }
         }
         // Only `is_stuck` reads it, which is false anyway until the first tick.
         if self.tick > 0

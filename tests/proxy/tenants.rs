@@ -24,6 +24,8 @@ async fn a_bulk_for_more_targets_than_are_kept_evicts_only_its_own() {
     let rig = Rig::with("[[index]]\npattern = 'many-*'\nids = 'never'").await;
     rig.put("/t", json!({}));
     assert!(rig.gives_ids(&of("a", documents("a", 1))).await);
+    // New credentials get only a few entries.
+    rig.send(&of("b", documents("b", 1).at("/many-0/_bulk"))).await.assert_items(&[201]);
     let to = |n| [json!({"index": {"_index": format!("many-{n}")}}), json!({})];
     rig.node.set_fault_hook(|_| Some(Fault::error(403, "security_exception", "no")));
     assert_eq!(rig.send(&of("b", bulk((0..8200).flat_map(to)))).await.status, 403);

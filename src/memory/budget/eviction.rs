@@ -52,9 +52,10 @@ impl<W> Budget<W> {
         if let Some(Exempt { id, is_forced }) = self.exempt {
             let Some(wait) = self.waits.get(id) else { return };
             let others = held - self.holders[id].holding.bytes;
+            let stalled = if ledger.is_stalled() { ledger.used() - ledger.reading() } else { 0 };
             if is_forced
                 && wait.obstacle == Obstacle::Room
-                && others + wait.ask.bytes > self.max_request()
+                && stalled + others + wait.ask.bytes > self.max_request()
             {
                 let smallest = readers().filter(|it| it.0 != id).min_by_key(|(_, it, _)| it.bytes);
                 if let Some((victim, ..)) = smallest {
@@ -71,10 +72,19 @@ impl<W> Budget<W> {
                 || !can_finish(&it, held)
                 || !ledger.leaves_margin(holding, wait.ask, held - holding.bytes)
         };
-        let is_forced = !readers().any(|it| can_finish(&it, held));
-        let is_eligible = |it @ (_, _, wait): &Waiting<W>| {
-            let is_safe = can_finish(it, ledger.reading()) && ledger.spare(wait.ask).is_some();
-            is_forced || (is_safe && wait.obstacle == Obstacle::Room)
+        let has_room = |it @ (_, holding, wait): &Waiting<W>| {
+            wait.obstacle == Obstacle::Room
+                && can_finish(it, ledger.reading())
+                && ledger.used() - holding.bytes + ledger.expected(wait.ask) <= ledger.max_request()
+        };
+        let is_deadlock = !readers().any(|it| can_finish(&it, held));
+        // Beside stalled requests, readers also deadlock on what those have left.
+        let is_forced = is_deadlock
+            || (ledger.is_stalled()
+                && readers().all(|it| it.2.obstacle == Obstacle::Room && !has_room(&it)));
+        let is_eligible = |it @ (_, holding, wait): &Waiting<W>| {
+            let has_hope = holding.targets.troubled.is_none() && ledger.spare(wait.ask).is_some();
+            is_deadlock || has_room(it) || (is_forced && has_hope)
         };
         let largest = readers().filter(is_eligible).max_by_key(|(_, holding, _)| holding.bytes);
         let exempt = largest.filter(|_| readers().all(is_jammed));

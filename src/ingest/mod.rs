@@ -18,15 +18,15 @@ use tokio_util::sync::CancellationToken;
 
 use self::batch_log::BatchLog;
 use self::red_indices::RedIndices;
-use crate::bulk::Op;
+use crate::bulk::{Digest, Op};
 use crate::config::{Rules, Settings};
 use crate::engine::{Counters, Engine, Epoch, Finished, IdAssigner, RequestId};
-use crate::memory::{ALLOWANCE_PER_ACTION, Memory};
+use crate::memory::{ALLOWANCE_PER_ACTION, Memory, Shortage};
 use crate::metadata::{MetadataCache, Write};
 use crate::offload::run_heavy;
 use crate::request::{Kind, Payload, Response, UNREAD_TARGET};
 use crate::stats::{RequestStats, Snapshot, StatsTable};
-use crate::targets::{AddedRouting, Change, RecentWrites};
+use crate::targets::{AddedRouting, Change, Deletion, RecentWrites};
 use crate::transport::Transport;
 
 const MAX_LOOKUP_WAIT: Duration = Duration::from_secs(15);
@@ -186,8 +186,8 @@ impl Ingest {
         self.drive(|engine, now| engine.handle_caps(now, caps));
     }
 
-    /// A forwarded call has changed the cluster.
-    pub async fn note_change(self: &Arc<Self>, change: Change) {
+    /// A forwarded call, made with `credentials`, has changed the cluster.
+    pub async fn note_change(self: &Arc<Self>, change: Change, credentials: Digest) {
         let now = Instant::now();
         match (change.names(), &mut *self.recent_writes.lock()) {
             (_, writes) if change.redefines => writes.note_redefinition(now),
@@ -197,9 +197,14 @@ impl Ingest {
         if change.redefines {
             self.cache.note_change(&change);
         }
-        if change.deletes_documents {
-            let (known, ingest) = (self.cache.concerned_by(&change), self.clone());
-            let is_gone = move |target: &str| change.concerns(target) || known.contains(target);
+        if change.deletion != Deletion::None {
+            let own = self.cache.known_as(|name| change.concerns(name));
+            let others = self.cache.known_as(|name| change.deletes_for_others(name));
+            let is_gone = move |owner: Digest, target: &str| match owner == credentials {
+                true => change.concerns(target) || own.contains(target),
+                false => change.deletes_for_others(target) || others.contains(target),
+            };
+            let ingest = self.clone();
             _ = tokio::task::spawn_blocking(move || ingest.ids.forget(now, is_gone)).await;
         }
     }
@@ -257,14 +262,23 @@ impl Ingest {
             let moved = self.timer_moved.notified();
             if alarm <= Instant::now() || timeout_at(alarm.into(), moved).await.is_err() {
                 self.state.lock().alarm = None;
-                let is_short = self.memory.check_shortage();
-                self.drive(|engine, now| {
-                    if is_short {
-                        engine.handle_memory_shortage(now, true);
-                    }
-                    engine.handle_timeout(now);
-                });
+                self.handle_timeout();
             }
+        }
+    }
+
+    /// Also passes on what the engine and the memory budget need to know of each other.
+    fn handle_timeout(self: &Arc<Self>) {
+        let shortage = self.memory.check_shortage();
+        let unhealthy = self.drive(|engine, now| {
+            if shortage != Shortage::None {
+                engine.handle_memory_shortage(now, shortage == Shortage::General);
+            }
+            engine.handle_timeout(now);
+            engine.poll_unhealthy_targets().map(<[u64]>::to_vec)
+        });
+        if let Some(targets) = unhealthy {
+            self.memory.set_troubled(&targets);
         }
     }
 

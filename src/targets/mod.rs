@@ -13,7 +13,7 @@ mod recent;
 mod steering;
 mod templates;
 
-pub use self::change::Change;
+pub use self::change::{Change, Deletion};
 pub use self::dead_shards::{DeadShards, DeadSince, RedIndex};
 pub use self::definition::{Definition, Index, SETTINGS};
 pub use self::finding::Finding;

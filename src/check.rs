@@ -7,7 +7,7 @@ use http::StatusCode;
 use serde_json::Value;
 
 use crate::bulk::CallError;
-use crate::config::{Login, NodeUrl, Secret, Settings};
+use crate::config::{Login, NodeUrl, Secret, Settings, Upstream};
 use crate::keys::Keys;
 use crate::memory::Memory;
 use crate::metadata::{Api, Lookup, QUEUES, SharedTemplates, TASKS, TargetMetadata, WRITES};
@@ -68,8 +68,9 @@ pub async fn check(
     };
     let mut usable = None;
     let mut clusters = Vec::new();
-    for node in &settings.nodes {
-        let alone = Settings { nodes: vec![node.clone()], ..settings.clone() };
+    for node in &settings.upstream.nodes {
+        let upstream = Upstream { nodes: vec![node.clone()], discover: Vec::new() };
+        let alone = Settings { upstream, ..settings.clone() };
         let memory = Memory::new(settings.request_memory);
         let transport = Transport::new(&alone, &keys, settings.max_connections, memory);
         let greeting = greet(settings, node, &transport).await;

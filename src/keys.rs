@@ -12,7 +12,7 @@ use rustls::server::WebPkiClientVerifier;
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
 
 use crate::bulk::Digest;
-use crate::config::{Certificate, KeyFile, KeySources, Login, NodeUrl, Secret, Settings};
+use crate::config::{Certificate, KeyFile, KeySources, Login, Secret, Settings};
 
 /// No message quotes what a file or a variable holds.
 #[derive(Debug, thiserror::Error)]
@@ -30,6 +30,7 @@ pub enum KeyError {
     Setup(#[from] rustls::Error),
 }
 
+#[derive(Clone)]
 pub struct Keys {
     pub listener: Option<Arc<ServerConfig>>,
     /// Towards the cluster, without the proxy's certificate and with it. They share no sessions.
@@ -98,7 +99,7 @@ fn cluster_roots(settings: &Settings) -> Result<RootCertStore, KeyError> {
         return roots(file);
     }
     let mut roots = RootCertStore::empty();
-    if settings.nodes.iter().any(NodeUrl::is_https) {
+    if settings.upstream.has_https() {
         roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
         if roots.is_empty() {
             return Err(KeyError::NoSystemRoots);

@@ -71,6 +71,7 @@ pub async fn serve(
     let limits = connection_limits(&settings)?;
     let memory = Memory::new(settings.request_memory);
     let upstream = Arc::new(Transport::new(&settings, &keys, limits.upstream, memory.clone()));
+    upstream.watch_nodes();
     let handshakes = keys.listener.map(Handshakes::new);
     let bind = |name, address, limit| {
         Listener::bind(name, address, limit, settings.max_head_bytes)
@@ -84,7 +85,7 @@ pub async fn serve(
     let proxy = Arc::new(Proxy::new(&settings, ingest.clone(), tasks.clone()));
     let watch = Watch::start(&settings, ingest.clone(), tasks, proxy.header_churn.clone());
     let pages = Admin { watch, exposition, draining: stop.clone() };
-    let nodes: Vec<_> = settings.nodes.iter().map(ToString::to_string).collect();
+    let nodes: Vec<_> = settings.upstream.nodes.iter().map(ToString::to_string).collect();
     info!(listen = %clients.address, admin = %operators.address, upstream = %nodes.join(","), "ready");
     let reloader = Reloader {
         settings: settings.into(),

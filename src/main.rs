@@ -27,7 +27,7 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 #[derive(Parser)]
 #[command(version)]
 enum Command {
-    /// Run the proxy. SIGHUP reloads its rules
+    /// Run the proxy. SIGHUP reloads its rules and its list of nodes
     Serve(Layer),
     /// Print the settings as they take effect, connect to the cluster, and say what was found
     Check {

@@ -1,4 +1,4 @@
-//! Takes in new rules on request, and new certificates and secrets when their files change.
+//! Takes in new rules and nodes on request, and new certificates and secrets when their files change.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,9 +8,9 @@ use tokio::sync::mpsc;
 use tracing::{error, info, warn};
 
 use crate::bulk::Digest;
-use crate::config::{ConfigError, Settings};
+use crate::config::{ConfigError, Settings, Upstream};
 use crate::ingest::Ingest;
-use crate::keys::Keys;
+use crate::keys::{KeyError, Keys};
 use crate::server::Handshakes;
 
 /// Whatever renews a certificate rarely knows whom to signal.
@@ -32,7 +32,7 @@ impl Reloader {
         let has_files = self.settings.keys.files().next().is_some();
         loop {
             tokio::select! {
-                Some(settings) = reloads.recv() => self.take_rules(settings),
+                Some(settings) = reloads.recv() => self.take_rules(settings).await,
                 () = tokio::time::sleep(FILE_CHECK_INTERVAL), if has_files => {}
                 else => return,
             }
@@ -40,7 +40,7 @@ impl Reloader {
         }
     }
 
-    fn take_rules(&self, settings: Result<Settings, ConfigError>) {
+    async fn take_rules(&mut self, settings: Result<Settings, ConfigError>) {
         let settings = match settings {
             Ok(settings) => settings,
             Err(cause) => {
@@ -48,6 +48,10 @@ impl Reloader {
                 return count("rules", "failed");
             }
         };
+        if let Err(cause) = self.take_upstream(&settings.upstream).await {
+            error!("keeping the old rules: {cause}");
+            return count("rules", "failed");
+        }
         self.ingest.set_rules(&settings.rules);
         let changed = self.settings.needing_restart(&settings);
         if !changed.is_empty() {
@@ -55,6 +59,21 @@ impl Reloader {
         }
         info!("reloaded the rules");
         count("rules", "applied");
+    }
+
+    async fn take_upstream(&mut self, upstream: &Upstream) -> Result<(), KeyError> {
+        let settings =
+            Arc::new(Settings { upstream: upstream.clone(), ..(*self.settings).clone() });
+        // The system's root certificates are read only once a node needs them.
+        if upstream.has_https() && !self.settings.upstream.has_https() {
+            let settings = settings.clone();
+            if let Ok(keys) = tokio::task::spawn_blocking(move || Keys::read(&settings)).await {
+                self.ingest.upstream.set_keys(&keys?);
+            }
+        }
+        self.ingest.upstream.set_upstream(upstream);
+        self.settings = settings;
+        Ok(())
     }
 
     async fn check_files(&mut self) {

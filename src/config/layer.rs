@@ -12,7 +12,8 @@ use super::error::ConfigError;
 use super::profiles::ProfileRule;
 use super::rules::{IndexRule, ShareRule};
 use super::values::{
-    Address, Count, File, Header, Hidden, HostPort, Level, Pattern, Size, Span, Switch, one_or_many,
+    Address, Allowed, Count, File, Header, Hidden, HostPort, Level, Pattern, Size, Span, Switch,
+    one_or_many,
 };
 
 const PREFIX: &str = "BULKWEIR_";
@@ -39,6 +40,10 @@ pub struct Layer {
     )]
     #[serde(deserialize_with = "one_or_many")]
     pub upstream: Vec<String>,
+    /// Also use the cluster's other nodes, if they are in this network or have such a name; may be repeated
+    #[arg(long, value_name = "NETWORK_OR_PATTERN", value_delimiter = ',')]
+    #[serde(deserialize_with = "one_or_many")]
+    pub discover: Vec<Allowed>,
     /// PEM certificates to trust for the cluster, instead of the system's
     #[arg(long, value_name = "FILE")]
     pub ca_file: Option<File>,

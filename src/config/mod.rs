@@ -7,6 +7,7 @@ mod limits;
 mod node_url;
 mod profiles;
 mod rules;
+mod upstream;
 mod values;
 
 use std::collections::BTreeSet;
@@ -24,6 +25,7 @@ pub use self::layer::Layer;
 pub use self::limits::Limits;
 pub use self::node_url::NodeUrl;
 pub use self::rules::{ByQueryRule, Ids, LeaseRule, Rules};
+pub use self::upstream::Upstream;
 use self::values::Count;
 use crate::bulk::{Harmless, is_credential};
 
@@ -32,14 +34,15 @@ const MIB: usize = 1024 * 1024;
 const SMALLEST_USEFUL_BATCH: usize = 128 * 1024;
 /// The ids that are remembered for re-sends get this part of the memory budget.
 const RESEND_DIVISOR: usize = 16;
-/// The settings that make up [`Rules`]. Any other needs a restart.
-const RELOADED: [&str; 5] = ["harmless_header", "steer", "index", "profile", "share"];
+/// The settings that make up [`Rules`] and [`Upstream`]. Any other needs a restart.
+const RELOADED: [&str; 7] =
+    ["upstream", "discover", "harmless_header", "steer", "index", "profile", "share"];
 
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub listen: SocketAddr,
     pub admin: SocketAddr,
-    pub nodes: Vec<NodeUrl>,
+    pub upstream: Upstream,
     pub advertise: Option<Authority>,
     pub upstream_gzip: bool,
     pub keys: KeySources,
@@ -94,6 +97,9 @@ impl Settings {
         require(fits, "max_header_size", "from 8KiB to 16MiB")?;
         require(!nodes.is_empty(), "upstream", "at least one URL")?;
         require(!is_itself, "upstream", "the cluster's address, not that of `listen`")?;
+        let discover: Vec<_> = layer.discover.iter().map(|it| it.0.clone()).collect();
+        let is_direct = discover.is_empty() || !nodes.iter().any(NodeUrl::has_prefix);
+        require(is_direct, "discover", "an `upstream` without a path, since nodes publish none")?;
 
         let batch_bytes = SMALLEST_USEFUL_BATCH.min(batch_size)..=batch_size;
         let resend_bytes = memory / RESEND_DIVISOR;
@@ -102,7 +108,7 @@ impl Settings {
             keys: KeySources::from_layer(&layer)?,
             listen: layer.listen.0,
             admin: layer.admin.0,
-            nodes,
+            upstream: Upstream { nodes, discover },
             advertise: layer.advertise.map(|address| address.0),
             upstream_gzip: layer.upstream_gzip.0,
             lends_credentials: layer.lend_credentials.0,

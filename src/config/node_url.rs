@@ -8,7 +8,7 @@ use http::uri::{Authority, Scheme};
 
 use super::error::ConfigError;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct NodeUrl {
     scheme: Scheme,
     authority: Authority,
@@ -28,7 +28,7 @@ impl NodeUrl {
         texts.iter().map(|text| Self::parse(text).ok_or_else(|| invalid(no_url(text)))).collect()
     }
 
-    fn parse(text: &str) -> Option<Self> {
+    pub(super) fn parse(text: &str) -> Option<Self> {
         let uri: Uri = text.trim().parse().ok()?;
         let scheme = uri.scheme().filter(|it| [Scheme::HTTP, Scheme::HTTPS].contains(it))?.clone();
         let authority = uri.authority()?.clone();
@@ -36,6 +36,10 @@ impl NodeUrl {
         let is_plain = uri.query().is_none() && !has_bad_port && !authority.host().is_empty();
         let prefix = uri.path().trim_end_matches('/').into();
         is_plain.then_some(Self { scheme, authority, prefix })
+    }
+
+    pub(super) fn has_prefix(&self) -> bool {
+        !self.prefix.is_empty()
     }
 
     pub fn is_https(&self) -> bool {

@@ -14,6 +14,8 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use tracing::level_filters::LevelFilter;
 use wildmatch::WildMatchPattern;
 
+use super::upstream::Hosts;
+
 /// Declares a value that is read the same way from a flag, a variable and the file.
 macro_rules! value {
     ($name:ident($inner:ty) $(: $copy:ident)?, $allowed:literal, $parse:expr) => {
@@ -74,6 +76,11 @@ value!(
             .then(|| WildMatchPattern::new_case_insensitive(text))
     }
 );
+value!(
+    Allowed(Hosts),
+    "a network such as 10.0.0.0/16, or a pattern for host names such as *.es.example",
+    Hosts::parse
+);
 value!(Switch(bool): Copy, "true or false", |text| text.to_lowercase().parse().ok());
 value!(HostPort(Authority), "a host and a port, such as bulkweir.example:9201", |text| {
     text.parse().ok().filter(|it: &Authority| it.port().is_some() && !text.contains('@'))
@@ -117,6 +124,7 @@ macro_rules! shown {
 
 shown! {
     Address: |address| address.0.to_string().into();
+    Allowed: |hosts| hosts.0.to_string().into();
     File: |file| file.0.display().to_string().into();
     HostPort: |address| address.0.as_str().into();
     Level: |level| level.0.to_string().into();

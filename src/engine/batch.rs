@@ -98,6 +98,12 @@ impl Batch {
         only.len() == only.payload.actions.list.len() && only.action_refs().all(|it| !it.with_id)
     }
 
+    /// Whether every action carries an id of the proxy's.
+    pub fn has_only_assigned_ids(&self) -> bool {
+        self.actions() > 0
+            && self.entries.iter().flat_map(BatchEntry::action_refs).all(|it| it.with_id)
+    }
+
     /// The size of the body.
     pub fn bytes(&self) -> usize {
         match self.is_as_received() {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use crate::bulk::{CallError, Reply, count_lines};
 use crate::engine::Batch;
 use crate::memory::ALLOWANCE_PER_ACTION;
-use crate::transport::{Call, ReplyLimit, RequestBody, Transport};
+use crate::transport::{Call, MayAbandon, ReplyLimit, RequestBody, Transport};
 
 /// `refresh=wait_for` is slow by design.
 const REFRESH_TIMEOUT: Duration = Duration::from_secs(10 * 60);
@@ -24,6 +24,7 @@ pub(super) async fn deliver(transport: &Transport, batch: &Batch) -> Result<Repl
         actions => actions,
     };
     let (bytes, pieces) = batch.body();
+    let has_only_assigned_ids = batch.has_only_assigned_ids();
     let call = Call {
         method: route.method.clone(),
         path_and_query: endpoint.path_and_query.to_string(),
@@ -33,6 +34,8 @@ pub(super) async fn deliver(transport: &Transport, batch: &Batch) -> Result<Repl
         // A batch with more actions is split into parts instead.
         gzips_if_too_large: batch.actions() == 1 && batch.first().was_inflated,
         reply_limit: ReplyLimit::Bulk { expected_bytes: actions * ALLOWANCE_PER_ACTION },
+        // A late copy of a write with the client's id could undo a later one.
+        may_abandon: MayAbandon::when(move || has_only_assigned_ids),
         ..Call::default()
     };
     // The waits that the URL asks the cluster for come on top of the attempt's timeout.

@@ -41,7 +41,6 @@ impl Exposition {
             "Repeats that a rollover may have turned into second copies"
         );
         describe_counter!("bulkweir_reloads_total", "Reloads of rules or keys, by outcome");
-        describe_gauge!("bulkweir_node_up", "0 while a node is ejected, or in another cluster");
         describe_gauge!("bulkweir_connections", "Open connections from clients");
         let upkeep = handle.clone();
         tokio::spawn(async move {

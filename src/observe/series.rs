@@ -105,11 +105,16 @@ fn publish_account(
     }
 }
 
-fn publish_cluster(Status { diagnosis, cluster, tasks, .. }: &Status) {
+fn publish_cluster(Status { diagnosis, cluster, tasks, upstream, .. }: &Status) {
     for state in State::VARIANTS {
         let help = "1 for the state of the diagnosis";
         gauge!(description: help, "bulkweir_diagnosis", "state" => <&str>::from(state))
             .set(u8::from(*state == diagnosis.state));
+    }
+    for node in upstream {
+        let help = "0 while a node is ejected, or in another cluster";
+        gauge!(description: help, "bulkweir_node_up", vec![label("node", &node.url)])
+            .set(u8::from(node.is_up));
     }
     for node in &cluster.nodes {
         for (name, pool) in [("write", node.write), ("search", node.search)] {

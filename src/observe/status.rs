@@ -10,6 +10,7 @@ use crate::guards::TasksStatus;
 use crate::memory::MemoryUsage;
 use crate::metadata::{NodeLoad, TargetStatus};
 use crate::stats::AccountStatus;
+use crate::transport::NodeStatus;
 
 #[derive(Serialize)]
 pub struct Status {
@@ -25,6 +26,7 @@ pub struct Status {
     pub accounts: Vec<AccountStatus>,
     pub tasks: TasksStatus,
     pub cluster: ClusterStatus,
+    pub upstream: Vec<NodeStatus>,
     pub history: History,
 }
 

@@ -91,6 +91,7 @@ impl Watch {
             accounts,
             tasks,
             cluster: cluster.clone(),
+            upstream: self.ingest.upstream.nodes(),
             history: self.history.lock().clone(),
         };
         (status, snapshot)

@@ -23,6 +23,7 @@ pub struct Call {
     pub sender: Sender,
     /// It may wait for any node of the cluster, so its timeout says nothing about the one asked.
     pub waits_for_peers: bool,
+    pub may_abandon: MayAbandon,
     /// Its reply goes to a client as it comes, compressed or not.
     pub is_relayed: bool,
     /// After a 413 it is sent once more, compressed as tightly as possible.
@@ -37,7 +38,25 @@ pub struct Call {
 impl Call {
     /// A `GET` in the proxy's own name.
     pub fn own(path_and_query: &str) -> Self {
-        Self { path_and_query: path_and_query.into(), sender: Sender::Proxy, ..Self::default() }
+        let (path_and_query, may_abandon) = (path_and_query.into(), MayAbandon::when(|| true));
+        Self { path_and_query, may_abandon, sender: Sender::Proxy, ..Self::default() }
+    }
+}
+
+/// Whether a call may end as [`CallError::TimedOut`] before its timeout, if its node or connection
+/// has gone silent. It can still take effect at any later time, when the node wakes, so this is
+/// only for calls where that is harmless. The default is never.
+#[derive(Clone, Default)]
+pub struct MayAbandon(Option<Arc<dyn Fn() -> bool + Send + Sync>>);
+
+impl MayAbandon {
+    /// `is_harmless` is asked once a second while the call is overdue, so its answer may change.
+    pub fn when(is_harmless: impl Fn() -> bool + Send + Sync + 'static) -> Self {
+        Self(Some(Arc::new(is_harmless)))
+    }
+
+    pub(super) fn now(&self) -> bool {
+        self.0.as_ref().is_some_and(|is_harmless| is_harmless())
     }
 }
 

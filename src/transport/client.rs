@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use http::header::{AUTHORIZATION, CONTENT_LENGTH, EXPECT, TRANSFER_ENCODING};
-use http::{HeaderValue, Request, Uri};
+use http::{HeaderValue, Method, Request, StatusCode, Uri};
 use hyper_rustls::{HttpsConnectorBuilder, MaybeHttpsStream};
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use parking_lot::Mutex;
 use rustls::ClientConfig;
 use tokio::net::TcpStream;
 use tokio::sync::Semaphore;
@@ -23,7 +24,8 @@ use super::body::{Gate, OpenBody};
 use super::call::{Call, Outcome, Sender};
 use super::counted::Counted;
 use super::node::Node;
-use crate::bulk::{CallError, is_credential};
+use super::pings::Connection;
+use crate::bulk::{CallError, ReplyBuffer, is_credential};
 use crate::config::Settings;
 use crate::keys::Keys;
 use crate::message::Body;
@@ -47,7 +49,11 @@ type Pool = hyper_util::client::legacy::Client<Connector, OpenBody>;
 
 pub struct Client {
     keyed: ArcSwap<Keyed>,
-    limits: PoolLimits,
+    /// Held while `keyed` is replaced.
+    recipe: Mutex<Recipe>,
+    /// For [`Connection::Kept`] and [`Connection::New`]. Their connections need no permit, so that
+    /// a shortage of permits does not pass for a silent node.
+    ping_pools: ArcSwap<[Pool; 2]>,
     lends_credentials: bool,
     always_shows_certificate: bool,
 }
@@ -61,30 +67,75 @@ struct Keyed {
     authorization: Option<HeaderValue>,
 }
 
-struct PoolLimits {
+/// What a [`Keyed`] is made from.
+struct Recipe {
+    keys: Keys,
     /// A permit for each connection that may be open.
     connections: Arc<Semaphore>,
-    /// For each node, so that the idle connections to one leave permits for the others.
-    max_idle: usize,
+    max_connections: usize,
+    nodes: usize,
+}
+
+impl Recipe {
+    fn build(&self) -> Arc<Keyed> {
+        // For each node, so that the idle connections to one leave permits for the others.
+        let max_idle = (self.max_connections / self.nodes / 2).max(1);
+        let pool = |tls| pool(tls, self.connections.clone(), max_idle);
+        Arc::new(Keyed {
+            anonymous: pool(self.keys.anonymous.clone()),
+            certified: self.keys.certified.clone().map(pool),
+            authorization: self.keys.authorization.clone(),
+        })
+    }
 }
 
 impl Client {
     pub fn new(settings: &Settings, keys: &Keys, max_connections: usize) -> Self {
-        let limits = PoolLimits {
-            connections: Semaphore::new(max_connections).into(),
-            max_idle: (max_connections / settings.nodes.len() / 2).max(1),
-        };
-        let Settings { lends_credentials, always_shows_certificate, .. } = *settings;
-        let keyed = keyed(keys, &limits).into();
-        Self { keyed, limits, lends_credentials, always_shows_certificate }
+        let connections = Semaphore::new(max_connections).into();
+        let recipe = Recipe { keys: keys.clone(), connections, max_connections, nodes: 1 };
+        Self {
+            keyed: recipe.build().into(),
+            recipe: recipe.into(),
+            ping_pools: ping_pools(keys).into(),
+            lends_credentials: settings.lends_credentials,
+            always_shows_certificate: settings.always_shows_certificate,
+        }
     }
 
     pub fn set_keys(&self, keys: &Keys) {
-        self.keyed.store(keyed(keys, &self.limits));
+        self.ping_pools.store(ping_pools(keys));
+        self.rebuild(|recipe| recipe.keys = keys.clone());
+    }
+
+    pub fn set_node_count(&self, nodes: usize) {
+        if self.recipe.lock().nodes != nodes {
+            self.rebuild(|recipe| recipe.nodes = nodes);
+        }
+    }
+
+    /// Calls that are under way finish on their connections, which are then closed too.
+    pub fn close_idle(&self) {
+        self.rebuild(|_| {});
+    }
+
+    fn rebuild(&self, change: impl FnOnce(&mut Recipe)) {
+        let mut recipe = self.recipe.lock();
+        change(&mut recipe);
+        self.keyed.store(recipe.build());
     }
 
     pub fn has_own_login(&self) -> bool {
         self.keyed.load().authorization.is_some()
+    }
+
+    /// `OPTIONS /`, without credentials. A node answers it before authentication, and off no queue.
+    pub async fn ping(&self, node: &Node, connection: Connection) -> Result<StatusCode, CallError> {
+        let request = request_to(node, Method::OPTIONS, "/")?.map(|()| OpenBody::default());
+        let pool = self.ping_pools.load()[usize::from(connection == Connection::New)].clone();
+        let (head, body) = exchange(&pool, node, request).await?.into_parts();
+        // A connection is kept only once its reply has been read.
+        _ = body.read_whole(ReplyBuffer::exact(BUFFER_BYTES)).await;
+        Ok(head.status)
     }
 
     /// The pool opens a connection when none is idle, so no call ever queues behind another. Each
@@ -98,10 +149,7 @@ impl Client {
         }
         let certified =
             keyed.certified.as_ref().filter(|_| is_ours || self.always_shows_certificate);
-        let mut request = Request::new(());
-        let uri = node.url.join(&call.path_and_query);
-        *request.uri_mut() = uri.map_err(|error| CallError::NeverSent(node.describe(&error)))?;
-        *request.method_mut() = call.method;
+        let mut request = request_to(&node, call.method, &call.path_and_query)?;
         *request.headers_mut() = call.headers;
         let gate = expect_continue(&mut request, call.expect_continue);
         let (body, bytes) = call.body.open(gate);
@@ -109,12 +157,23 @@ impl Client {
         if let Some(bytes) = bytes.filter(|_| !request.headers().contains_key(TRANSFER_ENCODING)) {
             request.headers_mut().entry(CONTENT_LENGTH).or_insert(bytes.into());
         }
-        let request = request.map(|()| body);
-        match certified.unwrap_or(&keyed.anonymous).request(request).await {
-            Ok(response) => Ok(response.map(Body::streamed)),
-            Err(error) if error.is_connect() => Err(CallError::NeverSent(node.describe(&error))),
-            Err(error) => Err(CallError::MaybeSent(node.describe(&error))),
-        }
+        exchange(certified.unwrap_or(&keyed.anonymous), &node, request.map(|()| body)).await
+    }
+}
+
+fn request_to(node: &Node, method: Method, path_and_query: &str) -> Result<Request<()>, CallError> {
+    let mut request = Request::new(());
+    let uri = node.url.join(path_and_query);
+    *request.uri_mut() = uri.map_err(|error| CallError::NeverSent(node.describe(&error)))?;
+    *request.method_mut() = method;
+    Ok(request)
+}
+
+async fn exchange(pool: &Pool, node: &Node, request: Request<OpenBody>) -> Outcome {
+    match pool.request(request).await {
+        Ok(response) => Ok(response.map(Body::streamed)),
+        Err(error) if error.is_connect() => Err(CallError::NeverSent(node.describe(&error))),
+        Err(error) => Err(CallError::MaybeSent(node.describe(&error))),
     }
 }
 
@@ -129,16 +188,13 @@ fn expect_continue(request: &mut Request<()>, ended: Option<CancellationToken>) 
     Box::pin(async { wait.await.map(drop).ok_or("answered before it was sent".into()) })
 }
 
-fn keyed(keys: &Keys, limits: &PoolLimits) -> Arc<Keyed> {
-    Arc::new(Keyed {
-        anonymous: pool(keys.anonymous.clone(), limits),
-        certified: keys.certified.clone().map(|tls| pool(tls, limits)),
-        authorization: keys.authorization.clone(),
-    })
+fn ping_pools(keys: &Keys) -> Arc<[Pool; 2]> {
+    let tls = keys.certified.as_ref().unwrap_or(&keys.anonymous);
+    let unlimited = Arc::new(Semaphore::new(Semaphore::MAX_PERMITS));
+    Arc::new([1, 0].map(|max_idle| pool(tls.clone(), unlimited.clone(), max_idle)))
 }
 
-fn pool(tls: ClientConfig, limits: &PoolLimits) -> Pool {
-    let connections = limits.connections.clone();
+fn pool(tls: ClientConfig, connections: Arc<Semaphore>, max_idle: usize) -> Pool {
     let mut tcp = HttpConnector::new();
     tcp.enforce_http(false);
     tcp.set_nodelay(true);
@@ -156,7 +212,7 @@ fn pool(tls: ClientConfig, limits: &PoolLimits) -> Pool {
     });
     (hyper_util::client::legacy::Client::builder(TokioExecutor::new()))
         .pool_timer(TokioTimer::new())
-        .pool_max_idle_per_host(limits.max_idle)
+        .pool_max_idle_per_host(max_idle)
         .pool_idle_timeout(IDLE_TIMEOUT)
         .http1_max_buf_size(BUFFER_BYTES)
         .http1_max_headers(MAX_HEADERS)

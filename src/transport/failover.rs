@@ -1,16 +1,26 @@
-//! Layer: tries another node with a call that was never sent. Whether any other call may be
-//! repeated is for the caller to decide.
+//! Layer: tries another node with a call that was never sent, or with a read that was abandoned.
+//! Whether any other call may be repeated is for the caller to decide.
 
 use std::sync::Arc;
+use std::time::Instant;
+
+use http::Method;
 
 use super::call::{Call, Next, Outcome};
 use super::nodes::Nodes;
 use crate::bulk::CallError;
 
 pub async fn call(nodes: Arc<Nodes>, call: Call, next: impl Next) -> Outcome {
-    for _ in 1..nodes.all.len() {
+    let began = Instant::now();
+    let is_abandoned_read = || {
+        call.method == Method::GET
+            && call.may_abandon.now()
+            && call.timeout.is_some_and(|timeout| began.elapsed() < timeout)
+    };
+    for _ in 1..nodes.all().len() {
         match next.run(call.clone()).await {
             Err(CallError::NeverSent(_)) if nodes.has_healthy() => {}
+            Err(CallError::TimedOut(_)) if is_abandoned_read() => {}
             outcome => return outcome,
         }
     }

@@ -4,13 +4,18 @@ mod balance;
 mod body;
 mod buffer;
 mod call;
+mod checks;
 mod client;
 mod compress;
 mod counted;
+mod discovery;
 mod failover;
+mod health;
 mod membership;
 mod node;
 mod nodes;
+mod pings;
+mod probes;
 mod roster;
 mod size_probe;
 mod upstream_headers;
@@ -19,16 +24,21 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::Method;
+use tokio::sync::Notify;
 use tower::{ServiceBuilder, service_fn};
 
 pub use self::body::RequestBody;
-pub use self::call::{Call, ReplyLimit, Sender};
+pub use self::call::{Call, MayAbandon, ReplyLimit, Sender};
 use self::call::{Next, Outcome, Stack, layer};
+use self::checks::Checks;
 use self::client::{CONNECT_TIMEOUT, Client};
+pub use self::node::NodeStatus;
+use self::node::Source;
 use self::nodes::Nodes;
+use self::roster::Role;
 use self::upstream_headers::UpstreamHeaders;
 use crate::bulk::{CallError, Reply};
-use crate::config::Settings;
+use crate::config::{Settings, Upstream};
 use crate::keys::Keys;
 use crate::memory::Memory;
 
@@ -38,7 +48,9 @@ pub const RETRY_FORBIDDEN: Duration = Duration::from_secs(10 * 60);
 pub struct Transport {
     stack: Stack<Call>,
     nodes: Arc<Nodes>,
-    client: Arc<Client>,
+    checks: Arc<Checks>,
+    /// Wakes discovery.
+    reloaded: Arc<Notify>,
     pub attempt_timeout: Duration,
     pub upstream_headers: UpstreamHeaders,
 }
@@ -47,26 +59,39 @@ impl Transport {
     pub fn new(settings: &Settings, keys: &Keys, max_connections: usize, memory: Memory) -> Self {
         let client = Arc::new(Client::new(settings, keys, max_connections));
         let sender = client.clone();
-        // The lower half calls one given node. Health probes use it too.
+        // The lower half calls one given node. Checks and discovery use it too.
         let to_node = ServiceBuilder::new()
             // Below the balancer, so that a late or broken reply counts against its node.
             .layer(layer(settings.request_memory, buffer::call))
             // Last, so that the layers above see only the credentials that the caller gave.
             .service(service_fn(move |(node, call)| sender.clone().send(node, call)));
-        let nodes = Nodes::new(&settings.nodes, Stack::new(to_node.clone()));
+        let nodes = Nodes::new(&settings.upstream, client);
+        let checks = Checks::new(nodes.clone(), Stack::new(to_node.clone()));
         let stack = ServiceBuilder::new()
             // First, so that a body is compressed once, however many nodes are tried.
             .layer(layer((settings.upstream_gzip, memory), compress::call))
             // Below compression, since size limits count the bytes on the wire.
             .layer(layer(Arc::default(), size_probe::call))
             // Above the choice of a node, since it decides which nodes may be chosen.
-            .layer(layer((nodes.clone(), client.clone()), membership::call))
+            .layer(layer(checks.clone(), membership::call))
             // Above the balancer, so that each try gets a new choice.
             .layer(layer(nodes.clone(), failover::call))
             .layer(layer(nodes.clone(), balance::call))
             .service(to_node);
         let (stack, attempt_timeout) = (Stack::new(stack), settings.attempt_timeout);
-        Self { stack, nodes, client, attempt_timeout, upstream_headers: Default::default() }
+        let (reloaded, upstream_headers) = Default::default();
+        Self { stack, nodes, checks, reloaded, attempt_timeout, upstream_headers }
+    }
+
+    /// Starts the probes and discovery. They rest until the first call.
+    pub fn watch_nodes(&self) {
+        tokio::spawn(probes::run(self.checks.clone()));
+        tokio::spawn(discovery::run(self.checks.clone(), self.reloaded.clone()));
+    }
+
+    pub fn set_upstream(&self, upstream: &Upstream) {
+        self.nodes.set_upstream(upstream);
+        self.reloaded.notify_one();
     }
 
     /// Makes a call whose reply streams back as it comes, with no time limit.
@@ -83,16 +108,25 @@ impl Transport {
 
     /// Calls that are under way finish on their old connections.
     pub fn set_keys(&self, keys: &Keys) {
-        self.client.set_keys(keys);
+        self.nodes.client.set_keys(keys);
     }
 
     pub fn has_own_login(&self) -> bool {
-        self.client.has_own_login()
+        self.nodes.client.has_own_login()
     }
 
-    /// The nodes that are not used because they belong to another cluster.
+    pub fn nodes(&self) -> Vec<NodeStatus> {
+        self.nodes.all().iter().map(|node| node.status()).collect()
+    }
+
+    /// The nodes in `upstream` that are not used because they belong to another cluster.
     pub fn foreign_nodes(&self) -> Vec<String> {
-        self.nodes.foreign().map(|node| node.url.to_string()).collect()
+        let all = self.nodes.all();
+        let configured = all.iter().filter(|node| node.source == Source::Configured);
+        configured
+            .filter(|node| node.role() == Role::Foreign)
+            .map(|it| it.url.to_string())
+            .collect()
     }
 
     pub fn is_unreachable(&self) -> bool {

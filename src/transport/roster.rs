@@ -1,4 +1,4 @@
-//! Which of the configured nodes belong to the one cluster that the proxy serves. Pure.
+//! Which of the nodes belong to the one cluster that the proxy serves. Pure.
 //!
 //! A node tells its cluster's id at `GET /`. The first node in the list to tell one decides the
 //! cluster. That changes only when every member has told another id, or when one has and the rest
@@ -20,6 +20,8 @@ const REFUSAL_MEMORY: Duration = Duration::from_secs(10 * 60);
 const MAX_REFUSED: usize = 64;
 /// How long the remaining members must be silent before a rebuilt cluster is followed.
 const REBUILD_SILENCE: Duration = Duration::from_secs(5);
+
+pub type NodeId = u64;
 
 /// What a node has said of its cluster.
 #[derive(Clone, Debug, Default, Eq, PartialEq)]
@@ -50,6 +52,7 @@ pub enum Role {
 
 #[derive(Clone, Default)]
 struct Record {
+    id: NodeId,
     told: Told,
     /// It was in the served cluster, and has told another id since.
     has_left: bool,
@@ -62,8 +65,9 @@ impl Record {
     }
 }
 
+#[derive(Default)]
 pub struct Roster {
-    /// In the order of the nodes.
+    /// In the order in which they were first listed.
     nodes: Vec<Record>,
     served: Option<String>,
     /// When the latest check began. `None` if its answers no longer count.
@@ -73,9 +77,26 @@ pub struct Roster {
 }
 
 impl Roster {
-    pub fn new(nodes: usize) -> Self {
-        let nodes = vec![Record::default(); nodes];
-        Self { nodes, served: None, checked: None, refused: Default::default() }
+    /// New nodes go last, so that the cluster changes only if none of its members stays.
+    pub fn set_nodes(&mut self, ids: &[NodeId]) {
+        self.nodes.retain(|node| ids.contains(&node.id));
+        let served = self.served.as_ref();
+        if self.is_blank()
+            || served.is_some_and(|id| self.nodes.iter().all(|it| it.cluster() != Some(id)))
+        {
+            let nodes = self.nodes.iter().map(|it| Record { id: it.id, ..Record::default() });
+            *self = Self { nodes: nodes.collect(), ..Self::default() };
+        }
+        for &id in ids {
+            if self.nodes.iter().all(|node| node.id != id) {
+                self.nodes.push(Record { id, ..Record::default() });
+            }
+        }
+    }
+
+    /// Whether no node has answered yet.
+    pub fn is_blank(&self) -> bool {
+        self.nodes.iter().all(|node| node.told == Told::Nothing)
     }
 
     /// Whether a call with these credentials should have the nodes asked.
@@ -96,22 +117,22 @@ impl Roster {
     }
 
     /// Takes in the answers of a check of all nodes, which began at `asked`.
-    pub fn record(&mut self, asked: Instant, credentials: Digest, answers: Vec<Told>) {
-        if answers.iter().any(|answer| matches!(answer, Told::Cluster(_))) {
+    pub fn record(&mut self, asked: Instant, credentials: Digest, answers: Vec<(NodeId, Told)>) {
+        if answers.iter().any(|(_, answer)| matches!(answer, Told::Cluster(_))) {
             self.checked = Some(asked);
-        } else if answers.contains(&Told::Hidden) {
+        } else if answers.iter().any(|(_, answer)| *answer == Told::Hidden) {
             self.refused.0.insert(credentials);
             self.refused.1.get_or_insert(asked);
         }
-        self.learn(asked, answers.into_iter().enumerate());
+        self.learn(asked, answers);
     }
 
-    /// Takes in what some nodes have answered, each with its position.
-    pub fn learn(&mut self, now: Instant, answers: impl IntoIterator<Item = (usize, Told)>) {
+    /// Takes in what some nodes have answered.
+    pub fn learn(&mut self, now: Instant, answers: impl IntoIterator<Item = (NodeId, Told)>) {
         let served = self.served.clone();
         let is_member = |node: &Record| served.is_some() && node.cluster() == served.as_ref();
-        for (position, answer) in answers {
-            let node = &mut self.nodes[position];
+        for (id, answer) in answers {
+            let Some(node) = self.nodes.iter_mut().find(|node| node.id == id) else { continue };
             node.silent_since = (answer == Told::Nothing).then(|| node.silent_since.unwrap_or(now));
             let was_member = node.has_left || is_member(node);
             if matches!(answer, Told::Cluster(_)) || node.told == Told::Nothing {
@@ -140,8 +161,9 @@ impl Roster {
     }
 
     /// Where no node shows its cluster, all that answer are taken to be in one.
-    pub fn role(&self, node: usize) -> Role {
-        match (&self.nodes[node].told, &self.served) {
+    pub fn role(&self, id: NodeId) -> Role {
+        let node = self.nodes.iter().find(|node| node.id == id);
+        match (node.map_or(&Told::Nothing, |node| &node.told), &self.served) {
             (Told::Cluster(id), Some(served)) if id == served => Role::Member,
             (Told::Cluster(_), _) => Role::Foreign,
             (Told::Hidden, None) => Role::Member,
@@ -160,9 +182,30 @@ mod tests {
         Told::Cluster(id.into())
     }
 
+    fn two_nodes() -> Roster {
+        let mut roster = Roster::default();
+        roster.set_nodes(&[0, 1]);
+        roster
+    }
+
+    fn of_both(answers: &[Told; 2]) -> Vec<(NodeId, Told)> {
+        (0..).zip(answers.clone()).collect()
+    }
+
+    #[test]
+    fn a_new_list_changes_the_cluster_only_if_it_keeps_no_member() {
+        for (list, role) in [([2, 1], Role::Foreign), ([2, 3], Role::Member)] {
+            let (now, mut roster) = (Instant::now(), two_nodes());
+            roster.learn(now, of_both(&[cluster("a"), cluster("a")]));
+            roster.set_nodes(&list);
+            roster.learn(now, [(2, cluster("b"))]);
+            assert_eq!(roster.role(2), role);
+        }
+    }
+
     #[test]
     fn the_cluster_changes_only_once_no_node_was_last_seen_in_it() {
-        let (now, mut roster) = (Instant::now(), Roster::new(2));
+        let (now, mut roster) = (Instant::now(), two_nodes());
         for (answers, members) in [
             ([Told::Hidden, Told::Nothing], [true, false]),
             ([Told::Hidden, Told::Hidden], [true, true]),
@@ -172,7 +215,7 @@ mod tests {
             ([cluster("b"), cluster("b")], [true, true]),
             ([cluster("a"), cluster("b")], [false, true]),
         ] {
-            roster.record(now, Digest::default(), answers.to_vec());
+            roster.record(now, Digest::default(), of_both(&answers));
             assert_eq!(
                 [0, 1].map(|node| roster.role(node) == Role::Member),
                 members,
@@ -184,7 +227,7 @@ mod tests {
     #[test]
     fn a_silent_cluster_is_given_up_only_for_one_that_a_member_has_moved_to() {
         for (first, role) in [("a", Role::Member), ("b", Role::Foreign)] {
-            let (now, mut roster) = (Instant::now(), Roster::new(2));
+            let (now, mut roster) = (Instant::now(), two_nodes());
             roster.learn(now, [(0, cluster("a")), (1, cluster(first))]);
             for (at, role) in [(now, Role::Foreign), (now + REBUILD_SILENCE, role)] {
                 roster.learn(at, [(0, Told::Nothing), (1, cluster("b"))]);
@@ -195,13 +238,13 @@ mod tests {
 
     #[test]
     fn credentials_that_were_refused_are_not_tried_again_but_others_are() {
-        let (now, mut roster) = (Instant::now(), Roster::new(2));
+        let (now, mut roster) = (Instant::now(), two_nodes());
         let [wrong, right] = [b"wrong", b"right"].map(|name| Digest::of([&name[..]]));
-        roster.record(now, wrong, vec![Told::Hidden; 2]);
+        roster.record(now, wrong, of_both(&[Told::Hidden, Told::Hidden]));
         assert_eq!(roster.check_for(now, || wrong), Check::NotDue);
         assert_eq!(roster.check_for(now, || right), Check::BeforeCall);
 
-        roster.record(now, right, vec![Told::Cluster("a".into()); 2]);
+        roster.record(now, right, of_both(&[cluster("a"), cluster("a")]));
         let checks = [now, now + FRESH, now + OUTDATED].map(|at| roster.check_for(at, || right));
         assert_eq!(checks, [Check::NotDue, Check::InBackground, Check::BeforeCall]);
     }

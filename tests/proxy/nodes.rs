@@ -121,7 +121,7 @@ async fn a_node_that_hides_its_cluster_is_used_only_while_the_others_are_down() 
     let (mut shown, hidden) =
         (Node::start(elasticsearch()).unwrap(), Node::start(elasticsearch()).unwrap());
     let gateway = Gateway::start(&hidden.url());
-    gateway.hide_cluster();
+    gateway.hide_cluster(403);
     let serve = Serve::upstream(&shown.url()).args(["--upstream", &gateway.url()]);
     let proxy = serve.config(HOLDS).start().await;
     for id in 0..2 {

@@ -27,7 +27,7 @@ struct State {
     drops_next_reply: bool,
     fails_look_ups: bool,
     poses_as_elasticsearch: bool,
-    hides_cluster: bool,
+    root_status: Option<u16>,
     encoding: Option<(&'static str, Compress)>,
     max_body_bytes: Option<usize>,
     targets: Vec<String>,
@@ -69,9 +69,9 @@ impl Gateway {
         self.relay.state.lock().unwrap().fails_look_ups = fails;
     }
 
-    /// From now on, `GET /` gets 403.
-    pub fn hide_cluster(&self) {
-        self.relay.state.lock().unwrap().hides_cluster = true;
+    /// From now on, `GET /` gets `status`.
+    pub fn hide_cluster(&self, status: u16) {
+        self.relay.state.lock().unwrap().root_status = Some(status);
     }
 
     /// From now on, every reply is compressed, whether or not that was asked for.
@@ -107,8 +107,10 @@ impl Relay {
         {
             return Outcome::Reply(Reply::new(503, ""));
         }
-        if request.target == "/" && self.state.lock().unwrap().hides_cluster {
-            return Outcome::Reply(Reply::new(403, ""));
+        if request.target == "/"
+            && let Some(status) = self.state.lock().unwrap().root_status
+        {
+            return Outcome::Reply(Reply::new(status, ""));
         }
         if self.state.lock().unwrap().max_body_bytes.is_some_and(|max| request.body.len() > max) {
             return Outcome::Reply(Reply::new(413, ""));

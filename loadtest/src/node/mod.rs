@@ -1,7 +1,7 @@
 //! A simulated Elasticsearch or OpenSearch node.
 //!
 //! [`Model`] holds all behaviour and has no socket, task or clock, so it runs in virtual time.
-//! [`Node`] serves one over HTTP in real time.
+//! [`Node`] serves one over HTTP in real time, and several nodes can share it as a cluster.
 
 mod action;
 mod api;
@@ -13,6 +13,7 @@ mod faults;
 mod index;
 mod journal;
 mod lookups;
+mod member;
 mod model;
 mod monitor;
 pub(crate) mod parse;
@@ -34,6 +35,7 @@ pub use faults::{
 };
 pub use index::Document;
 pub use journal::Write;
+pub use member::Condition;
 pub use model::{Model, RequestId, Stats};
 pub use parse::read_bulk;
 pub use security::Role;

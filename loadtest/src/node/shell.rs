@@ -9,6 +9,7 @@ use http::Method;
 use parking_lot::{Condvar, Mutex};
 use tokio::sync::oneshot;
 
+use super::member::{Condition, Member};
 use super::{
     BulkView, Document, Fault, Flavour, IndexState, Model, RequestId, Settings, Stats, discard,
 };
@@ -21,6 +22,7 @@ use crate::server::Server;
 /// The methods that change or inspect it are those of [`Model`], at the current time.
 pub struct Node {
     shared: Arc<Shared>,
+    member: Arc<Member>,
     address: SocketAddr,
     server: Option<Server>,
 }
@@ -35,7 +37,8 @@ struct Shared {
 struct State {
     model: Model,
     waiting: HashMap<RequestId, oneshot::Sender<Outcome>>,
-    ended: bool,
+    /// The nodes that share the model. It ends with the last.
+    members: Vec<Arc<Member>>,
 }
 
 impl Node {
@@ -58,14 +61,45 @@ impl Node {
         settings: Settings,
         discarding: Option<Flavour>,
     ) -> Result<Self, Error> {
-        let state = State { model: Model::new(settings, 0), waiting: HashMap::new(), ended: false };
+        let state =
+            State { model: Model::new(settings, 0), waiting: HashMap::new(), members: Vec::new() };
         let shared =
             Arc::new(Shared { state: Mutex::new(state), timer_moved: Condvar::new(), discarding });
-        let mut node = Self { shared: shared.clone(), address, server: None };
-        node.resume()?;
+        let node = Self::listen(shared.clone(), address, Member::new(false))?;
         // A thread of its own, because tokio's timers tick in milliseconds and a write takes less.
         std::thread::spawn(move || shared.keep_time());
         Ok(node)
+    }
+
+    fn listen(
+        shared: Arc<Shared>,
+        address: SocketAddr,
+        member: Arc<Member>,
+    ) -> Result<Self, Error> {
+        shared.state.lock().members.push(member.clone());
+        let mut node = Self { shared, member, address, server: None };
+        node.resume()?;
+        Ok(node)
+    }
+
+    /// Another node of this one's cluster, on a free port. They share the model, and so their
+    /// documents, queue, settings and faults.
+    pub fn add_node(&self) -> Result<Self, Error> {
+        Self::listen(self.shared.clone(), (self.address.ip(), 0).into(), Member::new(false))
+    }
+
+    /// The same, but `_nodes/http` lists it as a dedicated cluster manager.
+    pub fn add_manager(&self) -> Result<Self, Error> {
+        Self::listen(self.shared.clone(), (self.address.ip(), 0).into(), Member::new(true))
+    }
+
+    pub fn set_condition(&self, condition: Condition) {
+        self.member.condition.send_replace(condition);
+    }
+
+    /// The method and target of every request that has reached this node, in any condition.
+    pub fn arrivals(&self) -> Vec<(Method, String)> {
+        self.member.arrivals.lock().clone()
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -78,6 +112,7 @@ impl Node {
 
     /// Closes the port and every connection. Documents stay, and accepted writes carry on.
     pub async fn stop(&mut self) {
+        *self.member.address.lock() = None;
         if let Some(server) = self.server.take() {
             server.stop().await;
         }
@@ -85,9 +120,11 @@ impl Node {
 
     /// Listens again on the same port.
     pub fn resume(&mut self) -> Result<(), Error> {
-        let shared = self.shared.clone();
-        let server = Server::start(self.address, move |request| shared.clone().exchange(request))?;
+        let (shared, member) = (self.shared.clone(), self.member.clone());
+        let handler = move |request| shared.clone().receive(member.clone(), request);
+        let server = Server::start(self.address, handler)?;
         self.address = server.address;
+        *self.member.address.lock() = Some(server.address);
         self.configure(|settings| settings.publish_address = server.address);
         self.server = Some(server);
         Ok(())
@@ -176,16 +213,41 @@ impl Node {
 
 impl Drop for Node {
     fn drop(&mut self) {
-        self.shared.state.lock().ended = true;
+        self.shared.state.lock().members.retain(|member| !Arc::ptr_eq(member, &self.member));
         self.shared.timer_moved.notify_one();
     }
 }
 
 impl Shared {
-    async fn exchange(self: Arc<Self>, request: Request) -> Outcome {
+    async fn receive(self: Arc<Self>, member: Arc<Member>, request: Request) -> Outcome {
         if let Some(flavour) = self.discarding.filter(|_| request.is_bulk()) {
             return discard::answer(&request, flavour);
         }
+        if self.state.lock().model.settings().log_requests {
+            member.arrivals.lock().push((request.method.clone(), request.target.clone()));
+        }
+        if member.is_healthy() {
+            return self.serve(member, request).await;
+        }
+        // A task of its own, so that a request which waits outlives its connection.
+        tokio::spawn(self.serve(member, request)).await.unwrap_or(Outcome::Close)
+    }
+
+    async fn serve(self: Arc<Self>, member: Arc<Member>, request: Request) -> Outcome {
+        if let Some(reply) = member.admit(&request).await {
+            return Outcome::Reply(reply);
+        }
+        let read_path = (request.method == Method::GET).then(|| request.path().to_owned());
+        let mut outcome = self.exchange(request).await;
+        if let (Some(path), Outcome::Reply(reply @ Reply { status: 200, .. })) =
+            (read_path, &mut outcome)
+        {
+            member.amend(&path, reply, &self.state.lock().members);
+        }
+        outcome
+    }
+
+    async fn exchange(&self, request: Request) -> Outcome {
         let (sender, receiver) = oneshot::channel();
         self.with(|state, now| {
             let id = state.model.handle_request(now, request);
@@ -208,7 +270,7 @@ impl Shared {
 
     fn keep_time(&self) {
         let mut state = self.state.lock();
-        while !state.ended {
+        while !state.members.is_empty() {
             state.model.handle_timeout(Instant::now());
             state.send_replies();
             match state.model.poll_timeout() {

@@ -12,6 +12,7 @@ use tracing::warn;
 use super::RETRY_FORBIDDEN;
 use super::checks::{Checks, Login};
 use super::node::Source;
+use crate::bulk::Digest;
 use crate::config::{NodeUrl, Upstream};
 
 /// The node asks all others, and leaves out those that do not answer within the `timeout`.
@@ -20,61 +21,93 @@ const NODES: &str =
 const TIMEOUT: Duration = Duration::from_secs(10);
 const REPLY_BYTES: usize = 1024 * 1024;
 const MAX_NODES: usize = 256;
-/// Each wait is up to half as long again, so that many proxies do not ask together.
 const INTERVAL: Duration = Duration::from_secs(60);
-const RETRY: Duration = Duration::from_secs(10);
+/// After a failure, and for [`UNSETTLED`] after an ejection. In a rolling restart, a node that is
+/// back must be found before the last one that is known goes down.
+const SHORT_INTERVAL: Duration = Duration::from_secs(10);
+const UNSETTLED: Duration = Duration::from_secs(5 * 60);
 const TICK: Duration = Duration::from_millis(200);
+
+#[derive(Clone, Copy)]
+enum Answer {
+    Given,
+    Missing,
+    /// To these credentials.
+    Refused(Digest),
+}
+
+/// When to ask next.
+#[derive(Default)]
+struct Schedule {
+    /// With a factor for the wait, so that many proxies do not ask together.
+    last: Option<(Instant, Answer, f64)>,
+    ejected: usize,
+    last_ejection: Option<Instant>,
+}
+
+impl Schedule {
+    /// `ejected` is how many nodes are ejected now.
+    fn is_due(&mut self, now: Instant, ejected: usize, login: Digest) -> bool {
+        if ejected > std::mem::replace(&mut self.ejected, ejected) {
+            self.last_ejection = Some(now);
+        }
+        let Some((asked, answer, jitter)) = self.last else { return true };
+        let is_settled = self.last_ejection.is_none_or(|at| now >= at + UNSETTLED);
+        let wait = match answer {
+            Answer::Refused(refused) if refused == login => RETRY_FORBIDDEN,
+            Answer::Given if is_settled => INTERVAL,
+            _ => SHORT_INTERVAL,
+        };
+        now >= asked + wait.mul_f64(jitter)
+    }
+}
 
 /// `reloaded` makes it ask at once.
 pub async fn run(checks: Arc<Checks>, reloaded: Arc<Notify>) {
-    let (mut due, mut refused) = (Instant::now(), None);
+    let (nodes, mut schedule) = (&checks.nodes, Schedule::default());
     loop {
-        if checks.nodes.upstream.load().discover.is_empty() {
-            reloaded.notified().await;
-            (due, refused) = (Instant::now(), None);
-        } else if timeout(TICK, reloaded.notified()).await.is_ok() {
-            (due, refused) = (Instant::now(), None);
+        if timeout(TICK, reloaded.notified()).await.is_ok() {
+            schedule.last = None;
+        }
+        let upstream = nodes.upstream.load_full();
+        // A node that has not joined would list only itself.
+        if upstream.discover.is_empty() || !nodes.has_healthy() {
+            continue;
         }
         // Without a login, no node has shown its cluster to anyone, and none would list its nodes.
         let Some(login) = checks.login() else { continue };
-        let has_new_login = refused.is_some_and(|refused| refused != login.digest());
-        // A node that has not joined would list only itself.
-        if (Instant::now() >= due || has_new_login) && checks.nodes.has_healthy() {
-            let wait = discover(&checks, &login).await;
-            refused = (wait == RETRY_FORBIDDEN).then(|| login.digest());
-            due = Instant::now() + wait.mul_f64(1.0 + fastrand::f64() / 2.0);
+        let ejected = nodes.all().iter().filter(|node| node.is_ejected()).count();
+        if schedule.is_due(Instant::now(), ejected, login.digest()) {
+            let answer = discover(&checks, &upstream, &login).await;
+            schedule.last = Some((Instant::now(), answer, 1.0 + fastrand::f64() / 2.0));
         }
     }
 }
 
-/// Returns how long to wait until the next time.
-async fn discover(checks: &Checks, login: &Login) -> Duration {
-    let (nodes, upstream) = (&checks.nodes, checks.nodes.upstream.load_full());
-    if upstream.discover.is_empty() {
-        return INTERVAL;
-    }
+async fn discover(checks: &Checks, upstream: &Upstream, login: &Login) -> Answer {
+    let nodes = &checks.nodes;
     match checks.get(&nodes.choose(), login.call(NODES, REPLY_BYTES), TIMEOUT).await {
         Ok((StatusCode::OK, list)) if list["nodes"].is_object() => {
             let all = nodes.all();
             let known = all.iter().filter(|node| node.source == Source::Discovered);
-            let found = read_list(&list, &upstream, known.map(|node| node.url.clone()));
+            let found = read_list(&list, upstream, known.map(|node| node.url.clone()));
             if found.is_empty() {
                 warn!("`discover` allows the address of none of the cluster's nodes");
             }
-            nodes.set_discovered(&upstream, &found);
-            INTERVAL
+            nodes.set_discovered(upstream, &found);
+            Answer::Given
         }
         Ok((StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN, _)) => {
             warn!("cannot discover nodes: that needs the cluster privilege `monitor`");
-            RETRY_FORBIDDEN
+            Answer::Refused(login.digest())
         }
         Ok((status, _)) => {
             warn!("cannot discover nodes: the answer, {status}, has no list of them");
-            INTERVAL
+            Answer::Given
         }
         Err(error) => {
             warn!("cannot discover nodes: {error}");
-            RETRY
+            Answer::Missing
         }
     }
 }
@@ -119,6 +152,22 @@ mod tests {
     fn upstream(url: &str) -> Upstream {
         let toml = format!("upstream = '{url}'\ndiscover = ['10.0.0.0/24', 'fd00::/8', '*.es']");
         Settings::from_layer(toml::from_str(&toml).unwrap()).unwrap().upstream
+    }
+
+    #[test]
+    fn the_list_is_read_more_often_for_a_while_after_an_ejection() {
+        let (start, login, mut schedule) = (Instant::now(), Digest::default(), Schedule::default());
+        let asks = |second: &u64| {
+            let now = start + Duration::from_secs(*second);
+            let is_due = schedule.is_due(now, usize::from(*second >= 85), login);
+            if is_due {
+                schedule.last = Some((now, Answer::Given, 1.0));
+            }
+            is_due
+        };
+        let asked: Vec<_> = (0..500).filter(asks).collect();
+        assert_eq!(asked[..4], [0, 60, 85, 95]);
+        assert_eq!(asked[asked.len() - 3..], [375, 435, 495]);
     }
 
     #[test]

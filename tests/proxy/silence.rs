@@ -44,6 +44,15 @@ async fn documents_with_assigned_ids_leave_a_hung_node_and_are_stored_once() {
 }
 
 #[tokio::test]
+async fn documents_with_assigned_ids_leave_a_node_that_has_lost_its_manager() {
+    let (proxy, nodes) = warm_cluster().await;
+    let (cut_off, pending) = send_to_hung(&proxy, &nodes, &documents("a", 3)).await;
+    cut_off.set_condition(Condition::NoManager);
+    pending.reply().await.assert_items(&[201; 3]);
+    until_state(&proxy, cut_off, "unjoined").await;
+}
+
+#[tokio::test]
 async fn a_write_that_could_do_harm_if_it_came_late_waits_for_its_hung_node() {
     let (proxy, nodes) = warm_cluster().await;
     let request = bulk([index("a", json!({"n": 1})), increment()].concat());
@@ -64,7 +73,7 @@ async fn a_write_that_could_do_harm_if_it_came_late_waits_for_its_hung_node() {
 }
 
 #[tokio::test]
-async fn a_look_up_leaves_a_hung_node_in_time_for_the_write_to_get_ids() {
+async fn a_look_up_moves_on_from_a_hung_node() {
     let (proxy, nodes) = warm_cluster().await;
     nodes[0].call(Method::PUT, "/new", "");
     nodes.iter().for_each(|node| node.set_condition(Condition::Hung));
@@ -74,7 +83,8 @@ async fn a_look_up_leaves_a_hung_node_in_time_for_the_write_to_get_ids() {
     let others: Vec<_> = nodes.iter().filter(|node| !is_asked(node)).collect();
     others.iter().for_each(|node| node.set_condition(Condition::Healthy));
     pending.reply().await.assert_items(&[201]);
-    assert!(String::from_utf8_lossy(&nodes[0].bulks().pop().unwrap().body).contains("_id"));
+    // Only another write would start another look-up.
+    eventually("it has ended", async || proxy.target("new").await["protected"] == true).await;
 }
 
 #[tokio::test]

@@ -119,24 +119,50 @@ pub enum Port {
     Polling = 7,
     Dashboard = 8,
     RaisedLimits = 9,
+    /// And the next five: three for HTTP, and three for the nodes' calls to each other.
+    Three = 10,
+}
+
+impl Port {
+    fn number(self) -> u16 {
+        let base = std::env::var("REAL_BASE_PORT").ok().and_then(|base| base.parse::<u16>().ok());
+        base.expect("REAL_BASE_PORT is not a port: use tests/real/run") + self as u16
+    }
 }
 
 /// An OpenSearch node for one test that needs special settings or kills it. Removed on drop.
 pub struct Node {
     pub cluster: Cluster,
     port: u16,
-    settings: &'static [&'static str],
+    settings: Vec<String>,
 }
 
 impl Node {
     /// Blocks the thread until the node takes writes.
-    pub fn start(port: Port, settings: &'static [&'static str]) -> Self {
-        let base = std::env::var("REAL_BASE_PORT").ok();
-        let base: u16 = base
-            .and_then(|base| base.parse().ok())
-            .expect("REAL_BASE_PORT is not a port: use tests/real/run");
-        let port = base + port as u16;
-        let url = node_script("start", port, settings).unwrap();
+    pub fn start(port: Port, settings: &[&str]) -> Self {
+        Self::start_on(port.number(), settings.iter().map(ToString::to_string).collect())
+    }
+
+    /// One cluster, whose nodes are named by their positions.
+    pub fn start_three() -> [Self; 3] {
+        let first = Port::Three.number();
+        let seeds = [3, 4, 5].map(|n| format!("127.0.0.1:{}", first + n)).join(",");
+        let start = |n: u16| {
+            let settings = vec![
+                format!("cluster.name=bulkweir-test-{first}"),
+                format!("node.name={n}"),
+                format!("transport.port={}", first + 3 + n),
+                format!("discovery.seed_hosts={seeds}"),
+                "discovery.type=zen".into(),
+                "cluster.initial_cluster_manager_nodes=0,1,2".into(),
+            ];
+            std::thread::spawn(move || Self::start_on(first + n, settings))
+        };
+        [0, 1, 2].map(start).map(|starting| starting.join().unwrap())
+    }
+
+    fn start_on(port: u16, settings: Vec<String>) -> Self {
+        let url = node_script("start", port, &settings).unwrap();
         Self { cluster: Cluster::at(url.trim()), port, settings }
     }
 
@@ -145,20 +171,38 @@ impl Node {
         node_script("crash", self.port, &[]).unwrap();
     }
 
+    /// SIGTERM, and returns once it has shut down.
+    pub fn quit(&self) {
+        node_script("quit", self.port, &[]).unwrap();
+    }
+
+    /// SIGSTOP.
+    pub fn freeze(&self) {
+        node_script("freeze", self.port, &[]).unwrap();
+    }
+
+    pub fn thaw(&self) {
+        node_script("thaw", self.port, &[]).unwrap();
+    }
+
     pub fn restart(&self) {
-        node_script("start", self.port, self.settings).unwrap();
+        node_script("start", self.port, &self.settings).unwrap();
     }
 }
 
 impl Drop for Node {
     fn drop(&mut self) {
+        if std::thread::panicking() {
+            let log = node_script("log", self.port, &[]).unwrap_or_default();
+            eprintln!("--- log of the node on {} ---\n{log}", self.port);
+        }
         if let Err(error) = node_script("stop", self.port, &[]) {
             eprintln!("{error}");
         }
     }
 }
 
-fn node_script(action: &str, port: u16, settings: &[&str]) -> anyhow::Result<String> {
+fn node_script(action: &str, port: u16, settings: &[String]) -> anyhow::Result<String> {
     let output = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/real/node"))
         .args([action, &port.to_string()])
         .args(settings)

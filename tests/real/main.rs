@@ -11,6 +11,7 @@ mod dashboard;
 mod differential;
 mod guards;
 mod limits;
+mod nodes;
 mod pressure;
 mod restart;
 mod steering;

@@ -13,6 +13,9 @@ use super::node::Node;
 use crate::bulk::CallError;
 use crate::message::Body;
 
+/// How long the proxy waits before it repeats a forbidden call. Each try is an entry in an audit log.
+pub const RETRY_FORBIDDEN: Duration = Duration::from_secs(10 * 60);
+
 /// A call to whichever node is chosen.
 #[derive(Clone, Default)]
 pub struct Call {

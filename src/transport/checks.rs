@@ -9,8 +9,7 @@ use parking_lot::Mutex;
 use serde_json::Value;
 use tokio::task::JoinSet;
 
-use super::RETRY_FORBIDDEN;
-use super::call::{Call, Next, ReplyLimit, Sender, Stack, ToNode};
+use super::call::{Call, Next, RETRY_FORBIDDEN, ReplyLimit, Sender, Stack, ToNode};
 use super::client::CONNECT_TIMEOUT;
 use super::health::Condition;
 use super::node::Node;

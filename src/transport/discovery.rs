@@ -9,7 +9,7 @@ use tokio::sync::Notify;
 use tokio::time::timeout;
 use tracing::warn;
 
-use super::RETRY_FORBIDDEN;
+use super::call::RETRY_FORBIDDEN;
 use super::checks::{Checks, Login};
 use super::node::Source;
 use crate::bulk::Digest;

@@ -28,7 +28,7 @@ use tokio::sync::Notify;
 use tower::{ServiceBuilder, service_fn};
 
 pub use self::body::RequestBody;
-pub use self::call::{Call, MayAbandon, ReplyLimit, Sender};
+pub use self::call::{Call, MayAbandon, RETRY_FORBIDDEN, ReplyLimit, Sender};
 use self::call::{Next, Outcome, Stack, layer};
 use self::checks::Checks;
 use self::client::{CONNECT_TIMEOUT, Client};
@@ -41,9 +41,6 @@ use crate::bulk::{CallError, Reply};
 use crate::config::{Settings, Upstream};
 use crate::keys::Keys;
 use crate::memory::Memory;
-
-/// How long the proxy waits before it repeats a forbidden call. Each try is an entry in an audit log.
-pub const RETRY_FORBIDDEN: Duration = Duration::from_secs(10 * 60);
 
 pub struct Transport {
     stack: Stack<Call>,

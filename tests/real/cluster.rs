@@ -185,6 +185,11 @@ impl Node {
         node_script("thaw", self.port, &[]).unwrap();
     }
 
+    /// The end of it.
+    pub fn log(&self) -> String {
+        node_script("log", self.port, &[]).unwrap_or_default()
+    }
+
     pub fn restart(&self) {
         node_script("start", self.port, &self.settings).unwrap();
     }
@@ -193,8 +198,7 @@ impl Node {
 impl Drop for Node {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            let log = node_script("log", self.port, &[]).unwrap_or_default();
-            eprintln!("--- log of the node on {} ---\n{log}", self.port);
+            eprintln!("--- log of the node on {} ---\n{}", self.port, self.log());
         }
         if let Err(error) = node_script("stop", self.port, &[]) {
             eprintln!("{error}");

@@ -9,12 +9,13 @@ use tokio::task::JoinSet;
 
 use self::writers::{Kind, Writers};
 use crate::cluster::{Cluster, Node, report};
-use crate::support::{Proxy, Request, Serve, eventually};
+use crate::support::{Failure, Proxy, Request, Serve, eventually};
 
 /// How much longer than direct a client may wait.
 const MARGIN: Duration = Duration::from_secs(5);
 /// After this, a hung node must get no call.
 const EJECTION: Duration = Duration::from_secs(10);
+const WHOLE: &str = "/_cluster/health?wait_for_status=green&wait_for_nodes=3&timeout=1s";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Fault {
@@ -119,13 +120,24 @@ impl Rig {
             writers.until_progress().await;
         }
         node.thaw();
+        // The server may not survive its thaw, which is no fault of the proxy's.
+        let health = Request::get(WHOLE);
+        let is_back = async || match health.try_send(node.cluster.addr).await {
+            Err(Failure::Connect(_)) => {
+                report(&format!("Freeze: the node ended after its thaw:\n{}", node.log()));
+                node.crash();
+                node.restart();
+                true
+            }
+            reply => reply.is_ok_and(|reply| reply.status == 200),
+        };
+        eventually("the node is back", is_back).await;
         self.until_whole(pairs).await;
     }
 
     /// Until every copy is in place, the proxy uses every node, and every writer gets on.
     async fn until_whole(&self, pairs: &Pairs) {
-        let health =
-            Request::get("/_cluster/health?wait_for_status=green&wait_for_nodes=3&timeout=1s");
+        let health = Request::get(WHOLE);
         for node in &self.nodes {
             let is_green = async || health.send(node.cluster.addr).await.status == 200;
             eventually("the cluster is green", is_green).await;

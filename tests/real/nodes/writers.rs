@@ -16,7 +16,8 @@ use crate::support::{PATIENCE, Reply, Request, eventually, ndjson};
 
 const WRITERS: usize = 6;
 const DOCUMENTS_PER_REQUEST: usize = 3;
-const PAUSE: Duration = Duration::from_millis(100);
+/// Keeps one writer's documents within a page of hits for ten minutes.
+const PAUSE: Duration = Duration::from_millis(200);
 /// That of the Python clients.
 const DIRECT_TIMEOUT: Duration = Duration::from_secs(10);
 

@@ -1,6 +1,7 @@
 //! One call to the cluster: which actions it carries, and its body.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -151,6 +152,19 @@ impl Batch {
     pub fn is_as_received(&self) -> bool {
         let [only] = &*self.entries else { return false };
         only.len() == only.payload.actions.list.len() && only.action_refs().all(|it| !it.with_id)
+    }
+
+    /// Returns a function that tells whether the batch may be given up on a node that has gone
+    /// silent, although it can then land at any later time. That is harmless for the proxy's ids. It
+    /// could undo a later write to a document with the client's id, so it waits until that client
+    /// has left, which direct leaves the same attempt behind.
+    pub fn may_land_late(&self) -> impl Fn() -> bool + use<> {
+        let entries = self.entries.clone();
+        let is_harmless = |entry: &BatchEntry| {
+            entry.payload.is_abandoned.load(Relaxed)
+                || (entry.len() > 0 && entry.action_refs().all(|it| it.with_id))
+        };
+        move || entries.iter().all(is_harmless)
     }
 
     /// The size of the body.

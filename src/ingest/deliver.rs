@@ -5,7 +5,7 @@ use std::time::Duration;
 use crate::bulk::{CallError, Reply, count_lines};
 use crate::engine::Batch;
 use crate::memory::ALLOWANCE_PER_ACTION;
-use crate::transport::{Call, ReplyLimit, RequestBody, Transport};
+use crate::transport::{Call, MayAbandon, ReplyLimit, RequestBody, Transport};
 
 /// `refresh=wait_for` is slow by design.
 const REFRESH_TIMEOUT: Duration = Duration::from_secs(10 * 60);
@@ -33,6 +33,7 @@ pub(super) async fn deliver(transport: &Transport, batch: &Batch) -> Result<Repl
         // A batch with more actions is split into parts instead.
         gzips_if_too_large: batch.actions() == 1 && batch.first().was_inflated,
         reply_limit: ReplyLimit::Bulk { expected_bytes: actions * ALLOWANCE_PER_ACTION },
+        may_abandon: MayAbandon::when(batch.may_land_late()),
         ..Call::default()
     };
     // The waits that the URL asks the cluster for come on top of the attempt's timeout.

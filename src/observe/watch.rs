@@ -93,6 +93,7 @@ impl Watch {
             accounts,
             tasks,
             cluster: cluster.clone(),
+            upstream: self.ingest.upstream.nodes(),
             history: self.history.lock().clone(),
         };
         (status, snapshot)

@@ -1,7 +1,7 @@
 //! A write request: its bytes, its kind and its ids. It does not change once the engine has it.
 
 use std::hash::BuildHasher;
-use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU16, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
@@ -41,6 +41,8 @@ pub struct Payload {
     pub tracing_headers: Vec<(HeaderName, HeaderValue)>,
     /// It came compressed, and `body` is its plain form.
     pub was_inflated: bool,
+    /// Its client has left without an answer.
+    pub is_abandoned: AtomicBool,
     pub ids: AssignedIds,
     /// One for each document on which the request must wait for earlier requests.
     pub order_keys: Arc<[u64]>,
@@ -132,6 +134,7 @@ impl Payload {
             stats: RequestStats::default(),
             tracing_headers: Vec::new(),
             was_inflated: false,
+            is_abandoned: false.into(),
             ids: AssignedIds::default(),
             order_keys: Arc::default(),
         }

@@ -79,12 +79,13 @@ async fn harmless_headers_are_shared_and_the_list_can_grow() {
 }
 
 #[tokio::test]
-async fn requests_for_different_indices_do_not_wait_for_each_others_shards() {
+async fn a_request_for_an_index_that_has_not_been_served_shares_no_batch_with_other_indices() {
     let rig = Rig::with(ONE_SLOT).await;
     let in_t = create_in("t").query("index=t");
-    rig.together([&in_t, &create_in("u").query("index=t"), &in_t]).await;
-    assert_eq!(rig.batches().len(), 2);
+    let in_u = create_in("u").query("index=t");
+    rig.together([&in_t, &in_t, &in_u, &in_u]).await;
     assert_eq!(rig.batches_with(&["\"t\"", "\"u\""]), 0);
+    assert_eq!(rig.batches().len(), 2);
 }
 
 #[tokio::test]

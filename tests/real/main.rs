@@ -12,6 +12,7 @@ mod differential;
 mod guards;
 mod isolation;
 mod limits;
+mod nodes;
 mod pressure;
 mod restart;
 mod steering;

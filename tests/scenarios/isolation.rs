@@ -97,13 +97,17 @@ fn one_rejected_document_leaves_writers_that_cannot_merge_their_slots() {
 
 #[test]
 fn a_fleet_on_a_stalled_index_leaves_slots_for_the_others() {
-    let fleet = Writers { count: 600, own_keys: true, indices: &["red"], ..SMALL };
-    let setup = Setup::new(node(128, 50.0), 1, &[Writers { count: 1, ..SMALL }, fleet]);
+    let only_red = Writers { count: 600, own_keys: true, indices: &["red"], ..SMALL };
+    let also_logs = Writers { documents: 30, indices: &["red", "logs"], ..only_red };
     // A fleet that was being served holds many slots at the moment of the stall.
-    for warm_up in [0.0, 20.0] {
-        let mut world = World::new(&setup);
+    for (fleet, warm_up) in [(&only_red, 0.0), (&only_red, 20.0), (&also_logs, 0.0)] {
+        let groups = [Writers { count: 1, ..SMALL }, fleet.clone()];
+        let mut world = World::new(&Setup::new(node(128, 50.0), 1, &groups));
         world.run(warm_up);
         world.node.set_index_state(world.now, "red", IndexState::Stalled);
+        // Nothing is served meanwhile, so every index that the fleet names is suspect.
+        world.pause(0, 3.0);
+        world.run(3.0);
         let beside = world.run(30.0);
         assert!(beside.latency(0, 1.0) < AFTERWARDS, "{:?}", beside.latency(0, 1.0));
         at_least("one writer beside the fleet", 0.9, beside.group(0), 1.0 / 0.054);

@@ -16,6 +16,9 @@ const TROUBLE_MEMORY: Duration = Duration::from_secs(5);
 const MAX_SERVED: usize = 65_536;
 const MAX_TROUBLED: usize = 1024;
 
+/// For a target that is the only possible cause of a late batch. One of several causes has 1.
+pub const MAX_SUSPICION: u8 = 4;
+
 /// How things stand for a request, by the worst of its targets.
 #[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
 pub enum Condition {
@@ -23,8 +26,9 @@ pub enum Condition {
     Served,
     #[default]
     Untried,
-    /// One is in a late batch, and has not been served since.
-    Suspect,
+    /// Some are in a late batch, and have not been served since. The number says how likely it is
+    /// that the request would hang too, from 1 to [`MAX_SUSPICION`].
+    Suspect(u8),
     /// `is_partial`: it serves some batches while others hang, as when one of its shards is down.
     Troubled { target: u64, is_partial: bool },
 }
@@ -56,7 +60,8 @@ pub struct Health {
     /// When each target last rejected an action.
     rejected: HashMap<u64, Instant>,
     troubled: HashMap<u64, Trouble>,
-    suspects: HashSet<u64>,
+    /// Each with its suspicion.
+    suspects: HashMap<u64, u8>,
     partial: HashSet<u64>,
     next_pruning: Option<Instant>,
     /// Whether the condition of any target has changed since this was last cleared.
@@ -65,11 +70,12 @@ pub struct Health {
 
 impl Health {
     pub fn condition(&self, targets: &[u64]) -> Condition {
+        let suspicions = targets.iter().filter_map(|it| self.suspects.get(it).copied());
         if let Some(&target) = targets.iter().filter(|it| self.troubled.contains_key(it)).min() {
             let is_partial = targets.iter().any(|it| self.partial.contains(it));
             Condition::Troubled { target, is_partial }
-        } else if targets.iter().any(|it| self.suspects.contains(it)) {
-            Condition::Suspect
+        } else if let Some(sum) = suspicions.reduce(u8::saturating_add) {
+            Condition::Suspect(sum.min(MAX_SUSPICION))
         } else if targets.iter().all(|it| self.served.contains_key(it)) {
             Condition::Served
         } else {
@@ -159,7 +165,7 @@ impl Health {
     /// Finds out by elimination which targets hold up the late batches: one that has served a
     /// later batch is cleared. Returns the stalled targets, each with its straggler's position.
     pub fn blame(&mut self, stragglers: &[Straggler]) -> Vec<(usize, u64)> {
-        let (mut suspects, mut partial) = (HashSet::default(), HashSet::default());
+        let (mut suspects, mut partial) = (HashMap::default(), HashSet::default());
         let mut stalled = Vec::new();
         for (at, batch) in stragglers.iter().enumerate() {
             let Straggler { targets, sent_at, late_at, is_mixed, is_overdue } = *batch;
@@ -180,7 +186,11 @@ impl Health {
                     culprits
                 }
                 _ => {
-                    suspects.extend(open);
+                    let suspicion = if open.len() == 1 { MAX_SUSPICION } else { 1 };
+                    for target in open {
+                        let known = suspects.entry(target).or_default();
+                        *known = suspicion.max(*known);
+                    }
                     continue;
                 }
             };
@@ -204,9 +214,11 @@ impl Health {
         }
     }
 
-    /// The targets that are suspect or in trouble, sorted.
+    /// The targets that are in trouble or the only cause of a late batch, sorted. Other suspects are
+    /// left out, since they have to get through to be cleared.
     pub fn unhealthy(&self) -> Vec<u64> {
-        let mut targets: Vec<_> = self.troubled.keys().chain(&self.suspects).copied().collect();
+        let late = self.suspects.iter().filter(|(_, it)| **it == MAX_SUSPICION).map(|(key, _)| key);
+        let mut targets: Vec<_> = self.troubled.keys().chain(late).copied().collect();
         targets.sort_unstable();
         targets
     }

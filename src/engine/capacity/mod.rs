@@ -14,7 +14,7 @@ use metrics::Counter;
 use slotmap::SlotMap;
 
 pub use self::health::Condition;
-use self::health::{Health, Straggler};
+use self::health::{Health, MAX_SUSPICION, Straggler};
 use self::in_flight::InFlightBatch;
 pub use self::in_flight::OVERDUE_AFTER;
 pub use self::limiter::BatchSize;
@@ -108,8 +108,8 @@ impl Capacity {
         self.pools.get_mut(&key).expect("a pool outlives the lanes and batches that are in it")
     }
 
-    /// Whether `max_in_flight` allows `pool` another batch, for targets that may be suspect.
-    pub fn has_room(&self, pool: PoolKey, is_suspect: bool) -> bool {
+    /// Whether `max_in_flight` allows `pool` another batch, for targets under this `suspicion`.
+    pub fn has_room(&self, pool: PoolKey, suspicion: u8) -> bool {
         let (most, taken) = (*self.limits.in_flight.end(), self.batches.len() - self.refreshing);
         let reserve = most / RESERVE_DIVISOR;
         match pool {
@@ -119,8 +119,8 @@ impl Capacity {
                 // It holds no more than it leaves free, so that other troubled targets find room.
                 held => taken + reserve + held < most,
             },
-            _ if is_suspect => taken + reserve < most,
-            _ => taken < most,
+            // The less suspect get further into the reserve, where being served clears their targets.
+            _ => taken + reserve * usize::from(suspicion) / usize::from(MAX_SUSPICION) < most,
         }
     }
 
@@ -223,7 +223,7 @@ impl Capacity {
             || self.health.has_rejected(payload.target_keys(), |at| is_recent(Some(at)))
             || match self.condition(payload) {
                 Condition::Served | Condition::Untried => false,
-                Condition::Suspect => is_recent(self.last_shortage),
+                Condition::Suspect(_) => is_recent(self.last_shortage),
                 Condition::Troubled { target, .. } => {
                     is_recent(self.last_shortage)
                         || self.pool(PoolKey::Target(target)).is_under_pressure(now)

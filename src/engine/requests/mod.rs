@@ -4,6 +4,7 @@ mod order;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use slotmap::SlotMap;
@@ -237,6 +238,7 @@ impl<W> Requests<W> {
     /// `None` if the request has been answered already.
     pub fn cancel(&mut self, id: RequestId) -> Option<Finished> {
         let was_in_flight = self.state(id)? == RequestState::InFlight;
+        self.payload(id).is_abandoned.store(true, Relaxed);
         if was_in_flight {
             self.hold_own_ids(id);
         }

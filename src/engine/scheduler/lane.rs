@@ -43,13 +43,14 @@ pub struct FinishTime {
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub struct Group {
     pub pool: PoolKey,
-    pub is_suspect: bool,
+    /// 0 unless its targets are suspect.
+    pub suspicion: u8,
     pub is_retry: bool,
 }
 
 impl Group {
     pub fn is_healthy(self) -> bool {
-        !self.is_suspect && !matches!(self.pool, PoolKey::Target(_))
+        self.suspicion == 0 && !matches!(self.pool, PoolKey::Target(_))
     }
 }
 
@@ -95,7 +96,8 @@ impl Lane {
             _ => PoolKey::Unmerged,
         };
         let is_retry = matches!(key, LaneKey::Shared { is_retry: true, .. });
-        Group { pool, is_suspect: self.condition == Condition::Suspect, is_retry }
+        let suspicion = if let Condition::Suspect(level) = self.condition { level } else { 0 };
+        Group { pool, suspicion, is_retry }
     }
 
     /// How many requests its next batch may have, in a pool of `slots`. A lane whose batches all

@@ -121,7 +121,7 @@ impl Scheduler {
                 continue;
             }
             let limiter = &capacity.pool(pool).limiter;
-            let may_send = limiter.has_free_slot() && capacity.has_room(pool, group.is_suspect);
+            let may_send = limiter.has_free_slot() && capacity.has_room(pool, group.suspicion);
             let is_ready = |(key, lane): &(LaneKey, &Lane)| {
                 let batch_bytes = || self.batch_bytes(now, *key, pool, capacity);
                 lane.max_requests(now, limiter.slots()) > 0
@@ -147,7 +147,7 @@ impl Scheduler {
         let mut starving = Vec::new();
         for (group, lanes) in self.queue.waiting() {
             if backs_off_until(now, group, capacity).is_some()
-                || !capacity.has_room(group.pool, group.is_suspect)
+                || !capacity.has_room(group.pool, group.suspicion)
             {
                 continue;
             }

@@ -210,7 +210,7 @@ impl Ledger {
                 }
                 // Targets that nothing is known of may all be stalled.
                 None if self.all.admitted > 2 * free && !self.was_served(holding.targets) => {
-                    self.all.admitted + self.held_by(holding.client) / 2 > 4 * free
+                    self.all.admitted + self.held_by(holding.client) / 4 > 4 * free
                 }
                 None => false,
             };

@@ -73,6 +73,16 @@ async fn a_write_that_could_do_harm_if_it_came_late_waits_for_its_hung_node() {
 }
 
 #[tokio::test]
+async fn the_re_send_of_a_client_that_has_left_does_not_wait_for_the_hung_node() {
+    let (proxy, nodes) = warm_cluster().await;
+    let request = bulk(index("a", json!({})));
+    let (hung, first) = send_to_hung(&proxy, &nodes, &request).await;
+    until_state(&proxy, hung, "silent").await;
+    drop(first);
+    request.send(proxy.addr).await.assert_items(&[201]);
+}
+
+#[tokio::test]
 async fn a_look_up_moves_on_from_a_hung_node() {
     let (proxy, nodes) = warm_cluster().await;
     nodes[0].call(Method::PUT, "/new", "");

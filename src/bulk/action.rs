@@ -78,7 +78,11 @@ pub enum Identity {
 
 impl Identity {
     pub(super) fn named(id: &str) -> Self {
-        Self::Named(FixedState::default().hash_one(id))
+        Self::Named(Self::hash_of(id))
+    }
+
+    pub fn hash_of(id: &str) -> u64 {
+        FixedState::default().hash_one(id)
     }
 }
 

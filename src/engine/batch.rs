@@ -1,7 +1,6 @@
 //! One call to the cluster: which actions it carries, and its body.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -10,7 +9,7 @@ use http::header::{CONTENT_ENCODING, CONTENT_LENGTH, DATE, SET_COOKIE};
 
 use super::progress::{ActionRef, Progress};
 use crate::bulk::{BatchWriter, remove_hop_by_hop};
-use crate::request::Payload;
+use crate::request::{Payload, Presence};
 use crate::targets::DeadShards;
 
 /// The `timeout` on a batch that is safe to repeat. The cluster would otherwise keep all of its
@@ -36,6 +35,9 @@ pub struct BatchEntry {
     pub is_late: bool,
     /// An earlier attempt at the same actions is overdue, and may still take effect.
     pub is_repeat: bool,
+    /// False while that attempt may hang on this request's own shards. Its documents can then be
+    /// visible and not yet on disk, so a conflict with them does not show that they are stored.
+    pub trusts_conflicts: bool,
 }
 
 impl BatchEntry {
@@ -109,18 +111,27 @@ impl Batch {
     }
 
     /// Decides how long the cluster may wait for a primary. Giving up early helps a request that
-    /// shares its batch, and one whose documents can go to another shard under other ids.
-    pub(super) fn choose_timeout(&mut self, has_dead_shard: bool) {
+    /// shares its batch, one whose documents can go to another shard under other ids, and whoever
+    /// writes next to its documents in other targets.
+    pub(super) fn choose_timeout(&mut self, dead: &DeadShards) {
+        let is_red = |target: &u64| dead.name_for(*target).is_some();
+        let targets = || self.payloads().flat_map(Payload::target_keys);
+        let has_dead_shard = !dead.is_empty() && targets().any(is_red);
         let is_idless = |it: &Payload| !it.is_unbatched() && !it.actions.has_named;
         let has_ids = self.first().ids.block.is_some();
-        let helps = (self.is_repeatable && (self.requests() > 1 || has_ids))
-            || (has_dead_shard && self.payloads().all(is_idless));
+        let helps = (self.is_repeatable
+            && (self.requests() > 1 || has_ids || targets().count() > 1))
+            || (has_dead_shard && targets().all(is_red) && self.payloads().all(is_idless));
         let endpoint = &self.first().route.endpoint;
         let is_allowed = !endpoint.refreshes
             && endpoint.timeout.is_none_or(|it| it > KEPT_TIMEOUT)
             && !self.progress.iter().flatten().any(|it| it.waits_for_shards);
         let timeout = if has_dead_shard { DEAD_SHARD_TIMEOUT } else { SHORT_TIMEOUT };
         self.terms.short_timeout = (helps && is_allowed).then_some(timeout);
+    }
+
+    pub fn id(&self) -> BatchId {
+        self.id
     }
 
     pub fn requests(&self) -> usize {
@@ -156,15 +167,17 @@ impl Batch {
 
     /// Returns a function that tells whether the batch may be given up on a node that has gone
     /// silent, although it can then land at any later time. That is harmless for the proxy's ids. It
-    /// could undo a later write to a document with the client's id, so it waits until that client
-    /// has left, which direct leaves the same attempt behind.
+    /// could undo a later write to a document with the client's id. So it then waits until no such
+    /// client waits for it, and one has given up, which direct leaves the same attempt behind.
     pub fn may_land_late(&self) -> impl Fn() -> bool + use<> {
         let entries = self.entries.clone();
-        let is_harmless = |entry: &BatchEntry| {
-            entry.payload.is_abandoned.load(Relaxed)
-                || (entry.len() > 0 && entry.action_refs().all(|it| it.with_id))
-        };
-        move || entries.iter().all(is_harmless)
+        move || {
+            let is_harmless =
+                |it: &BatchEntry| it.len() > 0 && it.action_refs().all(|it| it.with_id);
+            let others: Vec<_> = entries.iter().filter(|it| !is_harmless(it)).collect();
+            let any = |presence| others.iter().any(|it| it.payload.presence.is(presence));
+            others.is_empty() || (any(Presence::Left) && !any(Presence::Waiting))
+        }
     }
 
     /// The size of the body.

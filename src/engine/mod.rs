@@ -21,8 +21,8 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use self::batch::Terms;
 pub use self::batch::{Batch, RequestId};
+use self::batch::{BatchId, Terms};
 use self::capacity::{Capacity, PoolKey, Repeat};
 pub use self::counters::Counters;
 use self::finished::End;
@@ -51,7 +51,7 @@ pub struct Engine<W> {
     /// Requests that are gone, and progress that has been replaced.
     garbage: (Vec<Request<W>>, Vec<Arc<Progress>>),
     /// As last given out, and whether they have changed since.
-    unhealthy_targets: (Vec<u64>, bool),
+    troubled_targets: (Vec<u64>, bool),
     next_sweep: Option<Instant>,
     /// For the jitter of back-offs.
     rng: fastrand::Rng,
@@ -65,7 +65,7 @@ impl<W> Engine<W> {
             capacity: Capacity::new(now, limits),
             answers: VecDeque::new(),
             garbage: Default::default(),
-            unhealthy_targets: Default::default(),
+            troubled_targets: Default::default(),
             next_sweep: None,
             rng: fastrand::Rng::with_seed(seed),
         }
@@ -118,12 +118,20 @@ impl<W> Engine<W> {
         self.requests.cancel(id).inspect(|_| self.remove(now, id))
     }
 
+    /// A batch has its reply, and it will take a while to make a report of that.
+    pub fn handle_reply(&mut self, batch: BatchId) {
+        self.capacity.note_reply(batch);
+    }
+
     /// A batch is back.
     pub fn handle_report(&mut self, now: Instant, report: Report) {
         let (linger, slots) = self.capacity.on_response(now, &report);
         self.scheduler.on_response(now, &report, linger, slots);
         // One draw for the batch, so that its requests come back together and merge again.
         let jitter = 0.5 + self.rng.f64() / 2.0;
+        for (id, documents) in report.repeated_documents {
+            self.requests.hold(id, documents);
+        }
         for RequestResult { request: id, progress, next, is_offence } in report.results {
             let is_latest = self.requests.end_attempt(id, report.batch);
             if report.verdict == Some(Verdict::Unknown(UnknownCause::StillRunning)) {
@@ -183,21 +191,21 @@ impl<W> Engine<W> {
         }
         if self.capacity.take_changed() {
             self.scheduler.reassign_all(&self.requests, &self.capacity);
-            let targets = self.capacity.unhealthy_targets();
-            if targets != self.unhealthy_targets.0 {
-                self.unhealthy_targets = (targets, true);
+            let targets = self.capacity.troubled_targets();
+            if targets != self.troubled_targets.0 {
+                self.troubled_targets = (targets, true);
             }
         }
         self.capacity.close_pools(now);
         self.scheduler.sweep(now, &mut self.capacity);
         let is_idle =
-            self.requests.len() + self.scheduler.lanes() + self.unhealthy_targets.0.len() == 0;
+            self.requests.len() + self.scheduler.lanes() + self.troubled_targets.0.len() == 0;
         self.next_sweep = (!is_idle).then(|| now + SWEEP_INTERVAL);
     }
 
-    /// The keys of the targets that are late or in trouble, whenever they have changed.
-    pub fn poll_unhealthy_targets(&mut self) -> Option<&[u64]> {
-        let (targets, have_changed) = &mut self.unhealthy_targets;
+    /// The keys of the targets that are in trouble, whenever they have changed.
+    pub fn poll_troubled_targets(&mut self) -> Option<&[u64]> {
+        let (targets, have_changed) = &mut self.troubled_targets;
         std::mem::take(have_changed).then_some(targets)
     }
 
@@ -222,7 +230,10 @@ impl<W> Engine<W> {
         let selection = self.scheduler.select(now, &self.requests, &mut self.capacity)?;
         let Selection { fill, pool, .. } = &selection;
         let is_splittable = fill.is_repeatable && fill.requests.len() > 1;
-        let start = |id: &RequestId| self.requests.start_attempt(now, *id, is_splittable);
+        let is_explained =
+            |batch, payload: &Payload| self.capacity.hangs_on_neighbour(batch, payload);
+        let start =
+            |id: &RequestId| self.requests.start_attempt(now, *id, is_splittable, is_explained);
         let (entries, progress): (Vec<_>, _) = fill.requests.iter().map(start).unzip();
         let entries: Arc<[_]> = entries.into();
         let id = self.capacity.acquire(now, *pool, entries.clone(), fill.bytes, is_splittable);

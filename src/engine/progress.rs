@@ -122,6 +122,11 @@ impl Progress {
         self.states.iter().all(|state| state.outcome.is_none() && !state.maybe_written)
     }
 
+    /// Puts [`Self::other_ids`] in force.
+    pub fn move_ids(&self, payload: &Payload) {
+        self.other_ids.iter().for_each(|(position, id)| payload.move_id(*position, id));
+    }
+
     pub fn may_have_written(&self) -> bool {
         self.states.iter().any(ActionState::may_be_stored)
     }

@@ -42,6 +42,8 @@ pub enum UnknownCause {
     ReplyLost,
     /// A timeout or a gateway's error: the attempt may still take effect.
     StillRunning,
+    /// It has met its own earlier attempt, which still hangs and may not be on disk.
+    Unconfirmed,
     /// A shard or node went away in the middle.
     Failover,
     /// The cluster gave up waiting for a primary, which may have gone in the middle.

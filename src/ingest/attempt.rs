@@ -18,7 +18,7 @@ impl Ingest {
     pub(super) async fn attempt(self: Arc<Self>, mut batch: Batch) {
         let started = Instant::now();
         for index in self.ids.steer(&mut batch) {
-            self.red_indices.note_written(started, &index);
+            self.red_indices.note_written(started, &index, &batch.first().route);
         }
         self.counters.record_batch(&batch);
         let result = self.abandon.run_until_cancelled(deliver(&self.upstream, &batch)).await;
@@ -48,6 +48,9 @@ impl Ingest {
         let ingest = self.clone();
         let note = move || (ingest.ids.note_reply(Instant::now(), &batch, &reply), batch);
         let (indices, mut batch) = run_heavy(work, note).await;
+        if !indices.is_empty() {
+            self.drive(|engine, _| engine.handle_reply(batch.id()));
+        }
         let unproven = indices.iter().filter(|(_, was_dead)| !**was_dead);
         let route = &batch.first().route;
         join_all(unproven.map(|(index, _)| self.red_indices.look_up(index, route))).await;

@@ -270,14 +270,14 @@ impl Ingest {
     /// Also passes on what the engine and the memory budget need to know of each other.
     fn handle_timeout(self: &Arc<Self>) {
         let shortage = self.memory.check_shortage();
-        let unhealthy = self.drive(|engine, now| {
+        let troubled = self.drive(|engine, now| {
             if shortage != Shortage::None {
                 engine.handle_memory_shortage(now, shortage == Shortage::General);
             }
             engine.handle_timeout(now);
-            engine.poll_unhealthy_targets().map(<[u64]>::to_vec)
+            engine.poll_troubled_targets().map(<[u64]>::to_vec)
         });
-        if let Some(targets) = unhealthy {
+        if let Some(targets) = troubled {
             self.memory.set_troubled(&targets);
         }
     }

@@ -13,7 +13,7 @@ use crate::engine::IdAssigner;
 use crate::metadata::{Api, Miss, routing};
 use crate::transport::Transport;
 
-/// Under the time for which a shard counts as dead without a new sign.
+/// Up to half as much again, by chance. Under the time for which a shard counts as dead without a new sign.
 const POLL_INTERVAL: Duration = Duration::from_secs(3);
 const IDLE_LIFETIME: Duration = Duration::from_secs(60);
 /// The most that a reply waits for the routing table. Its other items wait with it.
@@ -25,7 +25,7 @@ const MAX_DENIALS: usize = 16;
 /// One task's view of one red index.
 struct Watch {
     last_written: Mutex<Instant>,
-    /// That of the latest batch that needed a look-up. Its credentials make the next.
+    /// That of the latest batch for the index. Its credentials make the next look-up.
     route: Mutex<Arc<Route>>,
     /// A reply needs to know since when the shards have been dead.
     is_needed: Notify,
@@ -45,9 +45,10 @@ impl RedIndices {
         Arc::new(Self { watches: Mutex::default(), upstream, ids })
     }
 
-    pub fn note_written(&self, now: Instant, index: &str) {
+    pub fn note_written(&self, now: Instant, index: &str, route: &Arc<Route>) {
         if let Some(watch) = self.watches.lock().get(index) {
             *watch.last_written.lock() = now;
+            *watch.route.lock() = route.clone();
         }
     }
 
@@ -72,22 +73,32 @@ impl RedIndices {
     }
 
     async fn follow(self: Arc<Self>, index: Box<str>, watch: Arc<Watch>) {
-        let mut denied = HashSet::default();
+        let (mut denied, mut accepted) = (HashSet::default(), None);
         while watch.last_written.lock().elapsed() < IDLE_LIFETIME {
-            let needs_times = timeout(POLL_INTERVAL, watch.is_needed.notified()).await.is_ok();
+            let needs_times = timeout(
+                POLL_INTERVAL.mul_f64(1.0 + fastrand::f64() / 2.0),
+                watch.is_needed.notified(),
+            )
+            .await
+            .is_ok();
             let began = Instant::now();
             let route = watch.route.lock().clone();
             let credentials = route.credential_headers();
             let api = Api::new(&self.upstream, Some(&credentials));
-            let is_denied = denied.contains(&route.credentials) || denied.len() >= MAX_DENIALS;
+            let is_denied = denied.contains(&route.credentials)
+                || (denied.len() >= MAX_DENIALS && accepted != Some(route.credentials));
             let has_map = self.ids.dead_shards(began).index(&index).map(|red| red.map.is_some());
             if let Some(has_map) = has_map.filter(|_| !is_denied) {
-                let layout =
-                    async { if has_map { None } else { routing::layout(api, &index).await } };
+                let layout = async {
+                    if has_map || !needs_times { None } else { routing::layout(api, &index).await }
+                };
                 match tokio::join!(routing::dead_shards(api, &index, needs_times), layout) {
-                    (Ok(shards), map) => self.ids.update_dead_shards(|dead| {
-                        dead.note_routing(Instant::now(), &index, &shards, map)
-                    }),
+                    (Ok(shards), map) => {
+                        accepted = Some(route.credentials);
+                        let now = Instant::now();
+                        self.ids
+                            .update_dead_shards(|it| it.note_routing(now, &index, &shards, map));
+                    }
                     (Err(Miss::Denied(_)), _) => _ = denied.insert(route.credentials),
                     (Err(_), _) => {}
                 }

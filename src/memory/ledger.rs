@@ -16,6 +16,8 @@ const RESERVE_DIVISOR: usize = 16;
 const LIGHT_DIVISOR: usize = 64;
 /// For this many ticks, it is too early to say whether an admitted request has stalled.
 const RECENT_TICKS: usize = 4;
+/// After this many ticks in which no request has ended, the cluster is hardly just slow.
+const STUCK_TICKS: u64 = 20;
 /// How many sets of targets are known to have been served. A collision forgets one.
 const SERVED_SLOTS: usize = 4096;
 
@@ -170,8 +172,22 @@ impl Ledger {
 
     /// Whether these targets wait for requests of which none has ended lately.
     pub fn is_stuck(&self, targets: Targets) -> bool {
-        self.is_stalled()
-            || self.sets.get(&targets.set).is_some_and(|set| !self.is_recent(set.released))
+        self.is_stuck_for(targets, RECENT_TICKS as u64)
+    }
+
+    /// Whether that has lasted so long that the cluster is hardly just slow.
+    pub fn is_long_stuck(&self, targets: Targets) -> bool {
+        self.is_stuck_for(targets, STUCK_TICKS)
+    }
+
+    pub fn is_long_stalled(&self) -> bool {
+        self.is_stalled() && self.tick - self.released_old >= STUCK_TICKS
+    }
+
+    fn is_stuck_for(&self, targets: Targets, ticks: u64) -> bool {
+        let is_long_ago = |tick| self.tick - tick >= ticks;
+        (self.is_stalled() && is_long_ago(self.released_old))
+            || self.sets.get(&targets.set).is_some_and(|set| is_long_ago(set.released))
     }
 
     /// The size that a request is known to reach.
@@ -208,9 +224,10 @@ impl Ledger {
                 Some(target) => {
                     self.troubled + self.by_troubled.get(&target).unwrap_or(&0) > 2 * free
                 }
-                // Targets that nothing is known of may all be stalled.
+                // Targets that nothing is known of may all be stalled. One request each finds out.
                 None if self.all.admitted > 2 * free && !self.was_served(holding.targets) => {
-                    self.all.admitted + self.held_by(holding.client) / 4 > 4 * free
+                    set.admitted > 0
+                        || self.all.admitted + self.held_by(holding.client) / 4 > 4 * free
                 }
                 None => false,
             };

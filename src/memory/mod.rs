@@ -103,7 +103,7 @@ impl Memory {
         permit.attach(bytes)
     }
 
-    /// Replaces the [`Target::key`]s of the targets that are late, stalled, rejecting or blocked.
+    /// Replaces the [`Target::key`]s of the targets that are stalled, rejecting or blocked.
     /// It goes through the targets of every open request, so call it with no lock held.
     pub fn set_troubled(&self, targets: &[u64]) {
         let _only_caller = self.shared.reclassifying.lock();

@@ -13,14 +13,19 @@ const PARTS: [&str; 4] = ["primary", "state", "recovery_source.type", "unassigne
 /// How far the clocks of the cluster's nodes may be apart.
 const CLOCK_SKEW: Duration = Duration::from_secs(1);
 
-/// The dead shards of `index`. If `needs_times`, one more call finds out how long they have been dead.
+/// The dead shards of `index`. If `needs_times`, one more call finds out how long they have been
+/// dead. If not, any node's own copy of the table will do, which spares the cluster manager.
 pub async fn dead_shards(
     api: Api<'_>,
     index: &str,
     needs_times: bool,
-) -> Result<Vec<(u32, DeadSince)>, Miss> {
+) -> Result<Vec<(u32, Option<DeadSince>)>, Miss> {
     let filter = PARTS.map(|part| format!("routing_table.indices.*.shards.*.{part}")).join(",");
-    let path = format!("/_cluster/state/routing_table/{}?filter_path={filter}", encode(index));
+    let path = format!(
+        "/_cluster/state/routing_table/{}?local={}&filter_path={filter}",
+        encode(index),
+        !needs_times
+    );
     let state = api.get(&path, WHAT).await?;
     let shards =
         state["routing_table"]["indices"][index]["shards"].as_object().into_iter().flatten();
@@ -42,8 +47,8 @@ pub async fn dead_shards(
         now.checked_sub(clock?.duration_since(at).ok()?.saturating_sub(CLOCK_SKEW))
     };
     let read = |(shard, primary)| match is_new(primary) {
-        true => (shard, DeadSince::Creation),
-        false => (shard, DeadSince::At(since(primary).unwrap_or(now))),
+        true => (shard, Some(DeadSince::Creation)),
+        false => (shard, since(primary).map(DeadSince::At)),
     };
     Ok(dead.into_iter().map(read).collect())
 }

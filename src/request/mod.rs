@@ -4,5 +4,7 @@
 mod payload;
 mod response;
 
-pub use self::payload::{AssignedId, Kind, Original, Payload, Steered, UNREAD_TARGET, hash};
+pub use self::payload::{
+    AssignedId, Kind, Original, Payload, Presence, Steered, UNREAD_TARGET, hash,
+};
 pub use self::response::Response;

@@ -1,7 +1,7 @@
-//! A write request: its bytes, its kind and its ids. It does not change once the engine has it.
+//! A write request: its bytes, its kind and its ids. Its bytes do not change once the engine has it.
 
 use std::hash::BuildHasher;
-use std::sync::atomic::{AtomicBool, AtomicU16, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU8, AtomicU16, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
@@ -33,6 +33,8 @@ pub struct Payload {
     target_keys: Box<[u64]>,
     /// Set when it gets its ids: whether running it twice leaves the same documents.
     pub is_repeatable: Option<bool>,
+    /// It is not repeatable, and its own ids may lead to a shard that was dead when it arrived.
+    pub may_hang: bool,
     /// One for each target. Empty if no action is to get an id.
     pub id_policies: Vec<IdPolicy>,
     pub share: Share,
@@ -41,11 +43,33 @@ pub struct Payload {
     pub tracing_headers: Vec<(HeaderName, HeaderValue)>,
     /// It came compressed, and `body` is its plain form.
     pub was_inflated: bool,
-    /// Its client has left without an answer.
-    pub is_abandoned: AtomicBool,
+    pub presence: SharedPresence,
     pub ids: AssignedIds,
     /// One for each document on which the request must wait for earlier requests.
     pub order_keys: Arc<[u64]>,
+}
+
+/// Whether anyone still waits for a request. It only moves down this list.
+#[derive(Clone, Copy, Eq, PartialEq)]
+pub enum Presence {
+    Waiting,
+    Answered,
+    /// Its client has given up, or one whose write had to wait for this request has.
+    Left,
+}
+
+/// The engine sets it, and a call that is under way reads it.
+#[derive(Default)]
+pub struct SharedPresence(AtomicU8);
+
+impl SharedPresence {
+    pub fn set(&self, presence: Presence) {
+        self.0.fetch_max(presence as u8, Relaxed);
+    }
+
+    pub fn is(&self, presence: Presence) -> bool {
+        self.0.load(Relaxed) == presence as u8
+    }
 }
 
 /// A passthrough request is sent as it came, and its client gets the cluster's reply as it comes.
@@ -128,13 +152,14 @@ impl Payload {
             targets_hash,
             target_keys,
             is_repeatable: None,
+            may_hang: false,
             actions,
             id_policies: Vec::new(),
             share: Share::default(),
             stats: RequestStats::default(),
             tracing_headers: Vec::new(),
             was_inflated: false,
-            is_abandoned: false.into(),
+            presence: SharedPresence::default(),
             ids: AssignedIds::default(),
             order_keys: Arc::default(),
         }
@@ -280,15 +305,18 @@ impl Payload {
         self.ids.steered_shards > 0 && self.ids.steering.get().is_none()
     }
 
+    /// `id` is the hash from [`Identity::Named`].
+    pub fn order_key(&self, index: &str, id: u64) -> u64 {
+        hash((self.route.credentials, index, id))
+    }
+
     /// The position and the order key of each action that has the client's own id. Keys are per
     /// credential, so that nobody can hold up a document that they could not write.
     pub fn named_documents(&self) -> impl Iterator<Item = (usize, u64)> {
-        // A wait for a refresh may never end, and would keep its documents from everyone.
-        let is_ordered = self.actions.has_named && !self.route.endpoint.waits_for_refresh;
-        let actions = if is_ordered { &*self.actions.list } else { &[] };
+        let actions = if self.actions.has_named { &*self.actions.list } else { &[] };
         actions.iter().enumerate().filter_map(|(position, action)| match action.identity {
             Identity::Named(id) => {
-                Some((position, hash((self.route.credentials, &self.target_of(action).name, id))))
+                Some((position, self.order_key(&self.target_of(action).name, id)))
             }
             Identity::Unnamed { .. } => None,
         })

@@ -104,20 +104,22 @@ impl DeadShards {
         }
     }
 
-    /// The cluster's routing table shows these as the dead shards of an index that was red.
+    /// The cluster's routing table shows these as the dead shards of an index that was red. Where it
+    /// says since when, that counts: the shard may have been alive since it was first seen dead.
     pub fn note_routing(
         &mut self,
         now: Instant,
         index: &str,
-        dead: &[(u32, DeadSince)],
+        dead: &[(u32, Option<DeadSince>)],
         map: Option<ShardMap>,
     ) {
         let Some(red) = self.indices.get_mut(index) else { return };
-        let earliest = |&(shard, since): &(u32, DeadSince)| {
-            let known = red.shards.get(&shard).map_or(since, |(known, _)| *known);
-            (shard, (since.min(known), now))
+        let update = |&(shard, since): &(u32, Option<DeadSince>)| {
+            let known = red.shards.get(&shard).map(|(known, _)| *known);
+            let known = known.filter(|it| *it != DeadSince::Creation);
+            (shard, (since.or(known).unwrap_or(DeadSince::At(now)), now))
         };
-        red.shards = dead.iter().map(earliest).collect();
+        red.shards = dead.iter().map(update).collect();
         red.map = map.map(Arc::new).or(red.map.take());
         self.expire(now);
     }

@@ -5,8 +5,8 @@ use std::time::Duration;
 use bulkweir_loadtest::node::{COUNTER_SCRIPT, Fault, ItemFault, Settings};
 use serde_json::json;
 
-use crate::bodies::{bulk, documents};
-use crate::rig::{HOLDS, Pending, RETRIED, Rig, assert_unknown, elasticsearch};
+use crate::bodies::{bulk, documents, increment};
+use crate::rig::{HOLDS, ONE_SLOT, Pending, RETRIED, Rig, assert_unknown, elasticsearch};
 use crate::support::{Request, eventually};
 
 /// The index `t` has two shards.
@@ -133,4 +133,31 @@ async fn a_wait_that_the_proxys_timeout_cut_short_is_made_again_in_full_even_pas
     rig.send(&documents("a", 2).agent("hasty").query("timeout=1m")).await.assert_items(&[201; 2]);
     let queries: Vec<_> = rig.batches().iter().map(|it| it.query().to_owned()).collect();
     assert_eq!(queries, ["timeout=1000ms", "timeout=1000ms", "timeout=1m"]);
+}
+
+#[tokio::test]
+async fn a_write_that_cannot_be_repeated_shares_no_batch_on_an_index_known_to_be_red() {
+    let rig = two_shards(ONE_SLOT).await;
+    rig.node.set_primary("t", 1, false);
+    rig.send(&documents("a", 40)).await.assert_items(&[201; 40]);
+    let plug = rig.stall(Fault::HoldReply, &documents("plug", 1)).await;
+    let idless = rig.submit(&documents("idless", 1)).await;
+    let script = rig.submit(&bulk(increment())).await;
+    rig.node.set_primary("t", 1, true);
+    rig.node.release();
+    for pending in [plug, idless, script] {
+        pending.reply().await.assert_items(&[201]);
+    }
+    assert_eq!(rig.batches_with(&["idless", "counter"]), 0);
+}
+
+#[tokio::test]
+async fn an_error_that_the_cluster_retries_until_its_timeout_is_not_final_under_the_short_one() {
+    for kind in ["shard_not_found_exception", "index_not_found_exception"] {
+        let rig = two_shards("").await;
+        let late = Fault::DelayWrite(Duration::from_millis(1010));
+        rig.node.push_fault(Fault::All(vec![late, Fault::items([0], 404, kind, "no such")]));
+        rig.send(&documents("a", 2)).await.assert_items(&[201; 2]);
+        assert_eq!(rig.node.count("t"), 2);
+    }
 }

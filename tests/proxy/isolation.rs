@@ -80,7 +80,8 @@ async fn a_request_is_taken_out_of_a_batch_that_hangs_and_its_document_stays_in_
         ];
         let stall = || rig.node.set_index_state("sick", IndexState::Stalled);
         let [stuck, idless, own] = merge(&rig, 3, requests, stall).await;
-        idless.reply().await.assert_items(&[201]);
+        let idless = idless.reply().await;
+        idless.assert_items(&[201]);
         assert_eq!(own.reply().await.json()["errors"], false);
         if rig.batches_with(&["stuck", "idless", "own"]) == 0 {
             return false;
@@ -92,15 +93,74 @@ async fn a_request_is_taken_out_of_a_batch_that_hangs_and_its_document_stays_in_
         .await;
 
         // The first attempt is still out, and could undo a later write.
-        let later = rig.submit(&to("b", index("own", json!({"v": 2})))).await;
+        let overwrite = to("b", index("own", json!({"v": 2}))).query("refresh=wait_for");
+        let later = rig.submit(&overwrite).await;
+        let delete = json!({"delete": {"_index": "b", "_id": idless.item_ids()[0]}});
+        let delete = rig.submit(&Request::bulk("/_bulk", ndjson([delete]))).await;
         rig.send(&tagged("b", "other")).await.assert_items(&[201]);
-        assert!(!later.is_answered());
+        assert!(!later.is_answered() && !delete.is_answered());
         rig.node.set_index_state("sick", IndexState::Healthy);
         stuck.reply().await.assert_items(&[201]);
         later.reply().await.assert_items(&[200]);
+        delete.reply().await.assert_items(&[200]);
         assert_eq!(rig.node.document("b", "own").unwrap().json()["v"], 2);
-        assert_eq!([rig.node.count("b"), rig.node.count("sick")], [4, 2]);
+        assert_eq!([rig.node.count("b"), rig.node.count("sick")], [3, 2]);
         true
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_repeat_that_meets_its_first_attempt_is_a_success_only_if_another_index_is_the_cause() {
+    eventually("the requests are queued before the held batches are late", async || {
+        let rig = Rig::with(HOLDS).await;
+        warm_up(&rig, &["a", "b", "sick"]).await;
+        let stall = || rig.node.set_index_state("sick", IndexState::Stalled);
+        let [_stuck, beside] = merge(&rig, 3, [create_in("sick"), create_in("b")], stall).await;
+        beside.reply().await.assert_items(&[201]);
+        assert_eq!(rig.node.count("b"), 2);
+        rig.batches_with(&["\"sick\"", "\"b\""]) == 1
+    })
+    .await;
+
+    eventually("the requests are queued before the held batches are late", async || {
+        let rig = Rig::with(HOLDS).await;
+        warm_up(&rig, &["a", "b", "c"]).await;
+        // Both documents are visible, and the reply waits as it would for a slow disk.
+        let hold = || rig.node.push_fault(Fault::HoldReply);
+        let both = merge(&rig, 3, [create_in("b"), create_in("c")], hold).await;
+        eventually("they are repeated again and again, or did not merge", async || {
+            rig.batches_with(&["\"b\""]) > 6 || rig.batches_with(&["\"b\"", "\"c\""]) == 0
+        })
+        .await;
+        let has_merged = rig.batches_with(&["\"b\"", "\"c\""]) > 0;
+        assert!(!has_merged || !both.iter().any(Pending::is_answered));
+        rig.node.release();
+        for pending in both {
+            pending.reply().await.assert_items(&[201]);
+        }
+        has_merged
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_repeat_whose_id_is_refused_goes_again_without_it() {
+    eventually("the requests are queued before the held batches are late", async || {
+        let rig = Rig::with(HOLDS).await;
+        warm_up(&rig, &["a", "b", "c"]).await;
+        let change = || {
+            rig.node.push_fault(Fault::HoldWrite);
+            rig.node.set_index_state("b", IndexState::RefusesIds);
+        };
+        let [refused, _] =
+            merge(&rig, 3, [tagged("b", "first"), tagged("c", "second")], change).await;
+        eventually("the batch is sent", async || rig.batches_with(&["first"]) > 0).await;
+        let has_merged = rig.batches_with(&["first", "second"]) > 0;
+        if has_merged {
+            refused.reply().await.assert_items(&[201]);
+        }
+        has_merged
     })
     .await;
 }

@@ -8,7 +8,7 @@ use tokio::task::JoinSet;
 
 use crate::bodies::{KIB, MIB, documents, gzip, sized};
 use crate::rig::{HOLDS, Pending, Rig, elasticsearch};
-use crate::support::{Connection, Reply, eventually};
+use crate::support::{Connection, Reply, Request, eventually};
 
 const USED: &str = "bulkweir_memory_used_bytes";
 const WAITERS: &str = "bulkweir_memory_waiters";
@@ -182,4 +182,27 @@ async fn paused_uploads_hold_up_nobody_while_there_is_room() {
     rig.proxy.until_metric(USED, |used| used > (100 * 110 * KIB) as f64).await;
     rig.proxy.until_metric(WAITERS, |waiters| waiters == 0.0).await;
     rig.send(&sized([MIB; 4]).agent("hasty")).await.assert_items(&[201; 4]);
+}
+
+#[tokio::test]
+async fn a_cluster_that_is_only_slow_has_nobody_evicted() {
+    let rig = small_rig().await;
+    rig.node.set_fault_hook(|_| Some(Fault::DelayReply(Duration::from_millis(2500))));
+    let write = |n: usize| {
+        let action = |at: usize| {
+            let index = (n + at / 100 % 2) % 3;
+            format!(
+                "{{\"index\":{{\"_index\":\"i{index}\"}}}}\n{{\"m\":\"{}\"}}\n",
+                "x".repeat(5000)
+            )
+        };
+        let body: String = (0..[500, 200][n % 2]).map(action).collect();
+        Pending::send(
+            &Request::bulk("/_bulk", body).header("X-Bulkweir-Client", &n.to_string()),
+            rig.proxy.addr,
+        )
+    };
+    for pending in Vec::from_iter((0..16).map(write)) {
+        assert_eq!(pending.reply().await.status, 200);
+    }
 }

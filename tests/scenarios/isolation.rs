@@ -96,6 +96,20 @@ fn one_rejected_document_leaves_writers_that_cannot_merge_their_slots() {
 }
 
 #[test]
+fn a_target_in_trouble_gets_its_turn_while_healthy_writers_fill_a_fixed_limit() {
+    let others = Writers { count: 30, own_keys: true, ..SMALL };
+    let mut setup =
+        Setup::new(node(16, 100.0), 1, &[others, Writers { count: 1, indices: &["hot"], ..SMALL }]);
+    setup.limits.in_flight = 8..=8;
+    let mut world = World::new(&setup);
+    world.run(2.0);
+    world.node.set_index_state(world.now, "hot", IndexState::Rejecting);
+    world.run(1.0);
+    world.node.set_index_state(world.now, "hot", IndexState::Healthy);
+    assert!(world.run(2.0).group(1) > 0.0);
+}
+
+#[test]
 fn a_fleet_on_a_stalled_index_leaves_slots_for_the_others() {
     let only_red = Writers { count: 600, own_keys: true, indices: &["red"], ..SMALL };
     let also_logs = Writers { documents: 30, indices: &["red", "logs"], ..only_red };

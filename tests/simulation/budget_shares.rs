@@ -167,7 +167,11 @@ fn stalled_targets_leave_room_for_requests_that_do_not_name_them() {
                     false
                 }
             });
-            let is_prompt = ticks.is_some_and(|ticks| ticks <= 8);
+            // Bulks that were read before their stalled target showed could be for a cluster that is
+            // only slow. Unless the budget is told otherwise, they keep their memory for 5 s. It is
+            // never told of a target that has had no request admitted, as most of a thousand have not.
+            let most = if (is_mixed && !is_told) || stalled == 1000 { 24 } else { 8 };
+            let is_prompt = ticks.is_some_and(|ticks| ticks <= most);
             findings.require("a neighbour gets in", is_prompt, || format!("{ticks:?}: {case}"));
             world.answer(neighbour);
             (0..4).for_each(|_| step(&mut world));

@@ -142,7 +142,7 @@ impl Health {
         self.is_troubled(target)
     }
 
-    fn is_served_since(&self, target: u64, since: Instant) -> bool {
+    pub fn is_served_since(&self, target: u64, since: Instant) -> bool {
         self.served.get(&target).is_some_and(|sent_at| *sent_at > since)
     }
 
@@ -196,6 +196,8 @@ impl Health {
             };
             stalled.extend(culprits.into_iter().map(|target| (at, target)));
         }
+        // It lasts as long as the trouble, so that no gap between two hanging batches ends it.
+        partial.extend(self.partial.iter().filter(|it| self.troubled.contains_key(it)));
         self.has_changed |= suspects != self.suspects || partial != self.partial;
         (self.suspects, self.partial) = (suspects, partial);
         stalled
@@ -214,11 +216,9 @@ impl Health {
         }
     }
 
-    /// The targets that are in trouble or the only cause of a late batch, sorted. Other suspects are
-    /// left out, since they have to get through to be cleared.
-    pub fn unhealthy(&self) -> Vec<u64> {
-        let late = self.suspects.iter().filter(|(_, it)| **it == MAX_SUSPICION).map(|(key, _)| key);
-        let mut targets: Vec<_> = self.troubled.keys().chain(late).copied().collect();
+    /// The targets in trouble, sorted.
+    pub fn troubled(&self) -> Vec<u64> {
+        let mut targets: Vec<_> = self.troubled.keys().copied().collect();
         targets.sort_unstable();
         targets
     }

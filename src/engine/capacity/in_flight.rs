@@ -4,6 +4,8 @@ use std::cell::OnceCell;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use foldhash::HashSet;
+
 use super::health::{Health, Straggler};
 use super::limiter::Permit;
 use super::pool::PoolKey;
@@ -23,9 +25,10 @@ pub struct InFlightBatch {
     /// A late batch loses its slot when other work waits for it.
     pub has_slot: bool,
     /// It is merged, and each of its requests can be sent again apart.
-    is_splittable: bool,
+    pub is_splittable: bool,
     /// Worked out only once it is late.
     targets: OnceCell<Vec<u64>>,
+    probes: OnceCell<Vec<RequestId>>,
 }
 
 impl InFlightBatch {
@@ -36,7 +39,7 @@ impl InFlightBatch {
         is_splittable: bool,
     ) -> Self {
         let (has_slot, targets) = (pool.is_some(), OnceCell::new());
-        Self { entries, pool, permit, has_slot, is_splittable, targets }
+        Self { entries, pool, permit, has_slot, is_splittable, targets, probes: OnceCell::new() }
     }
 
     pub fn first(&self) -> &Payload {
@@ -73,12 +76,27 @@ impl InFlightBatch {
         if !self.is_splittable || !straggler.is_overdue {
             return Vec::new();
         }
-        if !health.is_anything_served_since(straggler.late_at) {
-            return if straggler.is_mixed { self.probes(straggler.targets) } else { Vec::new() };
+        let Straggler { targets, sent_at, late_at, is_mixed, .. } = *straggler;
+        if !health.is_anything_served_since(late_at) {
+            let probes = is_mixed.then(|| self.probes.get_or_init(|| self.probes(targets)));
+            return probes.cloned().unwrap_or_default();
         }
-        let is_of_use =
-            |it: &&BatchEntry| !health.would_hang(it.payload.target_keys(), straggler.sent_at);
+        // If the node is the cause, the first attempt has yet to land. Later writes to a document
+        // with the client's id would then wait for it all the same.
+        let may_be_a_target =
+            is_mixed && targets.iter().any(|it| !health.is_served_since(*it, sent_at));
+        let is_of_use = |BatchEntry { payload, .. }: &&BatchEntry| {
+            (may_be_a_target || !payload.actions.has_named)
+                && !health.would_hang(payload.target_keys(), sent_at)
+        };
         self.entries.iter().filter(is_of_use).map(|it| it.request).collect()
+    }
+
+    /// Whether a target that `payload` does not name is known to hold up this batch.
+    pub fn hangs_on_neighbour(&self, payload: &Payload, health: &Health) -> bool {
+        let sent_at = self.permit.sent_at;
+        self.targets.get().is_some_and(|targets| health.would_hang(targets, sent_at))
+            && !health.would_hang(payload.target_keys(), sent_at)
     }
 
     /// Every writer may be in a late batch, so that nothing shows whether the cluster is alive.
@@ -87,7 +105,8 @@ impl InFlightBatch {
         let mut common = targets.to_vec();
         let narrows = |entry: &&BatchEntry| {
             let before = common.len();
-            common.retain(|target| entry.payload.target_keys().contains(target));
+            let named: HashSet<_> = entry.payload.target_keys().iter().collect();
+            common.retain(|target| named.contains(target));
             common.len() < before
         };
         self.entries.iter().filter(narrows).take(MAX_PROBES).map(|it| it.request).collect()

@@ -47,6 +47,8 @@ pub struct Capacity {
     health: Health,
     route_limits: RouteLimits,
     batches: SlotMap<BatchId, InFlightBatch>,
+    /// How many of them were late at the last sweep.
+    stragglers: usize,
     /// The batches that are in no pool.
     refreshing: usize,
     /// The last two credentials that had a batch served, and when.
@@ -73,6 +75,7 @@ impl Capacity {
             health: Health::default(),
             route_limits: RouteLimits::default(),
             batches: SlotMap::with_key(),
+            stragglers: 0,
             refreshing: 0,
             served_credentials: [None; 2],
             cut_for: None,
@@ -95,8 +98,8 @@ impl Capacity {
         std::mem::take(&mut self.health.has_changed)
     }
 
-    pub fn unhealthy_targets(&self) -> Vec<u64> {
-        self.health.unhealthy()
+    pub fn troubled_targets(&self) -> Vec<u64> {
+        self.health.troubled()
     }
 
     /// A target's pool exists from the start of its trouble until that and its batches are over.
@@ -112,7 +115,12 @@ impl Capacity {
     pub fn has_room(&self, pool: PoolKey, suspicion: u8) -> bool {
         let (most, taken) = (*self.limits.in_flight.end(), self.batches.len() - self.refreshing);
         let reserve = most / RESERVE_DIVISOR;
-        match pool {
+        // Healthy batches that fill the limit soon make room, so they keep nobody from a turn.
+        let has_turn = || {
+            let troubled = self.pools.range(PoolKey::Target(0)..).map(|(_, pool)| pool.batches);
+            taken < most && self.stragglers + troubled.sum::<usize>() < reserve
+        };
+        let is_within_share = match pool {
             PoolKey::Target(_) => match self.pool(pool).batches {
                 // One batch finds out when the trouble is over.
                 0 => taken + reserve / 2 < most,
@@ -121,7 +129,8 @@ impl Capacity {
             },
             // The less suspect get further into the reserve, where being served clears their targets.
             _ => taken + reserve * usize::from(suspicion) / usize::from(MAX_SUSPICION) < most,
-        }
+        };
+        is_within_share || has_turn()
     }
 
     /// The size up to which requests are merged. `open_bytes` is the size of all open requests.
@@ -169,6 +178,7 @@ impl Capacity {
                 Some((id, batch.as_straggler(now, usual_limit.min(shared), usual_limit)?))
             })
             .unzip();
+        self.stragglers = stragglers.len();
         for (at, target) in self.health.blame(&stragglers) {
             let batch = &self.batches[ids[at]];
             if self
@@ -184,6 +194,16 @@ impl Capacity {
             requests.into_iter().map(move |request| Repeat { request, batch: id, is_mixed })
         };
         ids.into_iter().zip(&stragglers).flat_map(to_repeat).collect()
+    }
+
+    /// The batch's reply has come, so none of its requests needs to be repeated any more.
+    pub fn note_reply(&mut self, batch: BatchId) {
+        self.batches[batch].is_splittable = false;
+    }
+
+    /// Whether `batch` is known to hang on a target that `payload` does not name.
+    pub fn hangs_on_neighbour(&self, batch: BatchId, payload: &Payload) -> bool {
+        self.batches.get(batch).is_some_and(|it| it.hangs_on_neighbour(payload, &self.health))
     }
 
     /// Takes back the slots of the pool's late batches, for work that waits.

@@ -11,7 +11,7 @@ use crate::engine::verdict::{RetryCause, Verdict};
 use crate::stats::{AdjustReason, TroubleCause};
 
 /// For this long after a batch was served, its credentials count as getting through.
-const SERVED_MEMORY: Duration = Duration::from_secs(1);
+const GETTING_THROUGH_MEMORY: Duration = Duration::from_secs(1);
 
 impl Capacity {
     /// Frees the permit of a batch that is back, and learns from how it went. Returns how long its
@@ -59,7 +59,7 @@ impl Capacity {
             self.served_credentials = [Some((credentials, now)), other];
         }
         verdict == Some(Verdict::NotWritten(RetryCause::Throttled))
-            && other.is_some_and(|(_, at)| now < at + SERVED_MEMORY)
+            && other.is_some_and(|(_, at)| now < at + GETTING_THROUGH_MEMORY)
     }
 
     /// Gives each target in trouble its pool, and cuts that pool's limit or has it back off.

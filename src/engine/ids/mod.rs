@@ -112,6 +112,10 @@ impl IdAssigner {
     /// the ids that it has borrowed are lost.
     pub fn assign(&self, now: Instant, payload: &mut Payload) {
         self.prepare(now, payload);
+        if payload.actions.has_named && payload.is_repeatable == Some(false) {
+            let dead = self.dead_shards(now);
+            payload.may_hang = payload.target_keys().iter().any(|it| dead.name_for(*it).is_some());
+        }
         let fingerprints = std::mem::take(&mut payload.ids.fingerprints);
         if !fingerprints.is_empty() {
             payload.ids.borrowed = self.with_table(now, |table| {

@@ -66,6 +66,7 @@ impl ResendTable {
         let places: Vec<_> = actions.targets.iter().map(place).collect();
         let entries = self.clients.entry(client.key).or_default();
         let expires = now + LIFETIME;
+        finished.progress.iter().for_each(|it| it.move_ids(payload));
         for position in finished.unacknowledged(got_items) {
             let Some(id) = payload.id(position) else { continue };
             let action = &actions.list[position];

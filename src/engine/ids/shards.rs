@@ -27,9 +27,7 @@ impl IdAssigner {
     /// before the batch's URL and body are made. Returns the red indices that it writes to.
     pub fn steer(&self, batch: &mut Batch) -> Vec<Box<str>> {
         for (entry, progress) in batch.entries.iter().zip(&batch.progress) {
-            for (position, id) in progress.iter().flat_map(|it| &it.other_ids) {
-                entry.payload.move_id(*position, id);
-            }
+            progress.iter().for_each(|it| it.move_ids(&entry.payload));
         }
         let dead = self.dead_shards(batch.terms.sent_at);
         let mut red = Vec::new();
@@ -38,7 +36,7 @@ impl IdAssigner {
             red.extend(targets.filter_map(|target| dead.name_for(*target)).map(Box::from));
         }
         batch.terms.sent_since_unix = self.epoch.since_unix_at(batch.terms.sent_at);
-        batch.choose_timeout(!red.is_empty());
+        batch.choose_timeout(&dead);
         let is_open = |it: &&Payload| it.ids.block.is_some() && it.ids.steering.get().is_none();
         let payloads = batch.payloads().filter(is_open);
         let payloads: Vec<_> =

@@ -4,7 +4,6 @@ mod order;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use slotmap::SlotMap;
@@ -15,7 +14,7 @@ use super::finished::{End, Finished};
 use super::progress::Progress;
 use super::verdict::RetryCause;
 use crate::bulk::Failure;
-use crate::request::Payload;
+use crate::request::{Payload, Presence};
 use crate::stats::Unanswered;
 
 /// How long an attempt that may still be running is given to take effect. A repeat that came
@@ -34,6 +33,8 @@ pub struct Request<W> {
     progress: Option<Arc<Progress>>,
     /// The batch of its latest attempt.
     batch: BatchId,
+    /// The batch that hung, if it has been repeated.
+    hung_batch: Option<BatchId>,
     /// More than one if it was repeated while a batch hung.
     attempts_out: usize,
     /// An attempt may take effect until then, so later writes to its documents have to wait.
@@ -79,6 +80,7 @@ impl<W> Requests<W> {
             state: RequestState::Capped,
             progress: None,
             batch: BatchId::default(),
+            hung_batch: None,
             attempts_out: 0,
             settled_at: None,
             matching_since: None,
@@ -165,19 +167,30 @@ impl<W> Requests<W> {
         now: Instant,
         id: RequestId,
         may_be_repeated: bool,
+        hangs_on_neighbour: impl FnOnce(BatchId, &Payload) -> bool,
     ) -> (BatchEntry, Option<Arc<Progress>>) {
-        let is_repeat = self.is_in_flight(id);
         let request = &mut self.table[id];
+        let is_repeat = request.attempts_out > 0;
+        request.hung_batch = is_repeat.then(|| request.hung_batch.unwrap_or(request.batch));
+        let trusts_conflicts =
+            request.hung_batch.is_none_or(|it| hangs_on_neighbour(it, &request.payload));
+        // A wait for a refresh may never end, and would keep its documents from everyone.
+        if request.payload.route.endpoint.waits_for_refresh {
+            self.order.leave(id);
+        }
+        // If its client leaves now, the ids that it is about to get have to be remembered.
+        let keeps_progress =
+            may_be_repeated || request.progress.as_ref().is_some_and(|it| !it.other_ids.is_empty());
         request.state = RequestState::InFlight;
         request.attempts_out += 1;
         let progress =
-            if may_be_repeated { request.progress.clone() } else { request.progress.take() };
+            if keeps_progress { request.progress.clone() } else { request.progress.take() };
         let patience = (request.payload.client.profile.hold / 4).min(MAX_MATCHING_TIME);
         let is_late = progress.as_ref().is_some_and(|it| it.was_unmatched)
             && now >= *request.matching_since.get_or_insert(now) + patience;
         let refs = progress.as_ref().map(|progress| progress.next.clone());
         let payload = request.payload.clone();
-        (BatchEntry { request: id, payload, refs, is_late, is_repeat }, progress)
+        (BatchEntry { request: id, payload, refs, is_late, is_repeat, trusts_conflicts }, progress)
     }
 
     pub fn set_batch(&mut self, id: RequestId, batch: BatchId) {
@@ -206,6 +219,11 @@ impl<W> Requests<W> {
         progress: Option<Arc<Progress>>,
     ) -> Option<Arc<Progress>> {
         std::mem::replace(&mut self.table[id].progress, progress)
+    }
+
+    /// Makes later writes to these documents wait for the request's attempts that are still out.
+    pub fn hold(&mut self, id: RequestId, order_keys: Arc<[u64]>) {
+        self.order.join(id, order_keys);
     }
 
     pub fn release(&mut self, id: RequestId, order_keys: Arc<[u64]>) {
@@ -238,7 +256,11 @@ impl<W> Requests<W> {
     /// `None` if the request has been answered already.
     pub fn cancel(&mut self, id: RequestId) -> Option<Finished> {
         let was_in_flight = self.state(id)? == RequestState::InFlight;
-        self.payload(id).is_abandoned.store(true, Relaxed);
+        self.payload(id).presence.set(Presence::Left);
+        let leaders = self.order.leaders(id).filter_map(|it| self.table.get(it));
+        for answered in leaders.filter(|it| it.waiter.is_none()) {
+            answered.payload.presence.set(Presence::Left);
+        }
         if was_in_flight {
             self.hold_own_ids(id);
         }
@@ -249,6 +271,7 @@ impl<W> Requests<W> {
     pub fn finish(&mut self, id: RequestId, end: End) -> Option<(W, Finished)> {
         let Request { waiter, payload, progress, .. } = &mut self.table[id];
         let finished = |waiter| {
+            payload.presence.set(Presence::Answered);
             (waiter, Finished { payload: payload.clone(), progress: progress.take(), end })
         };
         waiter.take().map(finished)

@@ -176,6 +176,12 @@ impl Order {
         followers.map(|(follower, documents)| (*follower, *documents))
     }
 
+    /// Requests that it waits for, from its first few documents.
+    pub fn leaders(&self, request: RequestId) -> impl Iterator<Item = RequestId> {
+        let links = self.members.get(&request).into_iter().flat_map(|it| it.links.values());
+        links.take(KEYS_PER_STEP).filter_map(|link| link.before)
+    }
+
     pub fn documents(&self) -> usize {
         self.last.len()
     }

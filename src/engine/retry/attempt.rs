@@ -83,9 +83,14 @@ impl<'a> Attempt<'a> {
         self.payload().route.endpoint.timeout.is_some() && self.terms.short_timeout.is_none()
     }
 
+    /// Whether the action is in doubt only for the attempt that this one repeats.
+    pub fn is_first_repeat(&self, position: usize) -> bool {
+        self.repeated.binary_search(&position).is_ok()
+    }
+
     /// The action is refused for what it is, so the attempt that this one repeats cannot store it.
     pub fn note_invalid(&mut self, position: usize) {
-        if self.repeated.binary_search(&position).is_ok() {
+        if self.is_first_repeat(position) {
             self.progress.states[position].maybe_written = false;
         }
     }

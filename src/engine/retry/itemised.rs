@@ -8,7 +8,9 @@ use super::decisions::RetryDecision::{End, Retry, Superseded};
 use super::decisions::{Sent, decide_retries};
 use super::matching::match_items;
 use super::report::{Report, TargetResult};
-use super::rules::{classify_item, is_blocked, is_existing_document};
+use super::rules::{
+    classify_item, is_about_document, is_blocked, is_existing_document, is_missing_index,
+};
 use crate::bulk::{ErrorDetail, Failure, Identity, Item, Items, Reply, created_item};
 use crate::engine::batch::Batch;
 use crate::engine::progress::{ActionOutcome, FailedAs};
@@ -26,11 +28,13 @@ pub fn decide(batch: Batch, reply: &Reply, items: &Items) -> Report {
 
     let mut attempts = Attempt::all(&batch.entries, &batch.terms, batch.progress);
     let mut sent = Sent::all(&batch.entries, Verdict::Stored);
+    let has_timed_out =
+        batch.terms.short_timeout.is_some_and(|it| summary.took >= it.as_millis() as i64);
     let matching = match_items(&sent, items);
     for (it, &position) in sent.iter_mut().zip(&matching.items) {
         let item = &items.list[position];
         it.item = Some(item);
-        it.verdict = verdict_for(it, item, &attempts[it.part]);
+        it.verdict = verdict_for(it, item, &attempts[it.part], has_timed_out);
     }
     for group in &matching.ambiguous {
         mark_unmatched(&mut sent, group, &attempts);
@@ -43,6 +47,14 @@ pub fn decide(batch: Batch, reply: &Reply, items: &Items) -> Report {
             report.note(&attempt.entry.payload, it.action().target(), finding);
         }
         record(attempt, it, item);
+    }
+    for part in sent.chunk_by(|a, b| a.part == b.part) {
+        let entry = &batch.entries[part[0].part];
+        if entry.is_repeat {
+            report
+                .repeated_documents
+                .push((entry.request, part.iter().flat_map(order_keys).collect()));
+        }
     }
     report.note_targets(sent.iter().filter_map(target_result));
     report.verdict = match sent.iter().filter_map(|it| it.verdict.retry_cause()).max() {
@@ -60,17 +72,24 @@ pub fn decide(batch: Batch, reply: &Reply, items: &Items) -> Report {
     report
 }
 
-fn verdict_for(it: &Sent, item: &Item, attempt: &Attempt) -> Verdict {
-    let maybe_written = attempt.progress.states[it.position].maybe_written;
+/// `has_timed_out`: the reply took as long as the proxy's `timeout` allowed.
+fn verdict_for(it: &Sent, item: &Item, attempt: &Attempt, has_timed_out: bool) -> Verdict {
+    let maybe_written =
+        attempt.progress.states[it.position].maybe_written && !attempt.is_first_repeat(it.position);
     let verdict = match classify_item(item) {
         Verdict::Unknown(UnknownCause::NoPrimary) => dead_shard::verdict(it, item, attempt),
+        // The cluster retries this too, for a node that has not heard of a new index yet.
+        Verdict::Refused if has_timed_out && is_missing_index(item) => Verdict::CutShort,
         verdict => attempt.given_timeout(verdict),
     };
     match verdict {
         // Nobody else can have used an id that the proxy made. Even a first attempt can meet its
         // own copy, since the cluster repeats writes in a failover.
         Verdict::Refused if is_existing_document(item) && has_assigned_id(it, item) => {
-            Verdict::Stored
+            match attempt.entry.trusts_conflicts {
+                true => Verdict::Stored,
+                false => Verdict::Unknown(UnknownCause::Unconfirmed),
+            }
         }
         // A block that an operator has set is a 403, which other clients retry or report. It may
         // last for ever, so it is waited out only where the re-sends make no copies.
@@ -85,6 +104,15 @@ fn verdict_for(it: &Sent, item: &Item, attempt: &Attempt) -> Verdict {
     }
 }
 
+/// The keys of a document with the proxy's id, under its target's name and its index's.
+fn order_keys(it: &Sent) -> Vec<u64> {
+    let Some(id) = it.assigned_id() else { return Vec::new() };
+    let id = Identity::hash_of(&String::from_utf8_lossy(&id));
+    let index = it.item.and_then(Item::index_name);
+    let names = [&*it.payload.target_of(it.action()).name].into_iter().chain(index.as_deref());
+    names.map(|name| it.payload.order_key(name, id)).collect()
+}
+
 fn has_no_primary(item: &Item) -> bool {
     classify_item(item) == Verdict::Unknown(UnknownCause::NoPrimary)
 }
@@ -93,7 +121,7 @@ fn has_no_primary(item: &Item) -> bool {
 fn target_result(it: &Sent) -> Option<TargetResult> {
     let item = it.item?;
     let setback = match it.verdict {
-        Verdict::Stored => None,
+        Verdict::Stored | Verdict::Unknown(UnknownCause::Unconfirmed) => None,
         _ if has_no_primary(item) => Some(RetryCause::Unavailable),
         // A client that may not write there has not reached the target.
         Verdict::Refused if item.status != 403 => None,
@@ -161,9 +189,11 @@ fn record(attempt: &mut Attempt, it: &Sent, item: &Item) {
         }
         // It can go to no other shard, so it waits for this one.
         _ if has_no_primary(item) => attempt.progress.waits_for_shards = true,
-        Verdict::Refused if matches!(item.status, 400 | 404 | 500) => {
-            attempt.note_invalid(position)
+        // With the client's `timeout`, the cluster might have got past this by itself.
+        Verdict::Unknown(UnknownCause::Failover | UnknownCause::ServerError) => {
+            attempt.progress.waits_for_shards = true
         }
+        Verdict::Refused if is_about_document(item) => attempt.note_invalid(position),
         _ => {}
     }
     let state = &mut attempt.progress.states[position];

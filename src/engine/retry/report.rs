@@ -21,6 +21,9 @@ pub struct Report {
     pub served: f64,
     /// One for each target about whose health the attempt says anything.
     pub targets: Vec<TargetResult>,
+    /// For each request that is a repeat, the order keys of the documents that it has stored under
+    /// the proxy's ids. Its client may go on to change them while the first attempt is still out.
+    pub repeated_documents: Vec<(RequestId, Arc<[u64]>)>,
     pub feedback: Vec<TargetFeedback>,
 }
 
@@ -71,6 +74,7 @@ impl Report {
             sent_bytes: 0,
             served: 1.0,
             targets: Vec::new(),
+            repeated_documents: Vec::new(),
             feedback: Vec::new(),
         }
     }

@@ -45,6 +45,22 @@ pub fn is_existing_document(item: &Item) -> bool {
     })
 }
 
+/// Whether the item's error is about the action itself, so that an earlier attempt met it too.
+pub fn is_about_document(item: &Item) -> bool {
+    const KINDS: [&str; 4] = [
+        "document_missing_exception",
+        "document_parsing_exception",
+        "mapper_parsing_exception",
+        "strict_dynamic_mapping_exception",
+    ];
+    let error = item.error.and_then(ErrorDetail::read);
+    error.is_some_and(|error| error.is(&KINDS) || error.is(&PIPELINE_FAILURES))
+}
+
+pub fn is_missing_index(item: &Item) -> bool {
+    item.error.and_then(ErrorDetail::read).is_some_and(|it| it.kind == "index_not_found_exception")
+}
+
 /// Whether the item's error is a block on its index.
 pub fn is_blocked(item: &Item) -> bool {
     item.error.and_then(ErrorDetail::read).is_some_and(|it| it.kind == "cluster_block_exception")
@@ -192,7 +208,7 @@ const SHARD_FAULTS: [&str; 5] = [
 
 const NO_PRIMARY: [&str; 1] = ["unavailable_shards_exception"];
 
-const FAILOVERS: [&str; 8] = [
+const FAILOVERS: [&str; 9] = [
     "connect_transport_exception",
     "illegal_index_shard_state_exception",
     "no_shard_available_action_exception",
@@ -200,6 +216,7 @@ const FAILOVERS: [&str; 8] = [
     "node_disconnected_exception",
     "node_not_connected_exception",
     "retry_on_primary_exception",
+    "shard_not_found_exception",
     "shard_not_in_primary_mode_exception",
 ];
 
@@ -234,6 +251,7 @@ mod tests {
             (500, "i_o_exception", "fsync", Unknown(ServerError)),
             (500, "runtime_exception", "Not enough active copies", Unknown(Unexplained)),
             (404, "illegal_index_shard_state_exception", "", Unknown(Failover)),
+            (404, "shard_not_found_exception", "", Unknown(Failover)),
             (500, "node_closed_exception", "", Unknown(Failover)),
             (
                 503,

@@ -90,7 +90,7 @@ impl Member {
             && condition == Condition::Served
             && is_repeatable
             && !is_retry
-            && !requests.is_in_flight(id);
+            && !requests.has_attempts_out(id);
         let targets = (!mixes).then_some(payload.targets_hash);
         LaneKey::Shared { route: payload.route.key, targets, is_small: self.is_small, is_retry }
     }
@@ -111,7 +111,9 @@ impl Scheduler {
             lane: LaneKey::Unbatched(finish),
             finish,
             is_small,
-            is_unbatched: payload.is_unbatched() || self.offenders.contains(now, payload),
+            is_unbatched: payload.is_unbatched()
+                || payload.may_hang
+                || self.offenders.contains(now, payload),
             may_mix: self.variety.note(now, payload) && !payload.has_too_many_targets(),
             entered: now,
             cap: None,

@@ -22,7 +22,8 @@ impl<W> Budget<W> {
         let is_stuck = |(_, holding, wait): &Waiting<W>| {
             holding.bytes > 0
                 && wait.obstacle == Obstacle::Share
-                && (holding.targets.troubled.is_some() || self.ledger.is_stuck(holding.targets))
+                && (holding.targets.troubled.is_some()
+                    || self.ledger.is_long_stuck(holding.targets))
         };
         let stuck = self.waiting().filter(is_stuck);
         let kept = self.used() - stuck.clone().map(|(_, it, _)| it.bytes).sum::<usize>();
@@ -52,7 +53,8 @@ impl<W> Budget<W> {
         if let Some(Exempt { id, is_forced }) = self.exempt {
             let Some(wait) = self.waits.get(id) else { return };
             let others = held - self.holders[id].holding.bytes;
-            let stalled = if ledger.is_stalled() { ledger.used() - ledger.reading() } else { 0 };
+            let stalled =
+                if ledger.is_long_stalled() { ledger.used() - ledger.reading() } else { 0 };
             if is_forced
                 && wait.obstacle == Obstacle::Room
                 && stalled + others + wait.ask.bytes > self.max_request()

@@ -13,7 +13,6 @@
  *
  * @typedef {object} Status
  * @property {{state: string, text: string, top_client: ?string}} diagnosis
- * @property {number} limit
  * @property {number} batches_in_flight
  * @property {number} waiting_requests
  * @property {{budget: number, used: number}} memory
@@ -485,9 +484,9 @@ function targets({ targets, splitting_headers }) {
 // The page
 
 /** @param {Status} status */
-function figures({ limit, batches_in_flight, waiting_requests, memory, tasks, cluster }) {
+function figures({ batches_in_flight, waiting_requests, memory, tasks, cluster }) {
   const facts = [
-    ["In flight", `${batches_in_flight} of ${limit}`],
+    ["In flight", amount(batches_in_flight)],
     ["Waiting", amount(waiting_requests)],
     ["Memory", `${EXACT.format(memory.used / 2 ** 20)} of ${EXACT.format(memory.budget / 2 ** 20)} MiB`],
     ["By-query tasks", amount(tasks.running.length)],

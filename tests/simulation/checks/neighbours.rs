@@ -15,7 +15,7 @@ pub fn check(history: &History, findings: &mut Findings) {
             "an action is sent with its own credentials and URL",
             history.trips_of(place).all(|trip| {
                 trip.request.headers[AUTHORIZATION] == head.headers[AUTHORIZATION]
-                    && without_short_timeout(&trip.request.target) == head.uri.to_string()
+                    && head.uri == without_short_timeout(&trip.request.target)
             }),
             || history.tell(place),
         );

@@ -102,6 +102,8 @@ pub struct Progress {
     pub timeouts: u32,
     /// Its attempts get as long in the cluster as they would direct.
     pub waits_for_shards: bool,
+    /// Its latest attempt may have failed only for the short `timeout`, so it is owed such a one.
+    pub is_owed_attempt: bool,
     pub next: Arc<[ActionRef]>,
     /// No action of the next attempt has had the proxy's id taken from it.
     pub next_keeps_ids: bool,

@@ -73,11 +73,11 @@ async fn a_write_that_the_dying_primary_may_have_stored_keeps_its_id() {
 }
 
 #[tokio::test]
-async fn a_document_in_doubt_is_reported_so_when_the_hold_ends() {
+async fn a_document_in_doubt_is_reported_so_when_the_clients_timeout_ends() {
     let rig = two_shards(HOLDS).await;
     rig.send(&documents("a", 40)).await.assert_items(&[201; 40]);
     rig.node.set_primary("t", 1, false);
-    let reply = rig.send(&documents("b", 40).agent("hasty")).await.json();
+    let reply = rig.send(&documents("b", 40).query("timeout=11s")).await.json();
     let items = reply["items"].as_array().unwrap().iter().map(|item| &item["index"]);
     let (stored, failed): (Vec<_>, Vec<_>) = items.partition(|item| item["status"] == 201);
     assert!(!failed.is_empty() && rig.node.count("t") == 40 + stored.len() as u64, "{reply}");
@@ -160,4 +160,13 @@ async fn an_error_that_the_cluster_retries_until_its_timeout_is_not_final_under_
         rig.send(&documents("a", 2)).await.assert_items(&[201; 2]);
         assert_eq!(rig.node.count("t"), 2);
     }
+}
+
+#[tokio::test]
+async fn a_failover_that_outlasts_the_short_timeout_and_the_hold_gets_a_full_attempt() {
+    let rig = two_shards(HOLDS).await;
+    let failover = Fault::items([0], 500, "node_not_connected_exception", "gone");
+    rig.node.push_fault(Fault::All(vec![failover, Fault::DelayReply(Duration::from_millis(300))]));
+    rig.send(&documents("a", 2).agent("hasty")).await.assert_items(&[201; 2]);
+    assert_eq!(rig.batches().last().unwrap().query(), "");
 }

@@ -20,6 +20,8 @@ use crate::stats::Unanswered;
 /// How long an attempt that may still be running is given to take effect. A repeat that came
 /// sooner could be answered 409 before the first attempt was on disk.
 const SETTLE_TIME: Duration = Duration::from_secs(2);
+/// How long the cluster waits for a shard by default, as it would have for a direct write.
+const CLUSTERS_TIMEOUT: Duration = Duration::from_secs(60);
 /// The most time that goes into finding out which of a request's own items is whose.
 const MAX_MATCHING_TIME: Duration = Duration::from_secs(5);
 
@@ -316,8 +318,11 @@ impl<W> Requests<W> {
             Some(_) => client.hold_after_refusal(),
         };
         let is_capped = state == RequestState::Capped;
+        let is_owed_attempt = self.progress(id).is_some_and(|it| it.is_owed_attempt)
+            && now < self.table[id].arrived + CLUSTERS_TIMEOUT;
+        let was_turned_down = cause.is_some() && !is_owed_attempt;
         let is_over = now >= self.table[id].arrived + hold
-            && (is_capped || cause.is_some() || is_under_pressure(self.payload(id)));
+            && (is_capped || was_turned_down || is_under_pressure(self.payload(id)));
         let reason = match self.last_call {
             Some(last_call) if is_over || now >= last_call => {
                 "not written: bulkweir is shutting down".into()

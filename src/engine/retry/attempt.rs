@@ -225,6 +225,8 @@ impl<'a> Attempt<'a> {
         self.progress.moves += u32::from(self.reasons.contains(&Verdict::DeadShard));
         self.progress.timeouts += u32::from(self.reasons.contains(&Verdict::CutShort));
         self.progress.waits_for_shards |= self.progress.timeouts >= MAX_SHORT_TIMEOUTS;
+        self.progress.is_owed_attempt =
+            self.progress.waits_for_shards && self.terms.short_timeout.is_some();
         self.progress.was_unmatched |= self.unmatched > 0;
         // Groups grow again for as long as their items can be told apart.
         self.progress.max_actions = self

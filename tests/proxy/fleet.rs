@@ -1,0 +1,1 @@
+//! Look-ups for many credentials and large clusters.

@@ -1,0 +1,1 @@
+//! Forward proxies, and gateways that route by host.

@@ -1,0 +1,1 @@
+//! Resident memory under slow readers.

@@ -12,7 +12,7 @@ use crate::keys::Keys;
 use crate::memory::Memory;
 use crate::metadata::{Api, Lookup, QUEUES, SharedTemplates, TASKS, TargetMetadata, WRITES};
 use crate::targets::Takes;
-use crate::transport::{Call, Transport};
+use crate::transport::{Call, SignatureRefusal, Transport};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -66,6 +66,9 @@ pub async fn check(
         is_usable &= finding.is_ok();
         writeln!(out, "{}", finding.unwrap_or_else(|problem| format!("PROBLEM: {problem}")))
     };
+    for warning in &settings.gateways.proxies.warnings {
+        report(Ok(format!("{warning}.")))?;
+    }
     let mut usable = None;
     let mut clusters = Vec::new();
     for node in &settings.upstream.nodes {
@@ -78,7 +81,9 @@ pub async fn check(
             clusters.extend(root["cluster_uuid"].as_str().map(String::from));
             usable = Some(transport);
         }
-        report(greeting.map(|(text, _)| format!("{node} {text}.")))?;
+        let proxy = settings.gateways.proxy_to(node);
+        let way = proxy.map(|it| format!(" It is reached through the forward proxy {it}."));
+        report(greeting.map(|(text, _)| format!("{node} {text}.{}", way.unwrap_or_default())))?;
     }
     if clusters.iter().any(|it| *it != clusters[0]) {
         report(Err("The nodes belong to different clusters.".into()))?;
@@ -97,6 +102,15 @@ pub async fn check(
 
 fn describe_credentials(settings: &Settings) -> String {
     let lends = settings.lends_credentials;
+    let lending = if lends { "lent" } else { "not lent" };
+    if let Some(scope) = &settings.keys.signing {
+        return format!(
+            "Look-ups are signed for {} in {}, with AWS credentials from the standard chain. \
+             They are {lending} to clients that send none.",
+            <&str>::from(scope.service),
+            scope.region
+        );
+    }
     let Some(login) = &settings.keys.login else {
         let certificate = match settings.keys.towards_cluster {
             None => "",
@@ -112,9 +126,8 @@ fn describe_credentials(settings: &Settings) -> String {
         Secret::File(file) => format!("`{}`", file.setting),
         Secret::Variable(name, _) => (*name).into(),
     };
-    let lending = if lends { "is lent" } else { "is not lent" };
     format!(
-        "The {kind} from {source} is used for look-ups, and {lending} to clients that send none."
+        "The {kind} from {source} is used for look-ups, and is {lending} to clients that send none."
     )
 }
 
@@ -134,6 +147,12 @@ async fn greet(
         };
         format!("{text}.{hint}")
     })?;
+    if reply.status == StatusCode::FORBIDDEN
+        && settings.keys.signing.is_some()
+        && let Some(refusal) = SignatureRefusal::of(&reply.body)
+    {
+        return Err(format!("{node} refuses the proxy's signature. {}", refusal.remedy()));
+    }
     let root: Value = serde_json::from_slice(&reply.body).unwrap_or_default();
     let text = |value: &Value| value.as_str().map(|it| it.escape_debug().to_string());
     match (reply.status, text(&root["version"]["number"])) {
@@ -144,10 +163,13 @@ async fn greet(
             let cluster = text(&root["cluster_name"]).unwrap_or_default();
             Ok((format!("is {product} {version}, in the cluster \"{cluster}\""), Some(root)))
         }
+        (StatusCode::NOT_FOUND, _) if settings.keys.is_amazon_serverless() => {
+            Ok(("answers as Amazon's Serverless does, which shows no version".into(), Some(root)))
+        }
         (StatusCode::FORBIDDEN, _) => {
             Ok(("answers, but does not let these credentials read its version".into(), Some(root)))
         }
-        (StatusCode::UNAUTHORIZED, _) if settings.keys.login.is_none() => {
+        (StatusCode::UNAUTHORIZED, _) if !settings.keys.has_login() => {
             let text = "answers, and wants credentials, so nothing more was checked. To check a \
                 shipper's, set BULKWEIR_USERNAME and BULKWEIR_PASSWORD, or BULKWEIR_API_KEY";
             Ok((text.into(), None))

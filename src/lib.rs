@@ -85,6 +85,7 @@ pub async fn serve(
     let proxy = Arc::new(Proxy::new(&settings, ingest.clone(), tasks.clone()));
     let watch = Watch::start(&settings, ingest.clone(), tasks, proxy.header_churn.clone());
     let pages = Admin { watch, exposition, draining: stop.clone() };
+    log_forward_proxies(&settings);
     let nodes: Vec<_> = settings.upstream.nodes.iter().map(ToString::to_string).collect();
     info!(listen = %clients.address, admin = %operators.address, upstream = %nodes.join(","), "ready");
     let reloader = Reloader {
@@ -108,6 +109,16 @@ pub async fn serve(
         () = operators.serve(None, &never, |_| pages.clone()) => {}
     }
     Ok(())
+}
+
+/// A variable can choose a proxy that the operator has not thought of.
+fn log_forward_proxies(settings: &Settings) {
+    settings.gateways.proxies.warnings.iter().for_each(|warning| warn!("{warning}"));
+    for node in &settings.upstream.nodes {
+        if let Some(proxy) = settings.gateways.proxy_to(node) {
+            info!(%node, %proxy, "calls go through a forward proxy");
+        }
+    }
 }
 
 fn connection_limits(settings: &Settings) -> Result<ConnectionLimits, StartError> {

@@ -11,6 +11,8 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 use tracing_appender::non_blocking::NonBlockingBuilder;
+use tracing_subscriber::filter::{LevelFilter, Targets};
+use tracing_subscriber::prelude::*;
 
 /// How many lines may wait for the reader of the log.
 const LOG_LINES: usize = 4096;
@@ -76,6 +78,9 @@ fn serve(flags: ArgMatches) -> anyhow::Result<ExitCode> {
         .log_internal_errors(false)
         .with_max_level(settings.log)
         .with_target(false)
+        .finish()
+        // The AWS crates log every attempt, with key ids. The transport logs what matters of that.
+        .with(Targets::new().with_default(settings.log).with_target("aws_", LevelFilter::OFF))
         .init();
     run(settings.threads, async {
         let stop = CancellationToken::new();

@@ -2,8 +2,10 @@
 
 use std::path::PathBuf;
 
+use super::amazon::{AwsService, SigningScope};
 use super::error::ConfigError;
 use super::layer::Layer;
+use super::node_url::NodeUrl;
 use super::values::{File, Hidden};
 
 /// A file, with the setting that names it.
@@ -38,10 +40,12 @@ pub struct KeySources {
     pub cluster_ca: Option<KeyFile>,
     pub towards_cluster: Option<Certificate>,
     pub login: Option<Login>,
+    /// Set in place of `login`, if the proxy signs with AWS credentials.
+    pub signing: Option<SigningScope>,
 }
 
 impl KeySources {
-    pub(super) fn from_layer(layer: &Layer) -> Result<Self, ConfigError> {
+    pub(super) fn from_layer(layer: &Layer, nodes: &[NodeUrl]) -> Result<Self, ConfigError> {
         let sources = Self {
             listener: certificate(
                 ("tls_cert_file", &layer.tls_cert_file),
@@ -54,11 +58,25 @@ impl KeySources {
                 ("upstream_key_file", &layer.upstream_key_file),
             )?,
             login: login(layer)?,
+            signing: SigningScope::from_layer(layer, nodes)?,
         };
+        if sources.login.is_some() && sources.signing.is_some() {
+            let cause = "the proxy has a user or an API key too; keep one login".into();
+            return Err(ConfigError::Value { name: "aws_service", cause });
+        }
         if sources.client_ca.is_some() && sources.listener.is_none() {
             return Err(needs("tls_client_ca_file", "`tls_cert_file` and `tls_key_file`"));
         }
         Ok(sources)
+    }
+
+    /// Whether the proxy has a user, an API key or AWS credentials.
+    pub fn has_login(&self) -> bool {
+        self.login.is_some() || self.signing.is_some()
+    }
+
+    pub fn is_amazon_serverless(&self) -> bool {
+        self.signing.as_ref().is_some_and(|scope| scope.service == AwsService::Serverless)
     }
 
     pub fn files(&self) -> impl Iterator<Item = &KeyFile> {

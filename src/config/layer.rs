@@ -1,5 +1,6 @@
 //! Every setting, declared once as a flag, a variable and a key of the file, with its default.
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
@@ -8,12 +9,14 @@ use clap::{ArgMatches, Args, Command, FromArgMatches};
 use serde::{Deserialize, Serialize};
 use toml::Table;
 
+use super::amazon::REGION_VARIABLES;
 use super::error::ConfigError;
+use super::forward_proxy;
 use super::profiles::ProfileRule;
 use super::rules::{IndexRule, ShareRule};
 use super::values::{
-    Address, Allowed, Count, File, Header, Hidden, HostPort, Level, Pattern, Size, Span, Switch,
-    one_or_many,
+    Address, Allowed, Count, File, Header, Hidden, Host, HostPort, Level, Pattern, Region,
+    SecretUrl, Service, Size, Span, Switch, TlsName, one_or_many,
 };
 
 const PREFIX: &str = "BULKWEIR_";
@@ -44,6 +47,15 @@ pub struct Layer {
     #[arg(long, value_name = "NETWORK_OR_PATTERN", value_delimiter = ',')]
     #[serde(deserialize_with = "one_or_many")]
     pub discover: Vec<Allowed>,
+    /// A forward proxy to the cluster, or none [default: from HTTPS_PROXY and the like]
+    #[arg(long, value_name = "URL")]
+    pub upstream_proxy: Option<SecretUrl>,
+    /// The Host header that the cluster is sent [default: that of each node's URL]
+    #[arg(long, value_name = "HOST")]
+    pub upstream_host: Option<Host>,
+    /// The name that the cluster's certificate must have [default: that of the Host header]
+    #[arg(long, value_name = "NAME")]
+    pub upstream_tls_name: Option<TlsName>,
     /// PEM certificates to trust for the cluster, instead of the system's
     #[arg(long, value_name = "FILE")]
     pub ca_file: Option<File>,
@@ -77,6 +89,12 @@ pub struct Layer {
     /// Holds the proxy's own API key, instead of a user; or set BULKWEIR_API_KEY
     #[arg(long, value_name = "FILE")]
     pub api_key_file: Option<File>,
+    /// Sign with AWS credentials instead: es for an Amazon OpenSearch domain, aoss for Serverless
+    #[arg(long, value_name = "NAME")]
+    pub aws_service: Option<Service>,
+    /// The region to sign for [default: from the cluster's name, or AWS_REGION]
+    #[arg(long, value_name = "REGION")]
+    pub aws_region: Option<Region>,
     // Only the environment has these: flags show in the list of processes.
     #[arg(skip)]
     #[serde(skip)]
@@ -84,6 +102,10 @@ pub struct Layer {
     #[arg(skip)]
     #[serde(skip)]
     pub api_key: Option<Hidden>,
+    // The variables that other programs read too, by name.
+    #[arg(skip)]
+    #[serde(skip)]
+    pub variables: BTreeMap<String, Hidden>,
     /// Make the calls of clients that send no credentials with the proxy's own
     #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true", default_value = "false")]
     pub lend_credentials: Switch,
@@ -168,6 +190,9 @@ impl Layer {
     pub(super) fn set_variable(&mut self, name: &str, value: &str) -> Result<(), ConfigError> {
         let failure = |cause| ConfigError::Variable { name: name.into(), cause };
         match name {
+            _ if is_common(name) && !value.is_empty() => {
+                self.variables.insert(name.into(), Hidden(value.into()));
+            }
             _ if !name.starts_with(PREFIX) || value.is_empty() || is_service_link(name) => {}
             Self::PASSWORD => self.password = Some(Hidden(value.into())),
             Self::API_KEY => self.api_key = Some(Hidden(value.into())),
@@ -224,6 +249,11 @@ fn describe(text: &str, error: &toml::de::Error) -> String {
         line.split_once('=').map(|(key, _)| key.trim()).or(line.starts_with("[[").then_some(line));
     let key = key.map(|key| format!(", `{key}`")).unwrap_or_default();
     format!("line {}{key}: {}", number + 1, error.message())
+}
+
+fn is_common(name: &str) -> bool {
+    REGION_VARIABLES.contains(&name)
+        || forward_proxy::VARIABLES.iter().any(|known| known.eq_ignore_ascii_case(name))
 }
 
 /// Kubernetes sets such variables in every pod, for each Service whose name starts `bulkweir`.

@@ -1,6 +1,9 @@
 //! Typed settings: defaults, under the file, under the environment, under the flags.
 
+mod amazon;
 mod error;
+mod forward_proxy;
+mod gateways;
 mod keys;
 mod layer;
 mod limits;
@@ -19,14 +22,16 @@ use clap::ArgMatches;
 use http::uri::Authority;
 use tracing::level_filters::LevelFilter;
 
+pub use self::amazon::SigningScope;
 pub use self::error::ConfigError;
+pub use self::gateways::Gateways;
 pub use self::keys::{Certificate, KeyFile, KeySources, Login, Secret};
 pub use self::layer::Layer;
 pub use self::limits::Limits;
 pub use self::node_url::NodeUrl;
 pub use self::rules::{ByQueryRule, Ids, LeaseRule, Rules};
 pub use self::upstream::Upstream;
-use self::values::Count;
+use self::values::{Count, Region};
 use crate::bulk::{Harmless, is_credential};
 
 const MIB: usize = 1024 * 1024;
@@ -43,6 +48,7 @@ pub struct Settings {
     pub listen: SocketAddr,
     pub admin: SocketAddr,
     pub upstream: Upstream,
+    pub gateways: Gateways,
     pub advertise: Option<Authority>,
     pub upstream_gzip: bool,
     pub keys: KeySources,
@@ -103,9 +109,12 @@ impl Settings {
 
         let batch_bytes = SMALLEST_USEFUL_BATCH.min(batch_size)..=batch_size;
         let resend_bytes = memory / RESEND_DIVISOR;
+        let keys = KeySources::from_layer(&layer, &nodes)?;
+        layer.aws_region = keys.signing.as_ref().map(|scope| Region(scope.region.clone()));
         let settings = Self {
             table: layer.to_table(),
-            keys: KeySources::from_layer(&layer)?,
+            keys,
+            gateways: Gateways::from_layer(&layer)?,
             listen: layer.listen.0,
             admin: layer.admin.0,
             upstream: Upstream { nodes, discover },
@@ -161,9 +170,9 @@ impl Settings {
             "a certificate to show, in `upstream_cert_file`",
         )?;
         require(
-            !self.lends_credentials || has_certificate || self.keys.login.is_some(),
+            !self.lends_credentials || has_certificate || self.keys.has_login(),
             "lend_credentials",
-            "something to lend: `username`, an API key or `upstream_cert_file`",
+            "something to lend: `username`, an API key, `aws_service` or `upstream_cert_file`",
         )
     }
 }

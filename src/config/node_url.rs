@@ -42,6 +42,19 @@ impl NodeUrl {
         !self.prefix.is_empty()
     }
 
+    pub(super) fn host(&self) -> &str {
+        self.authority.host()
+    }
+
+    /// Leaves out a default port, as hyper does.
+    pub(super) fn host_header(&self) -> &str {
+        let default_port = if self.is_https() { 443 } else { 80 };
+        match self.authority.port_u16() == Some(default_port) {
+            true => self.authority.host(),
+            false => self.authority.as_str(),
+        }
+    }
+
     pub fn is_https(&self) -> bool {
         self.scheme == Scheme::HTTPS
     }

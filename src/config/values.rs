@@ -10,10 +10,12 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use http::HeaderName;
 use http::uri::Authority;
+use rustls::pki_types::ServerName;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use tracing::level_filters::LevelFilter;
 use wildmatch::WildMatchPattern;
 
+use super::amazon::AwsService;
 use super::upstream::Hosts;
 
 /// Declares a value that is read the same way from a flag, a variable and the file.
@@ -85,6 +87,20 @@ value!(Switch(bool): Copy, "true or false", |text| text.to_lowercase().parse().o
 value!(HostPort(Authority), "a host and a port, such as bulkweir.example:9201", |text| {
     text.parse().ok().filter(|it: &Authority| it.port().is_some() && !text.contains('@'))
 });
+value!(Host(Authority), "a host name, with or without a port, such as es.example", |text| {
+    text.parse().ok().filter(|it: &Authority| {
+        let has_bad_port = it.as_str() != it.host() && it.port().is_none();
+        !text.contains('@') && !has_bad_port && it.host().parse::<TlsName>().is_ok()
+    })
+});
+value!(TlsName(ServerName<'static>), "a host name without a port, such as es.example", |text| {
+    text.trim_matches(['[', ']']).to_owned().try_into().ok()
+});
+value!(Service(AwsService): Copy, "es for a domain, or aoss for Serverless", |text| text.parse().ok());
+value!(Region(String), "a region, such as eu-west-1", |text| {
+    let is_plain = text.bytes().all(|it| matches!(it, b'a'..=b'z' | b'0'..=b'9' | b'-'));
+    (is_plain && !text.is_empty()).then(|| text.into())
+});
 value!(Refusal(http::StatusCode): Copy, "429 or 503", |text| {
     text.parse().ok().filter(|_| matches!(text, "429" | "503"))
 });
@@ -96,6 +112,17 @@ pub struct Hidden(pub String);
 impl fmt::Debug for Hidden {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         out.write_str("(hidden)")
+    }
+}
+
+/// A URL that may hold a password. It is checked later, since clap quotes a value that it refuses.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(from = "String")]
+pub struct SecretUrl(pub Hidden);
+
+impl From<String> for SecretUrl {
+    fn from(url: String) -> Self {
+        Self(Hidden(url))
     }
 }
 
@@ -126,6 +153,14 @@ shown! {
     Address: |address| address.0.to_string().into();
     Allowed: |hosts| hosts.0.to_string().into();
     File: |file| file.0.display().to_string().into();
+    Host: |host| host.0.as_str().into();
+    Region: |region| region.0.as_str().into();
+    SecretUrl: |SecretUrl(Hidden(url))| match url.rsplit_once('@') {
+        Some((_, address)) => format!("http://(hidden)@{address}").into(),
+        None => url.as_str().into(),
+    };
+    Service: |service| <&str>::from(service.0).into();
+    TlsName: |name| name.0.to_str().as_ref().into();
     HostPort: |address| address.0.as_str().into();
     Level: |level| level.0.to_string().into();
     Size: |&Size(bytes)| {

@@ -16,6 +16,7 @@ use tokio::io::AsyncRead;
 use tokio_util::io::{ReaderStream, StreamReader};
 use tower::BoxError;
 
+use super::window::Window;
 use crate::bulk::{Encoding, ReplyBuffer, has_zlib_header};
 
 /// Buffered pieces, followed by a stream of whatever is still to arrive.
@@ -24,6 +25,7 @@ pub struct Body {
     pieces: [Bytes; 3],
     /// Without it, the body has a Content-Length, which Fluent Bit needs.
     rest: Option<Either<Incoming, BoxBody<Bytes, BoxError>>>,
+    window: Option<Window>,
 }
 
 impl<T: Into<Bytes>> From<T> for Body {
@@ -34,11 +36,17 @@ impl<T: Into<Bytes>> From<T> for Body {
 
 impl Body {
     pub fn of_pieces(pieces: [Bytes; 3]) -> Self {
-        Self { pieces, rest: None }
+        Self { pieces, ..Self::default() }
     }
 
     pub fn streamed(rest: Incoming) -> Self {
         Self { rest: (!rest.is_end_stream()).then_some(Either::Left(rest)), ..Self::default() }
+    }
+
+    /// Makes a streamed body wait while two of its frames are still held, as in the write queue of a
+    /// slow client. A reader that keeps every frame must use [`Self::read_whole`].
+    pub fn with_window(self) -> Self {
+        Self { window: self.rest.is_some().then(Window::new), ..self }
     }
 
     pub fn pieces(&self) -> &[Bytes; 3] {
@@ -121,10 +129,13 @@ impl hyper::body::Body for Body {
         self: Pin<&mut Self>,
         context: &mut Context,
     ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
-        let Self { pieces, rest } = self.get_mut();
+        let Self { pieces, rest, window } = self.get_mut();
         match (pieces.iter_mut().find(|piece| !piece.is_empty()), rest) {
             (Some(piece), _) => Poll::Ready(Some(Ok(Frame::data(std::mem::take(piece))))),
-            (None, Some(rest)) => Pin::new(rest).poll_frame(context),
+            (None, Some(rest)) => match window {
+                Some(window) => window.poll_frame(context, Pin::new(rest)),
+                None => Pin::new(rest).poll_frame(context),
+            },
             (None, None) => Poll::Ready(None),
         }
     }

@@ -1,6 +1,7 @@
 //! HTTP bodies, and the replies that the proxy generates itself.
 
 mod body;
+mod window;
 
 use http::header::{CONTENT_TYPE, RETRY_AFTER};
 use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode};

@@ -58,6 +58,6 @@ impl Forwarder {
         remove_hop_by_hop(&mut head.headers);
         // The version is that of the client's connection, not of the cluster's.
         head.version = Default::default();
-        Ok(Response::from_parts(head, body))
+        Ok(Response::from_parts(head, body.with_window()))
     }
 }

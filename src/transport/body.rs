@@ -2,6 +2,7 @@
 
 use std::pin::Pin;
 use std::sync::Arc;
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -32,7 +33,19 @@ pub enum RequestBody {
     /// Can be sent any number of times: `pieces` yields it afresh.
     Replayable { bytes: usize, pieces: Arc<dyn Fn() -> Pieces + Send + Sync> },
     /// Clones share one stream. A failed connect reads none of it, so another node can be tried.
-    Streamed(Arc<Mutex<Pin<Box<TimeoutBody<message::Body>>>>>),
+    Streamed(Arc<Mutex<SharedStream>>),
+}
+
+pub struct SharedStream {
+    body: Pin<Box<TimeoutBody<message::Body>>>,
+    is_begun: bool,
+}
+
+impl SharedStream {
+    fn poll_frame(&mut self, cx: &mut Context) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+        self.is_begun = true;
+        self.body.as_mut().poll_frame(cx)
+    }
 }
 
 impl RequestBody {
@@ -47,6 +60,11 @@ impl RequestBody {
         if let Self::Replayable { bytes, .. } = self { Some(*bytes) } else { None }
     }
 
+    /// Whether another try would send all of it.
+    pub(super) fn is_intact(&self) -> bool {
+        !matches!(self, Self::Streamed(stream) if stream.lock().is_begun)
+    }
+
     /// Starts to read the body. Also returns its length, if it has one and is not empty.
     pub(super) fn open(self, gate: Gate) -> (OpenBody, Option<u64>) {
         let (frames, bytes) = match self {
@@ -55,8 +73,8 @@ impl RequestBody {
                 (stream::iter(pieces().map(Frame::data).map(Ok)).boxed(), Some(bytes as u64))
             }
             Self::Streamed(body) => {
-                let bytes = body.lock().size_hint().exact();
-                (stream::poll_fn(move |cx| body.lock().as_mut().poll_frame(cx)).boxed(), bytes)
+                let bytes = body.lock().body.size_hint().exact();
+                (stream::poll_fn(move |cx| body.lock().poll_frame(cx)).boxed(), bytes)
             }
         };
         (StreamBody::new(gate.map_ok(|()| frames).try_flatten_stream()).boxed_unsync(), bytes)
@@ -68,6 +86,7 @@ impl From<message::Body> for RequestBody {
         if body.is_end_stream() {
             return Self::Empty;
         }
-        Self::Streamed(Arc::new(Box::pin(TimeoutBody::new(STALL_TIMEOUT, body)).into()))
+        let body = Box::pin(TimeoutBody::new(STALL_TIMEOUT, body));
+        Self::Streamed(Arc::new(SharedStream { body, is_begun: false }.into()))
     }
 }

@@ -36,6 +36,9 @@ pub struct Call {
     pub timeout: Option<Duration>,
     /// Set by the size probe: the body waits for `100 Continue`, or until this is cancelled.
     pub expect_continue: Option<CancellationToken>,
+    /// Set for a call that will be signed and has a body, in hexadecimal.
+    #[cfg(feature = "amazon")]
+    pub body_sha256: Option<String>,
 }
 
 impl Call {

@@ -10,12 +10,13 @@ use serde_json::Value;
 use tokio::task::JoinSet;
 
 use super::call::{Call, Next, RETRY_FORBIDDEN, ReplyLimit, Sender, Stack, ToNode};
-use super::client::CONNECT_TIMEOUT;
+use super::connect::CONNECT_TIMEOUT;
 use super::health::Condition;
 use super::node::Node;
 use super::nodes::Nodes;
 use super::roster::Told;
 use crate::bulk::{CallError, Digest, Harmless, is_credential};
+use crate::config::Settings;
 
 /// The call for a node's manager can queue behind other monitoring calls, so its lateness says nothing.
 const MANAGER_TIMEOUT: Duration = Duration::from_secs(1);
@@ -49,12 +50,23 @@ pub struct Checks {
     manager_refused: Mutex<Option<Instant>>,
     /// Until one address has answered as a node would, all may be gateways that do not serve `/`.
     has_seen_node: AtomicBool,
+    /// False for Amazon's Serverless, where a 404 at `/` is the answer of a healthy endpoint.
+    serves_root: bool,
 }
 
 impl Checks {
-    pub fn new(nodes: Arc<Nodes>, to_node: Stack<ToNode>) -> Arc<Self> {
+    pub fn new(nodes: Arc<Nodes>, to_node: Stack<ToNode>, settings: &Settings) -> Arc<Self> {
+        let serves_root = !settings.keys.is_amazon_serverless();
         let (round, known_login, manager_refused, has_seen_node) = Default::default();
-        Arc::new(Self { nodes, to_node, round, known_login, manager_refused, has_seen_node })
+        Arc::new(Self {
+            nodes,
+            to_node,
+            round,
+            known_login,
+            manager_refused,
+            has_seen_node,
+            serves_root,
+        })
     }
 
     /// The proxy's own credentials, or else a caller's that have worked.
@@ -150,6 +162,7 @@ impl Checks {
 
     async fn examine(&self, node: &Arc<Node>, login: &Login, timeout: Duration) -> Finding {
         let (status, root) = match self.get(node, login.call("/", REPLY_BYTES), timeout).await {
+            Ok((StatusCode::NOT_FOUND, _)) if !self.serves_root => return Finding::Hidden,
             Ok(reply) => reply,
             Err(CallError::TooLarge(_)) => return Finding::Hidden,
             Err(CallError::TimedOut(_)) => return Finding::NoAnswer,

@@ -1,32 +1,27 @@
 //! The bottom of the stack: adds the proxy's credentials where they belong, and sends the call.
 
-use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
-use http::header::{AUTHORIZATION, CONTENT_LENGTH, EXPECT, TRANSFER_ENCODING};
-use http::{HeaderValue, Method, Request, StatusCode, Uri};
-use hyper_rustls::{HttpsConnectorBuilder, MaybeHttpsStream};
-use hyper_util::client::legacy::connect::HttpConnector;
-use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use http::header::{
+    AUTHORIZATION, CONTENT_LENGTH, EXPECT, HOST, PROXY_AUTHORIZATION, TRANSFER_ENCODING,
+};
+use http::{HeaderValue, Method, Request, StatusCode};
+use hyper_util::rt::{TokioExecutor, TokioTimer};
 use parking_lot::Mutex;
-use rustls::ClientConfig;
-use tokio::net::TcpStream;
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
-use tower::timeout::Timeout;
-use tower::util::BoxCloneSyncService;
-use tower::{BoxError, ServiceExt, service_fn};
 
 use super::body::{Gate, OpenBody};
 use super::call::{Call, Outcome, Sender};
-use super::counted::Counted;
+use super::connect::{Connector, connector, reading_proxy};
 use super::node::Node;
 use super::pings::Connection;
+use super::stream::SmallReads;
 use crate::bulk::{CallError, ReplyBuffer, is_credential};
-use crate::config::Settings;
+use crate::config::{Gateways, Settings};
 use crate::keys::Keys;
 use crate::message::Body;
 
@@ -34,17 +29,12 @@ use crate::message::Body;
 const BUFFER_BYTES: usize = 256 * 1024;
 /// A reply has a `Warning` header for each deprecation that it meets, and the servers set no limit.
 const MAX_HEADERS: usize = 4096;
-/// For TCP and TLS together.
-pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// Shorter than the idle timeout of common gateways. A write on a connection that the other side
 /// has just closed has an unknown outcome.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long a `100 Continue` is awaited. Some gateways never send one.
 const CONTINUE_TIMEOUT: Duration = Duration::from_secs(1);
-const KEEPALIVE: Duration = Duration::from_secs(30);
 
-type Stream = Pin<Counted<MaybeHttpsStream<TokioIo<TcpStream>>>>;
-type Connector = BoxCloneSyncService<Uri, Stream, BoxError>;
 type Pool = hyper_util::client::legacy::Client<Connector, OpenBody>;
 
 pub struct Client {
@@ -54,6 +44,9 @@ pub struct Client {
     /// For [`Connection::Kept`] and [`Connection::New`]. Their connections need no permit, so that
     /// a shortage of permits does not pass for a silent node.
     ping_pools: ArcSwap<[Pool; 2]>,
+    pub gateways: Gateways,
+    /// Whether a layer above signs the calls that are ours.
+    signs: bool,
     lends_credentials: bool,
     always_shows_certificate: bool,
 }
@@ -77,10 +70,10 @@ struct Recipe {
 }
 
 impl Recipe {
-    fn build(&self) -> Arc<Keyed> {
+    fn build(&self, gateways: &Gateways) -> Arc<Keyed> {
         // For each node, so that the idle connections to one leave permits for the others.
         let max_idle = (self.max_connections / self.nodes / 2).max(1);
-        let pool = |tls| pool(tls, self.connections.clone(), max_idle);
+        let pool = |tls| pool(connector(gateways, tls, self.connections.clone()), max_idle);
         Arc::new(Keyed {
             anonymous: pool(self.keys.anonymous.clone()),
             certified: self.keys.certified.clone().map(pool),
@@ -94,16 +87,18 @@ impl Client {
         let connections = Semaphore::new(max_connections).into();
         let recipe = Recipe { keys: keys.clone(), connections, max_connections, nodes: 1 };
         Self {
-            keyed: recipe.build().into(),
+            keyed: recipe.build(&settings.gateways).into(),
             recipe: recipe.into(),
-            ping_pools: ping_pools(keys).into(),
+            ping_pools: ping_pools(&settings.gateways, keys).into(),
+            gateways: settings.gateways.clone(),
+            signs: settings.keys.signing.is_some(),
             lends_credentials: settings.lends_credentials,
             always_shows_certificate: settings.always_shows_certificate,
         }
     }
 
     pub fn set_keys(&self, keys: &Keys) {
-        self.ping_pools.store(ping_pools(keys));
+        self.ping_pools.store(ping_pools(&self.gateways, keys));
         self.rebuild(|recipe| recipe.keys = keys.clone());
     }
 
@@ -121,18 +116,24 @@ impl Client {
     fn rebuild(&self, change: impl FnOnce(&mut Recipe)) {
         let mut recipe = self.recipe.lock();
         change(&mut recipe);
-        self.keyed.store(recipe.build());
+        self.keyed.store(recipe.build(&self.gateways));
     }
 
     pub fn has_own_login(&self) -> bool {
-        self.keyed.load().authorization.is_some()
+        self.signs || self.keyed.load().authorization.is_some()
+    }
+
+    /// Whether the call is made in the proxy's name: its own, or one that is lent its credentials.
+    pub fn is_ours(&self, call: &Call) -> bool {
+        call.sender == Sender::Proxy
+            || (self.lends_credentials && !call.headers.keys().any(is_credential))
     }
 
     /// `OPTIONS /`, without credentials. A node answers it before authentication, and off no queue.
     pub async fn ping(&self, node: &Node, connection: Connection) -> Result<StatusCode, CallError> {
         let request = request_to(node, Method::OPTIONS, "/")?.map(|()| OpenBody::default());
         let pool = self.ping_pools.load()[usize::from(connection == Connection::New)].clone();
-        let (head, body) = exchange(&pool, node, request).await?.into_parts();
+        let (head, body) = self.exchange(&pool, node, request).await?.into_parts();
         // A connection is kept only once its reply has been read.
         _ = body.read_whole(ReplyBuffer::exact(BUFFER_BYTES)).await;
         Ok(head.status)
@@ -142,8 +143,7 @@ impl Client {
     /// new connection resolves the node's name again.
     pub async fn send(self: Arc<Self>, node: Arc<Node>, mut call: Call) -> Outcome {
         let keyed = self.keyed.load_full();
-        let is_ours = call.sender == Sender::Proxy
-            || (self.lends_credentials && !call.headers.keys().any(is_credential));
+        let is_ours = self.is_ours(&call);
         if let Some(authorization) = keyed.authorization.as_ref().filter(|_| is_ours) {
             call.headers.insert(AUTHORIZATION, authorization.clone());
         }
@@ -157,7 +157,41 @@ impl Client {
         if let Some(bytes) = bytes.filter(|_| !request.headers().contains_key(TRANSFER_ENCODING)) {
             request.headers_mut().entry(CONTENT_LENGTH).or_insert(bytes.into());
         }
-        exchange(certified.unwrap_or(&keyed.anonymous), &node, request.map(|()| body)).await
+        let pool = certified.unwrap_or(&keyed.anonymous);
+        let mut response = self.exchange(pool, &node, request.map(|()| body)).await?;
+        if let Some(small_reads) = response.extensions_mut().remove::<SmallReads>() {
+            // The pieces of a streamed reply wait for its client, outside the memory budget.
+            small_reads.set(call.timeout.is_none());
+        }
+        Ok(response)
+    }
+
+    async fn exchange(&self, pool: &Pool, node: &Node, mut request: Request<OpenBody>) -> Outcome {
+        let proxy = reading_proxy(&self.gateways, request.uri());
+        if let Some(login) = proxy.as_ref().and_then(|proxy| proxy.basic_auth()) {
+            request.headers_mut().insert(PROXY_AUTHORIZATION, login.clone());
+        }
+        if let Some(host) = &self.gateways.host {
+            // A signed call keeps the `Host` that it was signed for.
+            request.headers_mut().entry(HOST).or_insert_with(|| host.clone());
+        }
+        let never_sent = |cause| match self.gateways.proxy_to(&node.url) {
+            Some(proxy) => {
+                CallError::NeverSent(format!("{cause}, through the forward proxy {proxy}"))
+            }
+            None => CallError::NeverSent(cause),
+        };
+        match pool.request(request).await {
+            Ok(response)
+                if proxy.is_some()
+                    && response.status() == StatusCode::PROXY_AUTHENTICATION_REQUIRED =>
+            {
+                Err(never_sent(format!("{}: proxy authorization required", node.url)))
+            }
+            Ok(response) => Ok(response.map(Body::streamed)),
+            Err(error) if error.is_connect() => Err(never_sent(node.describe(&error))),
+            Err(error) => Err(CallError::MaybeSent(node.describe(&error))),
+        }
     }
 }
 
@@ -167,14 +201,6 @@ fn request_to(node: &Node, method: Method, path_and_query: &str) -> Result<Reque
     *request.uri_mut() = uri.map_err(|error| CallError::NeverSent(node.describe(&error)))?;
     *request.method_mut() = method;
     Ok(request)
-}
-
-async fn exchange(pool: &Pool, node: &Node, request: Request<OpenBody>) -> Outcome {
-    match pool.request(request).await {
-        Ok(response) => Ok(response.map(Body::streamed)),
-        Err(error) if error.is_connect() => Err(CallError::NeverSent(node.describe(&error))),
-        Err(error) => Err(CallError::MaybeSent(node.describe(&error))),
-    }
 }
 
 /// With `ended`, makes the request ask for `100 Continue`, and returns the wait for it.
@@ -188,28 +214,14 @@ fn expect_continue(request: &mut Request<()>, ended: Option<CancellationToken>) 
     Box::pin(async { wait.await.map(drop).ok_or("answered before it was sent".into()) })
 }
 
-fn ping_pools(keys: &Keys) -> Arc<[Pool; 2]> {
+fn ping_pools(gateways: &Gateways, keys: &Keys) -> Arc<[Pool; 2]> {
     let tls = keys.certified.as_ref().unwrap_or(&keys.anonymous);
     let unlimited = Arc::new(Semaphore::new(Semaphore::MAX_PERMITS));
-    Arc::new([1, 0].map(|max_idle| pool(tls.clone(), unlimited.clone(), max_idle)))
+    let connector = connector(gateways, tls.clone(), unlimited);
+    Arc::new([1, 0].map(|max_idle| pool(connector.clone(), max_idle)))
 }
 
-fn pool(tls: ClientConfig, connections: Arc<Semaphore>, max_idle: usize) -> Pool {
-    let mut tcp = HttpConnector::new();
-    tcp.enforce_http(false);
-    tcp.set_nodelay(true);
-    tcp.set_keepalive(Some(KEEPALIVE));
-    tcp.set_connect_timeout(Some(CONNECT_TIMEOUT));
-    let connector = HttpsConnectorBuilder::new().with_tls_config(tls).https_or_http();
-    let connector = connector.enable_http1().wrap_connector(tcp);
-    let connector = service_fn(move |uri| {
-        let (connector, connections) = (connector.clone(), connections.clone());
-        async move {
-            let permit = connections.acquire_owned().await?;
-            let stream = connector.oneshot(uri).await?;
-            Ok::<_, BoxError>(Pin::new(Counted { stream, _permit: permit }))
-        }
-    });
+fn pool(connector: Connector, max_idle: usize) -> Pool {
     (hyper_util::client::legacy::Client::builder(TokioExecutor::new()))
         .pool_timer(TokioTimer::new())
         .pool_max_idle_per_host(max_idle)
@@ -217,5 +229,5 @@ fn pool(tls: ClientConfig, connections: Arc<Semaphore>, max_idle: usize) -> Pool
         .http1_max_buf_size(BUFFER_BYTES)
         .http1_max_headers(MAX_HEADERS)
         .http1_preserve_header_case(true)
-        .build(Connector::new(Timeout::new(connector, CONNECT_TIMEOUT)))
+        .build(connector)
 }

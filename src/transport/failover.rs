@@ -19,7 +19,8 @@ pub async fn call(nodes: Arc<Nodes>, call: Call, next: impl Next) -> Outcome {
     };
     for _ in 1..nodes.all().len() {
         match next.run(call.clone()).await {
-            Err(CallError::NeverSent(_)) if nodes.has_healthy() => {}
+            // A forward proxy can turn a call away after some of its body has gone.
+            Err(CallError::NeverSent(_)) if nodes.has_healthy() && call.body.is_intact() => {}
             Err(CallError::TimedOut(_)) if is_abandoned_read() => {}
             outcome => return outcome,
         }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::call::{Call, Next, Outcome};
 use super::checks::{Checks, Login};
-use super::client::CONNECT_TIMEOUT;
+use super::connect::CONNECT_TIMEOUT;
 use super::roster::Check;
 
 /// The timeout of a check that calls are waiting for. Some clients leave after 5 s.

@@ -1,5 +1,7 @@
 //! Calls to the cluster: a tower stack with one file for each layer.
 
+#[cfg(feature = "amazon")]
+mod amazon;
 mod balance;
 mod body;
 mod buffer;
@@ -7,7 +9,7 @@ mod call;
 mod checks;
 mod client;
 mod compress;
-mod counted;
+mod connect;
 mod discovery;
 mod failover;
 mod health;
@@ -17,7 +19,10 @@ mod nodes;
 mod pings;
 mod probes;
 mod roster;
+mod signature_refusal;
+mod signed_host;
 mod size_probe;
+mod stream;
 mod upstream_headers;
 
 use std::sync::Arc;
@@ -31,11 +36,13 @@ pub use self::body::RequestBody;
 pub use self::call::{Call, MayAbandon, RETRY_FORBIDDEN, ReplyLimit, Sender};
 use self::call::{Next, Outcome, Stack, layer};
 use self::checks::Checks;
-use self::client::{CONNECT_TIMEOUT, Client};
+use self::client::Client;
+use self::connect::CONNECT_TIMEOUT;
 pub use self::node::NodeStatus;
 use self::node::Source;
 use self::nodes::Nodes;
 use self::roster::Role;
+pub use self::signature_refusal::SignatureRefusal;
 use self::upstream_headers::UpstreamHeaders;
 use crate::bulk::{CallError, Reply};
 use crate::config::{Settings, Upstream};
@@ -56,17 +63,30 @@ impl Transport {
     pub fn new(settings: &Settings, keys: &Keys, max_connections: usize, memory: Memory) -> Self {
         let client = Arc::new(Client::new(settings, keys, max_connections));
         let sender = client.clone();
+        #[cfg(feature = "amazon")]
+        let signer = amazon::Signer::new(settings, client.clone(), memory.clone());
         // The lower half calls one given node. Checks and discovery use it too.
         let to_node = ServiceBuilder::new()
+            // Above signing, so that it sees only the signatures of clients.
+            .layer(layer(client.clone(), signed_host::call));
+        // Below the balancer, so that each try is signed afresh for its node. Above the timeout, so
+        // that a wait for credentials does not pass for a call that was sent.
+        #[cfg(feature = "amazon")]
+        let to_node = to_node.layer(layer(signer.clone(), amazon::sign::call));
+        let to_node = to_node
             // Below the balancer, so that a late or broken reply counts against its node.
             .layer(layer(settings.request_memory, buffer::call))
             // Last, so that the layers above see only the credentials that the caller gave.
             .service(service_fn(move |(node, call)| sender.clone().send(node, call)));
         let nodes = Nodes::new(&settings.upstream, client);
-        let checks = Checks::new(nodes.clone(), Stack::new(to_node.clone()));
+        let checks = Checks::new(nodes.clone(), Stack::new(to_node.clone()), settings);
         let stack = ServiceBuilder::new()
             // First, so that a body is compressed once, however many nodes are tried.
-            .layer(layer((settings.upstream_gzip, memory), compress::call))
+            .layer(layer((settings.upstream_gzip, memory), compress::call));
+        // Below compression, since a signature covers the bytes on the wire.
+        #[cfg(feature = "amazon")]
+        let stack = stack.layer(layer(signer, amazon::payload::call));
+        let stack = stack
             // Below compression, since size limits count the bytes on the wire.
             .layer(layer(Arc::default(), size_probe::call))
             // Above the choice of a node, since it decides which nodes may be chosen.

@@ -3,12 +3,12 @@
 use bulkweir_loadtest::node::{Fault, Node};
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::time::timeout;
 
 use crate::bodies::documents;
 use crate::rig::{ONE_SLOT, Rig, elasticsearch, rejection};
-use crate::support::{Gateway, PATIENCE, Proxy, Request};
+use crate::support::{Gateway, PATIENCE, Proxy, Request, Serve};
 
 #[tokio::test]
 async fn paths_and_queries_are_not_decoded_or_tidied() {
@@ -116,4 +116,72 @@ async fn the_upstreams_path_prefix_is_on_every_call_exactly_once() {
     for target in targets {
         assert!(target.starts_with("/es/") && target.matches("/es/").count() == 1, "{target}");
     }
+}
+
+#[tokio::test]
+async fn a_reply_may_have_a_large_head_after_a_streamed_one() {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let proxy = Proxy::start(&format!("http://{}", listener.local_addr().unwrap())).await;
+    let warning = format!("warning: {}\r\n", "w".repeat(1000));
+    tokio::spawn(serve_replies(listener, warning.repeat(200), 1));
+    let mut client = TcpStream::connect(proxy.addr).await.unwrap();
+    for _ in 0..3 {
+        client.write_all(b"GET /t/_mget HTTP/1.1\r\nHost: proxy\r\n\r\n").await.unwrap();
+        read_until(&mut client, "HTTP/1.1 200 OK").await;
+        read_until(&mut client, "\r\n\r\n").await;
+        client.read_exact(&mut vec![0; PIECE.len()]).await.unwrap();
+    }
+}
+
+static PIECE: [u8; 256 * 1024] = [b'x'; _];
+
+/// Answers every `GET` with `headers` and that many times [`PIECE`].
+async fn serve_replies(listener: TcpListener, headers: String, pieces: usize) {
+    let length = pieces * PIECE.len();
+    let head = format!("HTTP/1.1 200 OK\r\n{headers}content-length: {length}\r\n\r\n");
+    while let Ok((mut stream, _)) = listener.accept().await {
+        let head = head.clone();
+        tokio::spawn(async move {
+            let mut request = [0; 4096];
+            // Pings get no answer, and go on connections of their own.
+            while stream.read(&mut request).await? > 0 && request.starts_with(b"GET") {
+                stream.write_all(head.as_bytes()).await?;
+                for _ in 0..pieces {
+                    stream.write_all(&PIECE).await?;
+                }
+            }
+            std::io::Result::Ok(())
+        });
+    }
+}
+
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn a_slow_reader_of_a_large_reply_keeps_little_memory() {
+    const READERS: usize = 100;
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    // Each thread has a heap of its own, which would count as the readers'.
+    let proxy = Serve::upstream(&url).config("threads = 1").start().await;
+    tokio::spawn(serve_replies(listener, String::new(), 256));
+    let resident_kib = || -> usize {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", proxy.pid())).unwrap();
+        let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:")).unwrap();
+        line.trim_end_matches("kB").trim().parse().unwrap()
+    };
+    let (before, mut readers) = (resident_kib(), Vec::new());
+    for _ in 0..READERS {
+        let socket = TcpSocket::new_v4().unwrap();
+        socket.set_recv_buffer_size(16 * 1024).unwrap();
+        // The kernel sizes its send buffer by the segment, which is very large on loopback.
+        socket2::SockRef::from(&socket).set_tcp_mss(1400).unwrap();
+        let mut reader = socket.connect(proxy.addr).await.unwrap();
+        reader.write_all(b"GET /t/_search HTTP/1.1\r\nHost: proxy\r\n\r\n").await.unwrap();
+        // Buffers grow while a reply flows, so it first does.
+        let mut start = vec![0; 2 * PIECE.len()];
+        timeout(PATIENCE, reader.read_exact(&mut start)).await.unwrap().unwrap();
+        readers.push(reader);
+    }
+    let each = resident_kib().saturating_sub(before) / READERS;
+    assert!(each < 150, "{each} KiB for each reader");
 }

@@ -1,19 +1,11 @@
 //! The service and region that the proxy signs its calls for.
 
 use super::error::ConfigError;
-use super::layer::Layer;
+use super::layer::{Layer, REGION_VARIABLES};
 use super::node_url::NodeUrl;
+use super::values::AwsService;
 
-pub(super) const REGION_VARIABLES: [&str; 2] = ["AWS_REGION", "AWS_DEFAULT_REGION"];
 const DOMAINS: [&str; 3] = [".amazonaws.com", ".amazonaws.com.cn", ".on.aws"];
-
-#[derive(Clone, Copy, Debug, Eq, PartialEq, strum::EnumString, strum::IntoStaticStr)]
-pub enum AwsService {
-    #[strum(serialize = "es")]
-    Managed,
-    #[strum(serialize = "aoss")]
-    Serverless,
-}
 
 #[derive(Clone, Debug)]
 pub struct SigningScope {

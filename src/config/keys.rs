@@ -2,11 +2,11 @@
 
 use std::path::PathBuf;
 
-use super::amazon::{AwsService, SigningScope};
+use super::amazon::SigningScope;
 use super::error::ConfigError;
 use super::layer::Layer;
 use super::node_url::NodeUrl;
-use super::values::{File, Hidden};
+use super::values::{AwsService, File, Hidden};
 
 /// A file, with the setting that names it.
 #[derive(Clone, Debug)]

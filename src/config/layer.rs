@@ -9,7 +9,6 @@ use clap::{ArgMatches, Args, Command, FromArgMatches};
 use serde::{Deserialize, Serialize};
 use toml::Table;
 
-use super::amazon::REGION_VARIABLES;
 use super::error::ConfigError;
 use super::forward_proxy;
 use super::profiles::ProfileRule;
@@ -20,6 +19,7 @@ use super::values::{
 };
 
 const PREFIX: &str = "BULKWEIR_";
+pub(super) const REGION_VARIABLES: [&str; 2] = ["AWS_REGION", "AWS_DEFAULT_REGION"];
 
 #[derive(Args, Clone, Debug, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]

@@ -15,7 +15,6 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use tracing::level_filters::LevelFilter;
 use wildmatch::WildMatchPattern;
 
-use super::amazon::AwsService;
 use super::upstream::Hosts;
 
 /// Declares a value that is read the same way from a flag, a variable and the file.
@@ -104,6 +103,14 @@ value!(Region(String), "a region, such as eu-west-1", |text| {
 value!(Refusal(http::StatusCode): Copy, "429 or 503", |text| {
     text.parse().ok().filter(|_| matches!(text, "429" | "503"))
 });
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq, strum::EnumString, strum::IntoStaticStr)]
+pub enum AwsService {
+    #[strum(serialize = "es")]
+    Managed,
+    #[strum(serialize = "aoss")]
+    Serverless,
+}
 
 /// Text that is never shown.
 #[derive(Clone)]

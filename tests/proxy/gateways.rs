@@ -8,6 +8,7 @@ use bulkweir_loadtest::client::Endpoint;
 use bulkweir_loadtest::message::{self, Outcome};
 use bulkweir_loadtest::node::Node;
 use bulkweir_loadtest::server::Server;
+use serde_json::json;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, copy_bidirectional};
 use tokio::net::{TcpListener, TcpStream};
 
@@ -142,6 +143,22 @@ async fn a_write_that_the_forward_proxy_refuses_is_held_as_never_sent() {
         assert_eq!(rig.batches().len(), 1);
         assert_keeps_secret(&format!("{}{}", rig.proxy.log(), rig.proxy.status().await));
     }
+}
+
+#[tokio::test]
+async fn what_is_left_of_a_refused_body_goes_to_no_other_node() {
+    let node = Node::start(elasticsearch()).unwrap();
+    let forward = ForwardProxy::start(node.address()).await;
+    let serve = without_variables(Serve::upstream(&format!("http://{CLUSTER},{}", node.url())));
+    let proxy = serve.env("HTTP_PROXY", forward.url()).start().await;
+    let search = Request::get("/_search").json(&json!({"size": 0})).chunked(5);
+    assert_eq!(search.send(proxy.addr).await.status, 200);
+    forward.refuses.store(true, Relaxed);
+    for _ in 0..4 {
+        search.send(proxy.addr).await;
+    }
+    let mut searches = node.requests().into_iter().filter(|it| it.path() == "/_search");
+    assert!(searches.all(|it| it.body == search.body));
 }
 
 #[tokio::test]

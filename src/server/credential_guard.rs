@@ -6,14 +6,19 @@ use http::header::{AUTHORIZATION, HOST, WWW_AUTHENTICATE};
 use http::uri::Authority;
 use http::{HeaderMap, HeaderValue, Response, StatusCode};
 
+use crate::bulk::is_signed;
 use crate::config::Settings;
 use crate::message::{Body, own_failure};
 
 /// Headers that browsers add. A web page can make its visitor call the proxy (request forgery).
 const BROWSER_HEADERS: [&str; 3] = ["origin", "referer", "sec-fetch-site"];
 
+const SIGNATURE_HEADERS: [&str; 4] =
+    ["authorization", "x-amz-content-sha256", "x-amz-date", "x-amz-security-token"];
+
 pub(super) struct CredentialGuard {
     lends: bool,
+    lends_signature: bool,
     /// Checks `Host` against DNS rebinding. Under TLS the certificate's name already prevents that.
     checks_host: bool,
     advertise: Option<Authority>,
@@ -25,12 +30,24 @@ impl CredentialGuard {
         let lends = settings.lends_credentials;
         (lends || settings.keys.towards_cluster.is_some()).then(|| Self {
             lends,
+            lends_signature: lends && settings.keys.signing.is_some(),
             checks_host: settings.keys.listener.is_none(),
             advertise: settings.advertise.clone(),
         })
     }
 
-    pub fn refusal(&self, headers: &HeaderMap) -> Option<Response<Body>> {
+    /// Returns the refusal, if there is one. A signature for the proxy's own `Host` is of no use at
+    /// Amazon, so if the proxy lends one, the call goes on as if it had come with none.
+    pub fn admit(&self, headers: &mut HeaderMap) -> Option<Response<Body>> {
+        if self.lends_signature && is_signed(headers) && self.is_own_host(headers) {
+            for name in SIGNATURE_HEADERS {
+                headers.remove(name);
+            }
+        }
+        self.refusal(headers)
+    }
+
+    fn refusal(&self, headers: &HeaderMap) -> Option<Response<Body>> {
         let reason = if headers.contains_key(AUTHORIZATION) {
             return None;
         } else if BROWSER_HEADERS.iter().any(|name| headers.contains_key(*name)) {

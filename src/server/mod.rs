@@ -42,9 +42,9 @@ impl Proxy {
     }
 
     fn route(self: &Arc<Self>, callers: &Mutex<Callers>, request: Request<Incoming>) -> Responding {
-        let (head, body) = request.into_parts();
+        let (mut head, body) = request.into_parts();
         if let Some(refusal) =
-            self.credential_guard.as_ref().and_then(|it| it.refusal(&head.headers))
+            self.credential_guard.as_ref().and_then(|it| it.admit(&mut head.headers))
         {
             intake::discard(body);
             return Box::pin(async { Ok(refusal) });

@@ -344,6 +344,23 @@ async fn a_client_that_signs_for_the_proxys_host_is_told_so() {
 }
 
 #[tokio::test]
+async fn a_signature_for_the_proxys_host_is_replaced_only_with_lending() {
+    let (lent, _amazon) = rig("es", KEYS, &format!("{LENDING}{ONE_SLOT}")).await;
+    let [first, second] = ["a", "b"].map(|tag| signed_by_client(documents(tag, 1)));
+    for reply in lent.together([&first, &second]).await {
+        reply.assert_items(&[201]);
+    }
+    assert_eq!((lent.batches().len(), &*last_key(&lent)), (1, "FIXED"));
+    let count = || signed_by_client(Request::get("/_count"));
+    assert_eq!(lent.send(&count()).await.status, 200);
+    assert_eq!(lent.send(&count().header("Origin", "http://page.example")).await.status, 401);
+    assert_eq!(lent.send(&count().header("Host", "es.example")).await.status, 403);
+
+    let (unlent, _amazon) = rig("es", KEYS, "").await;
+    assert_eq!(unlent.send(&count()).await.status, 403);
+}
+
+#[tokio::test]
 async fn check_takes_serverless_and_names_a_refused_signature() {
     let node = Node::start(opensearch()).unwrap();
     let amazon = Amazon::start(&node, "aoss");

@@ -31,8 +31,15 @@ pub fn is_credential(name: &HeaderName) -> bool {
     CREDENTIAL_WORDS.iter().any(|word| name.as_str().contains(word))
 }
 
-const HOP_BY_HOP: [&str; 6] =
-    ["connection", "keep-alive", "proxy-connection", "te", "transfer-encoding", "upgrade"];
+const HOP_BY_HOP: [&str; 7] = [
+    "connection",
+    "http2-settings",
+    "keep-alive",
+    "proxy-connection",
+    "te",
+    "transfer-encoding",
+    "upgrade",
+];
 
 pub fn remove_hop_by_hop(headers: &mut HeaderMap) {
     if headers.keys().any(|name| HOP_BY_HOP.contains(&name.as_str())) {
@@ -68,38 +75,72 @@ impl Harmless {
     }
 
     pub fn contains(&self, name: &HeaderName) -> bool {
-        let is_built_in = matches!(
-            name.as_str(),
-            "accept-charset"
-                | "accept-encoding"
-                | "accept-language"
-                | "b3"
-                | "baggage"
-                | "content-encoding"
-                | "content-length"
-                | "date"
-                | "elastic-apm-traceparent"
-                | "expect"
-                | "host"
-                | "sentry-trace"
-                | "traceparent"
-                | "tracestate"
-                | "uber-trace-id"
-                | "user-agent"
-                | "x-amzn-trace-id"
-                | "x-b3-flags"
-                | "x-b3-parentspanid"
-                | "x-b3-sampled"
-                | "x-b3-spanid"
-                | "x-b3-traceid"
-                | "x-bulkweir-client"
-                | "x-cloud-trace-context"
-                | "x-elastic-client-meta"
-                | "x-elastic-event-count"
-                | "x-elastic-uncompressed-request-length"
-                | "x-opaque-id"
-                | "x-request-id"
-        );
-        is_built_in || HOP_BY_HOP.contains(&name.as_str()) || self.configured.contains(name)
+        let text = name.as_str();
+        is_about_message(text)
+            || is_tracing(text)
+            || HOP_BY_HOP.contains(&text)
+            || self.configured.contains(name)
     }
+}
+
+/// Whether a header describes how a request is sent, or by which software.
+fn is_about_message(name: &str) -> bool {
+    matches!(
+        name,
+        "accept-charset"
+            | "accept-encoding"
+            | "accept-language"
+            | "content-encoding"
+            | "content-length"
+            | "date"
+            | "expect"
+            | "host"
+            | "priority"
+            | "user-agent"
+            | "x-bulkweir-client"
+            | "x-elastic-client-meta"
+            | "x-elastic-event-count"
+            | "x-elastic-uncompressed-request-length"
+    )
+}
+
+/// Whether a header labels one request or attempt, for tracing or timing.
+///
+/// Names are listed in full, since the same vendors also send headers that say who is calling or
+/// from where, such as `x-envoy-external-address`, `l5d-client-id` and `cf-connecting-ip`.
+#[rustfmt::skip]
+fn is_tracing(name: &str) -> bool {
+    matches!(
+        name,
+        // W3C, Zipkin, Jaeger, OpenTracing and OpenCensus
+        "traceparent" | "tracestate" | "baggage" | "correlation-context" | "b3" | "x-b3-flags"
+        | "x-b3-parentspanid" | "x-b3-sampled" | "x-b3-spanid" | "x-b3-traceid" | "uber-trace-id"
+        | "ot-tracer-sampled" | "ot-tracer-spanid" | "ot-tracer-traceid" | "x-ot-span-context"
+        | "grpc-trace-bin"
+        // Ids of no one vendor
+        | "correlation-id" | "request-id" | "x-correlation-id" | "x-correlationid" | "x-opaque-id"
+        | "x-request-id" | "x-span-id" | "x-trace-id"
+        // Datadog and New Relic
+        | "x-datadog-origin" | "x-datadog-parent-id" | "x-datadog-sampling-priority"
+        | "x-datadog-tags" | "x-datadog-trace-id" | "newrelic" | "x-newrelic-id"
+        | "x-newrelic-synthetics" | "x-newrelic-transaction"
+        // Elastic, Sentry, Dynatrace, AppDynamics, Instana, Honeycomb and SkyWalking
+        | "elastic-apm-traceparent" | "sentry-trace" | "x-dynatrace" | "singularityheader"
+        | "x-instana-l" | "x-instana-s" | "x-instana-t" | "x-honeycomb-trace" | "sw8"
+        | "sw8-correlation" | "sw8-x"
+        // Envoy, and so Istio, and Linkerd
+        | "x-client-trace-id" | "x-envoy-attempt-count" | "x-envoy-decorator-operation"
+        | "x-envoy-expected-rq-timeout-ms" | "x-envoy-force-trace" | "x-envoy-is-timeout-retry"
+        | "x-envoy-upstream-stream-duration-ms" | "l5d-ctx-deadline" | "l5d-ctx-trace" | "l5d-reqid"
+        // Amazon and Google
+        | "amz-sdk-invocation-id" | "amz-sdk-request" | "amz-sdk-retry" | "x-amz-cf-id"
+        | "x-amzn-requestid" | "x-amzn-trace-id" | "x-cloud-trace-context"
+        // Azure
+        | "request-context" | "x-appgw-trace-id" | "x-arr-log-id" | "x-azure-ref"
+        | "x-ms-client-request-id" | "x-ms-correlation-request-id" | "x-ms-request-id"
+        | "x-ms-request-root-id"
+        // Cloudflare, Fastly, Varnish, Kong, Cloud Foundry and Heroku
+        | "cf-ray" | "cf-request-id" | "x-timer" | "x-varnish" | "x-kong-request-id"
+        | "x-vcap-request-id" | "x-queue-start" | "x-request-start"
+    )
 }

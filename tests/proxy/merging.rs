@@ -79,6 +79,60 @@ async fn harmless_headers_are_shared_and_the_list_can_grow() {
 }
 
 #[tokio::test]
+async fn headers_that_label_one_request_stop_neither_merging_nor_ids() {
+    let rig = Rig::with(ONE_SLOT).await;
+    let names = [
+        "x-datadog-trace-id",
+        "x-datadog-parent-id",
+        "newrelic",
+        "Request-Id",
+        "X-Correlation-Id",
+        "x-dynatrace",
+        "sw8",
+        "x-envoy-attempt-count",
+        "x-envoy-expected-rq-timeout-ms",
+        "l5d-ctx-trace",
+        "x-ms-client-request-id",
+        "CF-Ray",
+        "amz-sdk-invocation-id",
+    ];
+    let labelled = |n: usize| {
+        move |request| {
+            names.iter().fold(request, |it: Request, name| it.header(name, &n.to_string()))
+        }
+    };
+    assert!(share(&rig, labelled(0), labelled(1)).await);
+    // More than the new credentials that one client may have looked up.
+    for n in 2..300 {
+        assert!(rig.gives_ids(&labelled(n)(documents("a", 1))).await, "request {n}");
+    }
+}
+
+#[tokio::test]
+async fn headers_of_the_same_vendors_that_can_decide_access_are_never_shared() {
+    let rig = Rig::with(ONE_SLOT).await;
+    for name in [
+        "X-Forwarded-For",
+        "X-Forwarded-Client-Cert",
+        "x-envoy-external-address",
+        "x-envoy-internal",
+        "x-envoy-original-path",
+        "x-envoy-peer-metadata-id",
+        "l5d-client-id",
+        "CF-Connecting-IP",
+        "Cf-Access-Jwt-Assertion",
+        "X-Azure-FDID",
+        "X-MS-Client-Principal",
+        "x-amzn-oidc-identity",
+        "X-Elastic-Product-Origin",
+    ] {
+        let with = |value| move |request: Request| request.header(name, value);
+        assert!(!share(&rig, with("first"), with("second")).await, "{name}");
+        assert!(rig.batches().last().unwrap().header(name).is_some(), "{name}");
+    }
+}
+
+#[tokio::test]
 async fn a_request_for_an_index_that_has_not_been_served_shares_no_batch_with_other_indices() {
     let rig = Rig::with(ONE_SLOT).await;
     let in_t = create_in("t").query("index=t");

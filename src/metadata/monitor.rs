@@ -11,7 +11,7 @@ use super::api::{Api, Miss, encode};
 use crate::targets::UnprotectedReason;
 
 pub const QUEUES: &str = "/_nodes/stats/thread_pool?timeout=5s&filter_path=nodes.*.name,\
-    nodes.*.thread_pool.write,nodes.*.thread_pool.search";
+    nodes.*.thread_pool.write,nodes.*.thread_pool.write_coordination,nodes.*.thread_pool.search";
 pub const WRITES: &str = "/_stats/indexing?filter_path=_all.primaries.indexing";
 pub const TASKS: &str = "/_tasks?actions=*byquery,*reindex&detailed&group_by=none&timeout=5s";
 /// The counts that add up to the documents which a by-query task has handled.
@@ -21,7 +21,18 @@ pub const HANDLED: [&str; 5] = ["created", "updated", "deleted", "noops", "versi
 pub struct NodeLoad {
     pub name: String,
     pub write: Pool,
+    /// Where Elasticsearch 9.1 and later parse bulks and run pipelines.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub write_coordination: Option<Pool>,
     pub search: Pool,
+}
+
+impl NodeLoad {
+    /// The pools that this node has, by name.
+    pub fn pools(&self) -> impl Iterator<Item = (&'static str, Pool)> {
+        let coordination = self.write_coordination.map(|pool| ("write_coordination", pool));
+        [("write", self.write), ("search", self.search)].into_iter().chain(coordination)
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
@@ -98,9 +109,14 @@ pub async fn rethrottle(api: Api<'_>, kind: TaskKind, id: &str, rate: f64) -> Re
 /// Reads the reply to [`QUEUES`]. `None` for a shape that is not known.
 pub fn read_node_loads(stats: &Value) -> Option<Vec<NodeLoad>> {
     let load = |(id, node): (&String, &Value)| {
-        let pool = |name: &str| Pool::deserialize(&node["thread_pool"][name]).unwrap_or_default();
+        let pool = |name: &str| Pool::deserialize(&node["thread_pool"][name]).ok();
         let name = node["name"].as_str().unwrap_or(id).into();
-        NodeLoad { name, write: pool("write"), search: pool("search") }
+        NodeLoad {
+            name,
+            write: pool("write").unwrap_or_default(),
+            write_coordination: pool("write_coordination"),
+            search: pool("search").unwrap_or_default(),
+        }
     };
     Some(stats["nodes"].as_object()?.iter().map(load).collect())
 }

@@ -123,7 +123,7 @@ impl Signs<'_> {
         let pools = self
             .nodes
             .iter()
-            .flat_map(|node| [(node, "write", node.write), (node, "search", node.search)]);
+            .flat_map(|node| node.pools().map(move |(name, pool)| (node, name, pool)));
         let deep = pools
             .filter(|(.., pool)| pool.queue >= pool.threads.max(1).saturating_mul(DEEP_PER_THREAD));
         if let Some((node, name, pool)) = deep.max_by_key(|(.., pool)| pool.queue) {

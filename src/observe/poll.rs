@@ -67,7 +67,8 @@ impl Bypass {
 }
 
 fn newly_rejected(before: &[NodeLoad], now: &[NodeLoad]) -> u64 {
-    let rejected = |node: &NodeLoad| node.write.rejected.saturating_add(node.search.rejected);
+    let rejected =
+        |node: &NodeLoad| node.pools().map(|(_, pool)| pool.rejected).fold(0, u64::saturating_add);
     let gain = |node: &NodeLoad| {
         let before = before.iter().find(|it| it.name == node.name)?;
         rejected(node).checked_sub(rejected(before))
@@ -109,7 +110,12 @@ mod tests {
     fn rejections_stop_at_the_largest_number() {
         let nodes = |rejected| {
             let pool = Pool { rejected, ..Pool::default() };
-            ["a", "b"].map(|name| NodeLoad { name: name.into(), write: pool, search: pool })
+            ["a", "b"].map(|name| NodeLoad {
+                name: name.into(),
+                write: pool,
+                write_coordination: None,
+                search: pool,
+            })
         };
         assert_eq!(newly_rejected(&nodes(0), &nodes(u64::MAX)), u64::MAX);
     }

@@ -117,7 +117,7 @@ fn publish_cluster(Status { diagnosis, cluster, tasks, upstream, .. }: &Status) 
             .set(u8::from(node.is_up));
     }
     for node in &cluster.nodes {
-        for (name, pool) in [("write", node.write), ("search", node.search)] {
+        for (name, pool) in node.pools() {
             let labels = vec![label("node", &node.name), label("pool", name)];
             let help = "Entries in a node's queue";
             gauge!(description: help, "bulkweir_cluster_queue", labels.clone())

@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::bodies::{bulk, documents, index, unmappable};
+use crate::canned::Canned;
 use crate::certificates::replace;
 use crate::rig::{Rig, elasticsearch, rejection};
 use crate::support::{Request, Serve, eventually};
@@ -165,4 +166,24 @@ async fn the_rules_and_the_dashboard_name_only_metrics_and_labels_that_exist() {
             "bulkweir_limits"
         ]
     );
+}
+
+#[tokio::test]
+async fn the_coordination_pool_is_polled_where_a_node_has_one() {
+    let canned = Canned::start().await;
+    let write = json!({"threads": 2, "queue": 0});
+    let coordination = json!({"threads": 2, "queue": 70, "rejected": 3});
+    let nodes = json!({
+        "a": {"name": "old", "thread_pool": {"write": write}},
+        "b": {"name": "new", "thread_pool": {"write": write, "write_coordination": coordination}},
+    });
+    canned.answer("", json!({"nodes": nodes}).to_string());
+    let proxy = Serve::upstream(&canned.url).env("BULKWEIR_POLL_INTERVAL", "1s").start().await;
+    let queue = r#"bulkweir_cluster_queue{node="new",pool="write_coordination"}"#;
+    proxy.until_metric(queue, |queue| queue == 70.0).await;
+
+    assert!(canned.calls_with("thread_pool.write_coordination") > 0);
+    assert_eq!(proxy.metric("bulkweir_cluster_rejected_total").await, 3.0);
+    let page = Request::get("/metrics").send(proxy.admin).await.text();
+    assert!(!page.contains(r#"node="old",pool="write_coordination""#));
 }

@@ -5,15 +5,19 @@ use serde_json::{Value, json};
 use super::catalog::Catalog;
 use super::lookups::NODE_ID;
 use super::pool::Pool;
-use super::{CLUSTER_NAME, Settings};
+use super::{CLUSTER_NAME, Flavour, Settings};
 
-/// Searches take no time here, so their pool is always idle.
+/// Searches and coordination take no time here, so their pools are always idle.
 pub(super) fn thread_pools(pool: &Pool, settings: &Settings) -> Value {
     let write = json!({"threads": settings.write_threads, "active": pool.busy(),
         "queue": pool.waiting(settings), "rejected": pool.rejected});
-    let search = json!({"threads": 1, "active": 0, "queue": 0, "rejected": 0});
+    let idle = json!({"threads": 1, "active": 0, "queue": 0, "rejected": 0});
+    let mut pools = json!({"search": idle, "write": write});
+    if settings.flavour == Flavour::Elasticsearch {
+        pools["write_coordination"] = idle;
+    }
     json!({"cluster_name": CLUSTER_NAME, "nodes": {NODE_ID: {"name": "simulated",
-        "thread_pool": {"search": search, "write": write}}}})
+        "thread_pool": pools}}})
 }
 
 /// As on a real node, no-ops and failures are not counted, and an index takes its counts with it.

@@ -22,7 +22,7 @@
  * @property {Record<"goodput" | "offered" | "limit" | "proxy_seconds" | "cluster_seconds" |
  *   "oldest_wait_seconds", number[]>} history One sample a second, oldest first.
  * @property {{polling: string, bypass_share: ?number,
- *   nodes: {name: string, write: Pool, search: Pool}[]}} cluster
+ *   nodes: {name: string, write: Pool, write_coordination?: Pool, search: Pool}[]}} cluster
  * @property {{waiting: number, running: Task[]}} tasks
  *
  * @typedef {{name: string, indices: string[], open: number, oldestWait: number, rates: Counts,
@@ -443,12 +443,20 @@ function nodes({ cluster: { polling, bypass_share, nodes } }) {
     [html("div", "", amount(queue)), note(`${active}/${threads} busy`)],
     figure(rejected),
   ];
+  const coordinates = nodes.some((node) => node.write_coordination);
+  const absent = coordinates ? ["", ""] : [];
   /** @param {typeof nodes[number]} node */
-  const describe = ({ name, write, search }) => ({
+  const describe = ({ name, write, write_coordination, search }) => ({
     key: name,
-    cells: [clipped(name, "name"), ...cells(write), ...cells(search)],
+    cells: [
+      clipped(name, "name"),
+      ...cells(write),
+      ...cells(search),
+      ...(write_coordination ? cells(write_coordination) : absent),
+    ],
   });
   const numbers = ["Write queue", "Writes rejected", "Search queue", "Searches rejected"];
+  if (coordinates) numbers.push("Coordination queue", "Bulks rejected");
   const trouble = POLLING[polling];
   return [
     heading("Nodes", bypass_share === null ? "" : `${percent(bypass_share)} of writes bypass this proxy`),

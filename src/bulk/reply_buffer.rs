@@ -57,6 +57,14 @@ impl ReplyBuffer {
     }
 }
 
+/// A copy of items that are joined by commas, with the long texts in their errors cut short.
+pub fn abridge_items(items: &[u8]) -> Vec<u8> {
+    let mut position = Position { depth: ITEM_DEPTH - 2, ..Position::default() };
+    let mut abridged: Vec<_> = items.iter().copied().filter(|byte| position.step(*byte)).collect();
+    abridged.shrink_to_fit();
+    abridged
+}
+
 /// Where in the JSON the next byte falls.
 #[derive(Default)]
 struct Position {

@@ -146,6 +146,11 @@ impl Batch {
         self.entries.iter().map(|entry| &*entry.payload)
     }
 
+    /// The same, for keeping beyond the batch.
+    pub fn shared_payloads(&self) -> Vec<Arc<Payload>> {
+        self.entries.iter().map(|entry| entry.payload.clone()).collect()
+    }
+
     /// A reply's headers, less those about its own transfer, and any cookie that is meant for one client.
     pub(super) fn shareable(&self, headers: &HeaderMap) -> HeaderMap {
         let mut headers = headers.clone();

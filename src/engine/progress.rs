@@ -1,6 +1,7 @@
 //! The state of each action of a request that needs more than one attempt, or has errors.
 //! A request whose first attempt goes well never has one.
 
+use std::any::Any;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -108,6 +109,8 @@ pub struct Progress {
     /// No action of the next attempt has had the proxy's id taken from it.
     pub next_keeps_ids: bool,
     pub next_bytes: usize,
+    /// The driver's reservation for items that are longer than their request has reserved.
+    pub reservation: Option<Arc<dyn Any + Send + Sync>>,
     /// Every action before this has ended.
     first_open: usize,
     worded_items: usize,
@@ -127,6 +130,11 @@ impl Progress {
     /// Puts [`Self::other_ids`] in force.
     pub fn move_ids(&self, payload: &Payload) {
         self.other_ids.iter().for_each(|(position, id)| payload.move_id(*position, id));
+    }
+
+    /// The size of the items that are kept for the client.
+    pub fn item_bytes(&self) -> usize {
+        self.states.iter().filter_map(|state| Some(state.outcome.as_ref()?.1.len())).sum()
     }
 
     pub fn may_have_written(&self) -> bool {

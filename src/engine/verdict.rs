@@ -13,9 +13,11 @@ pub const PARSED_WHOLE_BYTES: usize = 512 * 1024;
 pub enum RetryCause {
     /// Concerns one index, such as a full disk. It says nothing about load.
     IndexBlocked,
+    /// The model that embeds the target's documents is at its limit. The cluster is not.
+    Inference,
     /// No connection, no master, or too few active copies.
     Unavailable,
-    /// A 429 from a gateway, which may be about the load or about one client's quota.
+    /// A gateway's rejection, which may be about the load or about one client's quota.
     Throttled,
     QueueFull,
     /// Indexing pressure or a circuit breaker: too many bytes at once.
@@ -28,8 +30,8 @@ impl RetryCause {
         let first = match self {
             Self::QueueFull | Self::Memory | Self::Throttled => FIRST_BACKOFF,
             Self::Unavailable => FIRST_BACKOFF * 2,
-            // A full disk does not go away in a hurry.
-            Self::IndexBlocked => MAX_BACKOFF / 4,
+            // Neither a full disk nor a model's quota goes away in a hurry.
+            Self::IndexBlocked | Self::Inference => MAX_BACKOFF / 4,
         };
         first.saturating_mul(2_u32.saturating_pow(failures.saturating_sub(1))).min(MAX_BACKOFF)
     }

@@ -9,9 +9,10 @@ use http::StatusCode;
 use super::Ingest;
 use super::deliver::deliver;
 use crate::bulk::{CallError, Reply};
-use crate::engine::{Batch, TargetFeedback, classify};
-use crate::memory::ALLOWANCE_PER_ACTION;
+use crate::engine::{Batch, Report, TargetFeedback, classify};
+use crate::memory::{ALLOWANCE_PER_ACTION, Memory};
 use crate::offload::run_heavy;
+use crate::request::Payload;
 use crate::targets::Finding;
 
 impl Ingest {
@@ -34,10 +35,19 @@ impl Ingest {
         batch.payloads().for_each(|payload| payload.stats.note_attempt(took));
         self.log.note_result(&batch, &result, took);
         self.note_writes(&batch, &result);
+        let mut with_errors = None;
         if let Some(reply) = result.as_ref().ok().filter(|reply| reply.may_have_failed_items()) {
             batch = Box::pin(self.find_dead_shards(batch, reply.clone(), work)).await;
+            with_errors = Some((self.memory.clone(), batch.shared_payloads()));
         }
-        let mut report = run_heavy(work, move || classify(batch, result)).await;
+        let decide = move || {
+            let mut report = classify(batch, result);
+            if let Some((memory, payloads)) = with_errors {
+                charge_kept_items(&memory, &payloads, &mut report);
+            }
+            report
+        };
+        let mut report = run_heavy(work, decide).await;
         report.feedback.drain(..).for_each(|feedback| self.learn(started, feedback));
         self.log.note_report(&report);
         self.drive(|engine, now| engine.handle_report(now, report));
@@ -87,6 +97,19 @@ impl Ingest {
                 [] => writes.note_anywhere(now),
                 targets => targets.iter().for_each(|target| writes.note(now, &target.name)),
             }
+        }
+    }
+}
+
+/// Counts the long errors that requests keep, as they do while their other actions are retried.
+/// `payloads` are those of the report's batch, in its order.
+fn charge_kept_items(memory: &Memory, payloads: &[Arc<Payload>], report: &mut Report) {
+    for (result, payload) in report.results.iter_mut().zip(payloads) {
+        let Some(progress) = &mut result.progress else { continue };
+        let reserved = payload.actions.list.len() * ALLOWANCE_PER_ACTION;
+        if let Some(excess) = progress.item_bytes().checked_sub(reserved) {
+            let permit = memory.charge_to(payload.client.key, &payload.actions.targets, excess);
+            Arc::make_mut(progress).reservation = Some(Arc::new(permit));
         }
     }
 }

@@ -4,6 +4,7 @@ mod budget;
 mod ledger;
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use arc_swap::ArcSwap;
 use bytes::Bytes;
@@ -19,6 +20,8 @@ use crate::bulk::{Digest, Target};
 
 /// What is reserved for each action: its place in the tables, and its item in the reply.
 pub const ALLOWANCE_PER_ACTION: usize = 256;
+/// Replies may exceed what was reserved for them by this part of the budget together.
+const LONG_REPLIES_DIVISOR: usize = 4;
 /// Memory that the allocator keeps for reuse counts beside the budget. So large blocks go back to
 /// the system at once, and while memory is short all do, which costs page faults.
 const PURGE_AT_ONCE_KIB: std::ffi::c_long = 1024;
@@ -30,6 +33,8 @@ struct Shared {
     troubled: ArcSwap<HashSet<u64>>,
     /// Keeps calls of [`Memory::set_troubled`] apart.
     reclassifying: Mutex<()>,
+    /// The sum of every [`LongReply`]'s excess.
+    long_reply_bytes: AtomicUsize,
 }
 
 struct State {
@@ -67,6 +72,18 @@ pub struct MemoryPermit {
     holder: Option<HolderId>,
 }
 
+/// A reply's part of the share for those that are longer than was reserved for them.
+pub struct LongReply {
+    shared: Arc<Shared>,
+    excess: usize,
+}
+
+impl Drop for LongReply {
+    fn drop(&mut self) {
+        self.shared.long_reply_bytes.fetch_sub(self.excess, Relaxed);
+    }
+}
+
 impl Memory {
     pub fn new(total: usize) -> Self {
         mimalloc::option_set(mi_option_arena_purge_immediate_size, PURGE_AT_ONCE_KIB);
@@ -74,8 +91,12 @@ impl Memory {
         let max_request = budget.max_request();
         let state =
             State { budget, keys: SecondaryMap::new(), has_trouble: false, is_ticking: false };
-        let shared =
-            Shared { state: state.into(), troubled: ArcSwap::default(), reclassifying: ().into() };
+        let shared = Shared {
+            state: state.into(),
+            troubled: ArcSwap::default(),
+            reclassifying: ().into(),
+            long_reply_bytes: 0.into(),
+        };
         Self { shared: shared.into(), total, max_request }
     }
 
@@ -95,12 +116,30 @@ impl Memory {
 
     /// Counts `excess` bytes for as long as any slice of `bytes` lives.
     pub fn charge(&self, bytes: Bytes, excess: usize) -> Bytes {
-        let mut permit = self.permit(Digest::default());
-        let mut state = self.shared.state.lock();
-        let holder = *permit.holder.insert(state.budget.open(permit.account, permit.targets));
-        state.budget.charge(holder, excess);
+        self.charge_to(Digest::default(), &[], excess).attach(bytes)
+    }
+
+    /// Counts `bytes` that are in use already, even beyond the budget, until the permit is dropped.
+    pub fn charge_to(&self, account: Digest, targets: &[Target], bytes: usize) -> MemoryPermit {
+        let mut permit = self.permit(account);
+        permit.set_targets(targets);
+        let (mut state, troubled) =
+            self.shared.lock_for(permit.targets.first, permit.keys.as_deref());
+        let holder = state.budget.open(account, Targets { troubled, ..permit.targets });
+        permit.holder = Some(holder);
+        if let Some(keys) = &permit.keys {
+            state.keys.insert(holder, keys.clone());
+        }
+        state.budget.charge(holder, bytes);
         drop(state);
-        permit.attach(bytes)
+        permit
+    }
+
+    /// `None` if the share for long replies has no room for `excess` bytes. One alone may pass it.
+    pub fn admit_long_reply(&self, excess: usize) -> Option<LongReply> {
+        let others = self.shared.long_reply_bytes.fetch_add(excess, Relaxed);
+        let reply = LongReply { shared: self.shared.clone(), excess };
+        (others == 0 || others + excess <= self.total / LONG_REPLIES_DIVISOR).then_some(reply)
     }
 
     /// Replaces the [`Target::key`]s of the targets that are stalled, rejecting or blocked.

@@ -26,6 +26,15 @@ pub enum Response {
 }
 
 impl Response {
+    /// The size of what the cluster has said.
+    pub fn bytes(&self) -> usize {
+        match self {
+            Self::Items { items, .. } => items.len(),
+            Self::Relayed(reply) => reply.body.len(),
+            Self::Refused(failure) | Self::Unknown(failure) => failure.error.len(),
+        }
+    }
+
     /// Whether to close the connection instead, since the client gives its request up on this
     /// error but sends it again after a broken connection. Few clients retry a 500.
     pub fn closes_connection(&self, payload: &Payload) -> bool {

@@ -8,6 +8,7 @@ mod handshake;
 mod intake;
 mod listener;
 mod proxy;
+mod reply_memory;
 mod respond;
 mod sniffing;
 mod socket;

@@ -9,11 +9,12 @@ use metrics::counter;
 
 use super::caller::Caller;
 use super::intake::Refusal;
+use super::reply_memory::ReplyMemory;
 use crate::bulk::{
     Item, Reply, Shape, Single, Summary, UNKNOWN_OUTCOME, WORTH_GZIP_BYTES, error_object, gzip,
     remove_hop_by_hop,
 };
-use crate::memory::{ALLOWANCE_PER_ACTION, keeping};
+use crate::memory::{ALLOWANCE_PER_ACTION, Memory, keeping};
 use crate::message::{Body, HangUp, build, failure, own_failure};
 use crate::offload::{GZIP_WORK, run_heavy};
 use crate::request;
@@ -24,6 +25,7 @@ use crate::targets::AddedRouting;
 const COPY_BELOW_BYTES: usize = 2 * 1024 * 1024;
 
 pub(super) async fn to_answer(
+    memory: &Memory,
     caller: &Arc<Caller>,
     single: Option<Single>,
     answer: Option<(Arc<Payload>, request::Response)>,
@@ -32,33 +34,44 @@ pub(super) async fn to_answer(
         let reason = "the write may have happened: bulkweir stopped before it knew";
         return own_failure(StatusCode::INTERNAL_SERVER_ERROR, UNKNOWN_OUTCOME, reason);
     };
-    let (caller, work) = (caller.clone(), payload.actions.list.len() * ALLOWANCE_PER_ACTION);
-    run_heavy(work, move || render(&caller, single.as_ref(), &payload, answer)).await
+    let work = answer.bytes().max(payload.actions.list.len() * ALLOWANCE_PER_ACTION);
+    let (memory, caller) = (memory.clone(), caller.clone());
+    run_heavy(work, move || render(&memory, &caller, single.as_ref(), &payload, answer)).await
 }
 
 fn render(
+    memory: &Memory,
     caller: &Caller,
     single: Option<&Single>,
     payload: &Payload,
-    answer: request::Response,
+    mut answer: request::Response,
 ) -> Response<Body> {
+    let mut memory = ReplyMemory::new(memory, payload);
+    if let request::Response::Items { summary, items, .. } = &mut answer
+        && summary.errors
+    {
+        memory.fit(items);
+    }
     match answer {
         request::Response::Items { ref items, ref headers, .. }
             if let Some(single) = single
                 && let Some(item) = str::from_utf8(items).ok().and_then(Item::read) =>
         {
-            from_item(single, payload, &caller.shape, &item, (**headers).clone())
+            let response = from_item(single, payload, &caller.shape, &item, (**headers).clone());
+            memory.attach_if_large(response)
         }
         request::Response::Items { summary, items, headers } => {
-            let body = items_body(&caller.shape, &summary, items, payload.body.clone());
+            let body = items_body(&caller.shape, &summary, items, memory);
             build(StatusCode::OK, (*headers).clone(), body)
         }
-        // A passthrough request went with its own `pretty`.
+        // A passthrough request went with its own `pretty`. Its reply was charged when it was read,
+        // as far as it exceeds what the request has reserved.
         request::Response::Relayed(reply) if payload.is_passthrough() => {
-            relay(&reply, reply.body.clone())
+            relay(&reply, keeping(reply.body.clone(), payload.body.clone()))
         }
         request::Response::Relayed(reply) => {
-            relay(&reply, caller.shape.render_error(&reply.body).into_owned().into())
+            let body = caller.shape.render_error(&reply.body).into_owned();
+            relay(&reply, memory.attach(body.len(), body))
         }
         _ if answer.closes_connection(payload) => hang_up(),
         request::Response::Refused(cause) => {
@@ -114,15 +127,15 @@ pub(super) async fn compress(response: &mut Response<Body>) {
     response.headers_mut().insert(CONTENT_ENCODING, HeaderValue::from_static("gzip"));
 }
 
-fn items_body(shape: &Shape, summary: &Summary, items: Bytes, request: Bytes) -> Body {
-    // The reply keeps the memory that is reserved for its request until the client has read it.
-    let reserved = |reply: Vec<u8>| keeping(reply, request);
+fn items_body(shape: &Shape, summary: &Summary, items: Bytes, memory: ReplyMemory) -> Body {
     if !shape.is_plain() || items.len() < COPY_BELOW_BYTES {
-        return reserved(shape.render(summary, &items)).into();
+        let reply = shape.render(summary, &items);
+        return memory.attach(reply.len(), reply).into();
     }
     let mut head = Vec::new();
     summary.write_head(&mut head);
-    Body::of_pieces([head.into(), items, reserved(Summary::TAIL.into())])
+    let tail = memory.attach(items.len(), Summary::TAIL);
+    Body::of_pieces([head.into(), items, tail])
 }
 
 fn relay(reply: &Reply, body: Bytes) -> Response<Body> {

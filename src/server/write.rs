@@ -41,7 +41,7 @@ pub(super) async fn handle(
             if let Some((given, response)) = proxy.ingest.write(arrived, payload).await {
                 answer = Some((receipt.insert(given).payload().clone(), response));
             }
-            respond::to_answer(caller, single, answer).await
+            respond::to_answer(&proxy.ingest.memory, caller, single, answer).await
         }
         Err(refusal) => {
             discard(body);

@@ -7,12 +7,15 @@ use bulkweir_loadtest::node::{Fault, IndexState, Keep, Settings};
 use tokio::task::JoinSet;
 
 use crate::bodies::{KIB, MIB, documents, gzip, sized};
+use crate::resident::assert_peak_resident;
 use crate::rig::{HOLDS, Pending, Rig, elasticsearch};
 use crate::support::{Connection, Reply, Request, eventually};
 
 const USED: &str = "bulkweir_memory_used_bytes";
 const WAITERS: &str = "bulkweir_memory_waiters";
 const BUDGET: usize = 32 * MIB;
+/// The budget, and what the manual allows beside it for the process and for its connections.
+const MAX_RESIDENT: usize = BUDGET + 15 * MIB + 100 * 100 * KIB;
 
 async fn small_rig() -> Rig {
     let node = Settings { keep: Keep::Counts, log_requests: false, ..elasticsearch() };
@@ -24,6 +27,7 @@ async fn until_full(rig: &Rig, waiters: usize) {
     eventually("the budget binds", async || {
         let used = rig.proxy.metric(USED).await as usize;
         assert!(used <= BUDGET, "{used} bytes are reserved");
+        assert_peak_resident(&rig.proxy, MAX_RESIDENT);
         used > BUDGET / 3 && rig.proxy.metric(WAITERS).await as usize >= waiters
     })
     .await;
@@ -55,6 +59,7 @@ async fn an_outage_fills_the_budget_and_no_more_and_sending_resumes_unaided() {
         pending.reply().await.assert_items(&[201; 8]);
     }
     assert_eq!(rig.node.count("t"), 48 * 8);
+    assert_peak_resident(&rig.proxy, MAX_RESIDENT);
     rig.proxy.until_metric(USED, |used| used == 0.0).await;
 }
 
@@ -76,6 +81,7 @@ async fn memory_is_reserved_before_inflating() {
     for pending in flood {
         pending.reply().await.assert_items(&[201; 10]);
     }
+    assert_peak_resident(&rig.proxy, MAX_RESIDENT);
     rig.proxy.until_metric(USED, |used| used == 0.0).await;
 }
 
@@ -90,6 +96,7 @@ async fn clients_that_announce_a_body_and_send_nothing_pin_no_memory() {
         silent.push(connection);
     }
     rig.send(&sized([MIB; 20]).agent("hasty")).await.assert_items(&[201; 20]);
+    assert_peak_resident(&rig.proxy, MAX_RESIDENT);
 }
 
 #[tokio::test]
@@ -102,6 +109,7 @@ async fn a_body_over_the_budget_gets_413_whether_announced_or_inflated() {
     let bomb = gzip(&sized([MIB]).body).repeat(1000);
     assert_too_large(&rig.send(&sized([]).gzipped().body(bomb)).await, "`memory`");
     assert_eq!(rig.node.count("t"), 0);
+    assert_peak_resident(&rig.proxy, MAX_RESIDENT);
     rig.proxy.until_metric(USED, |used| used == 0.0).await;
 }
 
@@ -146,6 +154,7 @@ async fn bulks_that_end_in_stalled_indices_leave_room_for_the_same_client_and_fi
     }
     // Nothing of an evicted request was written.
     assert_eq!(rig.node.count("t"), (4 + stored) * 8);
+    assert_peak_resident(&rig.proxy, MAX_RESIDENT);
     rig.proxy.until_metric(USED, |used| used == 0.0).await;
 }
 
@@ -167,6 +176,7 @@ async fn uploads_that_outgrow_the_budget_together_are_all_stored() {
     }
     until_full(&rig, 1).await;
     uploads.join_all().await.iter().for_each(|reply| reply.assert_items(&[201; 6]));
+    assert_peak_resident(&rig.proxy, MAX_RESIDENT);
 }
 
 #[tokio::test]

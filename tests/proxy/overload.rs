@@ -4,12 +4,13 @@ use std::time::Duration;
 
 use bulkweir_loadtest::client::Endpoint;
 use bulkweir_loadtest::load::Load;
+use bulkweir_loadtest::message::Reply;
 use bulkweir_loadtest::node::{Fault, IndexState, Settings};
 use serde_json::json;
 
 use crate::bodies::{KIB, MIB, bulk, create_in, documents, index, sized, unmappable};
 use crate::rig::{HOLDS, ONE_SLOT, RETRIED, Rig, elasticsearch, rejected_items};
-use crate::support::PATIENCE;
+use crate::support::{PATIENCE, Request};
 
 const LIMIT: &str = "bulkweir_limit";
 const BATCH_LIMIT: &str = "bulkweir_batch_limit_bytes";
@@ -39,6 +40,48 @@ async fn every_kind_of_429_is_retried_whole_or_as_an_item() {
         rig.send(&documents(kind, 2)).await.assert_items(&[201; 2]);
     }
     assert_eq!((rig.node.count("t"), rig.batches().len()), (6, 9));
+}
+
+#[tokio::test]
+async fn amazons_throttling_403_is_a_rejection_for_every_kind_of_write() {
+    let rig = Rig::with(HOLDS).await;
+    let limit = rig.proxy.metric(LIMIT).await;
+    let throttle =
+        || Fault::Refuse(Reply::new(403, "403 Request throttled due to too many requests /_bulk"));
+    let single = Request::new("POST", "/t/_doc").json(&json!({}));
+    let passthrough = documents("b", 1).header("Authorization", "AWS4-HMAC-SHA256 Signature=0");
+    for (request, status) in [(documents("a", 1), 200), (single, 201), (passthrough, 200)] {
+        (0..3).for_each(|_| rig.node.push_fault(throttle()));
+        assert_eq!(rig.send(&request).await.status, status, "{request:?}");
+    }
+    assert_eq!(rig.node.count("t"), 3);
+    assert!(rig.proxy.metric(LIMIT).await < limit);
+
+    rig.node.set_fault_hook(move |_| Some(throttle()));
+    assert_eq!(rig.send(&documents("c", 1).agent("hasty")).await.status, 429);
+}
+
+#[tokio::test]
+async fn a_models_429_is_retried_and_troubles_only_its_own_target() {
+    let rig = Rig::start().await;
+    let limits =
+        async || [rig.proxy.metric(LIMIT).await, rig.proxy.metric("bulkweir_unmerged_limit").await];
+    let before = limits().await;
+    rig.node.push_fault(Fault::items(
+        [0],
+        429,
+        "inference_exception",
+        "Exception when running inference id [e5]",
+    ));
+    rig.node.push_fault(Fault::HoldReply);
+    let pending = rig.submit(&create_in("embedded")).await;
+    rig.node.until(|model| model.stats().held > 0).await.unwrap();
+
+    assert_eq!(limits().await, before);
+    assert_eq!(rig.proxy.status().await["troubled_targets"], json!({"embedded": "rejecting"}));
+    rig.node.release();
+    pending.reply().await.assert_items(&[201]);
+    assert_eq!(rig.node.count("embedded"), 1);
 }
 
 #[tokio::test]

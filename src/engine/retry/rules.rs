@@ -5,7 +5,7 @@
 
 use http::StatusCode;
 
-use crate::bulk::{CallError, ErrorDetail, Item, Reply};
+use crate::bulk::{CallError, ErrorDetail, Item, Reply, is_throttled};
 use crate::engine::verdict::{PARSED_WHOLE_BYTES, RetryCause, UnknownCause, Verdict};
 
 /// For one item of a bulk reply.
@@ -112,6 +112,10 @@ pub fn classify_whole(reply: &Reply, sent_bytes: usize) -> Verdict {
         429 if exceeds_memory_alone(&error) => Verdict::TooLarge,
         429 if !is_from_cluster => Verdict::NotWritten(RetryCause::Throttled),
         429 => classify_rejection(&error),
+        403 if is_throttled(reply.status, &reply.body) => {
+            Verdict::NotWritten(RetryCause::Throttled)
+        }
+        404 if error.is(&FAILOVERS) => Verdict::Unknown(UnknownCause::Failover),
         400 if may_have_run_in_parts => Verdict::Unknown(UnknownCause::ServerError),
         // Every request of a batch has the same credentials and the same URL.
         300..400 | 401 | 405 | 406 | 407 | 415 => Verdict::Refused,
@@ -160,9 +164,17 @@ fn classify_rejection(error: &ErrorDetail) -> Verdict {
         RetryCause::Unavailable
     } else if error.is(&["circuit_breaking_exception"]) || error.says("_operation_bytes=") {
         RetryCause::Memory
+    } else if is_from_inference(error) {
+        RetryCause::Inference
     } else {
         RetryCause::QueueFull
     })
+}
+
+/// For a 429. The servers' own queues have other types, but a local model's queue has theirs.
+fn is_from_inference(error: &ErrorDetail) -> bool {
+    error.is(&["inference_exception", "status_exception"])
+        || error.says("inference process queue is full")
 }
 
 fn exceeds_memory_alone(error: &ErrorDetail) -> bool {
@@ -208,9 +220,14 @@ const SHARD_FAULTS: [&str; 5] = [
 
 const NO_PRIMARY: [&str; 1] = ["unavailable_shards_exception"];
 
-const FAILOVERS: [&str; 9] = [
+/// Those about a shard's state come with the status 404.
+const FAILOVERS: [&str; 13] = [
     "connect_transport_exception",
     "illegal_index_shard_state_exception",
+    "index_shard_closed_exception",
+    "index_shard_not_started_exception",
+    "index_shard_recovering_exception",
+    "index_shard_relocated_exception",
     "no_shard_available_action_exception",
     "node_closed_exception",
     "node_disconnected_exception",
@@ -241,6 +258,15 @@ mod tests {
             (429, "circuit_breaking_exception", "Data too large", NotWritten(Memory)),
             (429, "cluster_block_exception", "disk usage", NotWritten(IndexBlocked)),
             (429, "process_cluster_event_timeout_exception", "", NotWritten(Unavailable)),
+            (429, "inference_exception", "Exception when running", NotWritten(Inference)),
+            (429, "inference_exception", "primary_operation_bytes=9", NotWritten(Memory)),
+            (429, "status_exception", "Request is throttled at model level", NotWritten(Inference)),
+            (
+                429,
+                "es_rejected_execution_exception",
+                "inference process queue is full",
+                NotWritten(Inference),
+            ),
             (429, "x", "Request contains an operation of size [9] bytes", TooLarge),
             (403, "cluster_block_exception", "FORBIDDEN/8/index write (api)", Refused),
             (403, "security_exception", "no permissions", Suspect),
@@ -251,6 +277,8 @@ mod tests {
             (500, "i_o_exception", "fsync", Unknown(ServerError)),
             (500, "runtime_exception", "Not enough active copies", Unknown(Unexplained)),
             (404, "illegal_index_shard_state_exception", "", Unknown(Failover)),
+            (404, "index_shard_closed_exception", "", Unknown(Failover)),
+            (404, "index_not_found_exception", "", Refused),
             (404, "shard_not_found_exception", "", Unknown(Failover)),
             (500, "node_closed_exception", "", Unknown(Failover)),
             (
@@ -303,6 +331,13 @@ mod tests {
             (reply(429, r#"{"message":"slow down"}"#.into()), NotWritten(Throttled)),
             (reply(429, r#"{"error":{"type":"rejec"#.into()), Unknown(Illegible)),
             (reply(429, "---\nerror:".into()), Unknown(Illegible)),
+            (
+                reply(403, "403 Request throttled due to too many requests".into()),
+                NotWritten(Throttled),
+            ),
+            (reply(403, "403 Forbidden".into()), Suspect),
+            (failure(404, "illegal_index_shard_state_exception", ""), Unknown(Failover)),
+            (failure(404, "index_not_found_exception", ""), Suspect),
             (reply(503, "<html>".into()), Unknown(StillRunning)),
             (reply(504, String::new()), Unknown(StillRunning)),
             (failure(429, rejected, OVER_LIMIT), TooLarge),

@@ -194,7 +194,10 @@ impl Limiter {
         // One cut for each episode: what was sent before the last cut says nothing new.
         let is_news = self.last_cut.is_none_or(|cut| permit.sent_at >= cut);
         let reason = match verdict {
-            Verdict::NotWritten(RetryCause::QueueFull | RetryCause::Throttled) if is_news => {
+            // Only the pool of its own target hears of a model's rejection.
+            Verdict::NotWritten(
+                RetryCause::QueueFull | RetryCause::Throttled | RetryCause::Inference,
+            ) if is_news => {
                 let keep_away = KEEP_AWAY.0.max(self.latency * KEEP_AWAY.1);
                 self.search.cut(now, permit.slots_taken.max(self.slots_taken + 1), keep_away);
                 AdjustReason::QueueFull

@@ -1,4 +1,4 @@
-//! Serves HTTP/1.1 on one connection.
+//! Serves HTTP/1.1 on one connection, or hands it to `http2` if it begins with that preface.
 //!
 //! hyper keeps 16 KiB of buffers for as long as it has a connection. So an idle connection is
 //! parked: taken from hyper until its next byte arrives, which leaves little more than its socket.
@@ -18,53 +18,100 @@ use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
+use tokio::sync::Semaphore;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
+use super::http2::{self, PREFACE_START};
 use super::socket::Socket;
 use crate::message::{Body, HangUp};
 
 /// Header count. High, since the cluster limits only a head's size. hyper allocates it per request.
-const MAX_HEADERS: usize = 1024;
+pub(super) const MAX_HEADERS: usize = 1024;
 const PARK_AFTER: Duration = Duration::from_secs(5);
 /// How many times [`PARK_AFTER`] a head may take to arrive.
 const HEAD_ROUNDS: u32 = 6;
 /// Logstash takes a connection that was closed under it for a dead host, so this is long.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(10 * 60);
+/// A client that takes nothing of its reply for this long is dropped, which frees its memory.
+pub(super) const UNREAD_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub trait Handler:
-    Service<Request<Incoming>, Response = Response<Body>, Error = Infallible>
+    Service<Request<Incoming>, Response = Response<Body>, Error = Infallible, Future: Send + 'static>
 {
 }
 
-impl<S: Service<Request<Incoming>, Response = Response<Body>, Error = Infallible>> Handler for S {}
+impl<S> Handler for S
+where
+    S: Service<Request<Incoming>, Response = Response<Body>, Error = Infallible>,
+    S::Future: Send + 'static,
+{
+}
 
 pub(super) struct Options {
     pub max_head_bytes: usize,
     /// The connection may have waited for the listener to have room.
     pub was_backlogged: bool,
     pub is_half_closed: Arc<AtomicBool>,
+    /// See [`http2::Limits`].
+    pub further_streams: Arc<Semaphore>,
 }
 
 /// After `stop`, returns once the request under way has been answered.
 pub(super) async fn run(
     stream: impl AsyncRead + AsyncWrite + Unpin,
     handler: &impl Handler,
-    Options { max_head_bytes, was_backlogged, is_half_closed }: Options,
+    Options { max_head_bytes, was_backlogged, is_half_closed, further_streams }: Options,
     stop: &CancellationToken,
 ) {
     let (socket, mut rounds) = (Socket::new(stream, was_backlogged, is_half_closed), 0);
+    let mut is_new = true;
     while rounds < HEAD_ROUNDS {
         if rounds == 0 {
             let woken = stop.run_until_cancelled(timeout(IDLE_TIMEOUT, (&socket).read_u8())).await;
             let Some(Ok(Ok(first))) = woken else { return };
             socket.put_back(&[first]);
         }
+        if std::mem::take(&mut is_new) {
+            // Both boxed, so that an idle HTTP/1.1 connection does not carry the room for them.
+            let Some(is_http2) = Box::pin(is_http2(&socket, stop)).await else { return };
+            if is_http2 {
+                let limits = http2::Limits {
+                    max_head_bytes,
+                    further_streams,
+                    idle_timeout: IDLE_TIMEOUT,
+                    unread_timeout: UNREAD_TIMEOUT,
+                };
+                return Box::pin(http2::serve(&socket, handler, limits, stop)).await;
+            }
+        }
         let serving = serve_until_idle(&socket, handler, max_head_bytes, stop);
         let Some(head_so_far) = Box::pin(serving).await else { return };
         tracing::debug!(unread = head_so_far.len(), "parked an idle connection");
         socket.put_back(&head_so_far);
         rounds = if head_so_far.is_empty() { 0 } else { rounds + 1 };
+    }
+}
+
+/// Looks at a connection's first bytes, and leaves them unread. `None` if they do not come.
+async fn is_http2(
+    mut socket: &Socket<impl AsyncRead + Unpin>,
+    stop: &CancellationToken,
+) -> Option<bool> {
+    let (mut start, mut length) = ([0; PREFACE_START.len()], 0);
+    while length < start.len() && PREFACE_START.starts_with(&start[..length]) {
+        let read = timeout(PARK_AFTER * HEAD_ROUNDS, socket.read(&mut start[length..]));
+        length += stop.run_until_cancelled(read).await?.ok()?.ok().filter(|bytes| *bytes > 0)?;
+    }
+    socket.put_back(&start[..length]);
+    Some(&start == PREFACE_START)
+}
+
+/// The error makes hyper close the connection, or in HTTP/2 reset the stream.
+pub(super) fn unless_hung_up(response: Response<Body>) -> Result<Response<Body>, &'static str> {
+    match response.extensions().get::<HangUp>() {
+        Some(_) => Err("closed in place of a refusal"),
+        None => Ok(response),
     }
 }
 
@@ -79,10 +126,7 @@ async fn serve_until_idle(
         let responding = handler.call(request);
         async move {
             let Ok(response) = responding.await;
-            match response.extensions().get::<HangUp>() {
-                Some(_) => Err("closed in place of a refusal"),
-                None => Ok(response),
-            }
+            unless_hung_up(response)
         }
     });
     let mut connection = http1::Builder::new()

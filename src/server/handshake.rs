@@ -18,16 +18,33 @@ const HANDSHAKE_RECORD: u8 = 0x16;
 const USE_HTTPS: &[u8] =
     b"HTTP/1.1 400 Bad Request\r\nConnection: close\r\nContent-Length: 33\r\n\r\n\
     this port of bulkweir takes HTTPS";
+/// In order of preference. rustls refuses a client that offers only others.
+const PROTOCOLS: [&[u8]; 3] = [b"h2", b"http/1.1", b"http/1.0"];
+
+/// The listener's certificate and rules, with the protocols that it offers by ALPN.
+pub struct TlsConfig(ArcSwap<ServerConfig>);
+
+impl TlsConfig {
+    pub fn store(&self, config: Arc<ServerConfig>) {
+        self.0.store(with_protocols(config));
+    }
+}
+
+fn with_protocols(mut config: Arc<ServerConfig>) -> Arc<ServerConfig> {
+    Arc::make_mut(&mut config).alpn_protocols = PROTOCOLS.map(Vec::from).into();
+    config
+}
 
 pub struct Handshakes {
     /// Connections that are open keep the certificate that they began with.
-    pub config: ArcSwap<ServerConfig>,
+    pub config: TlsConfig,
     failures: RateLimitedLog,
 }
 
 impl Handshakes {
     pub fn new(config: Arc<ServerConfig>) -> Arc<Self> {
-        Arc::new(Self { config: config.into(), failures: RateLimitedLog::default() })
+        let config = TlsConfig(with_protocols(config).into());
+        Arc::new(Self { config, failures: RateLimitedLog::default() })
     }
 
     pub(super) async fn accept(&self, stream: TcpStream) -> Option<TlsStream<TcpStream>> {
@@ -59,6 +76,6 @@ impl Handshakes {
             _ = tokio::io::copy(&mut stream.take(1024 * 1024), &mut tokio::io::sink()).await;
             return Err(std::io::Error::other("it sent plain HTTP"));
         }
-        TlsAcceptor::from(self.config.load_full()).accept(stream).await.map(Some)
+        TlsAcceptor::from(self.config.0.load_full()).accept(stream).await.map(Some)
     }
 }

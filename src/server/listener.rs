@@ -18,9 +18,6 @@ use super::connection::{self, Handler, Options};
 use super::handshake::Handshakes;
 use crate::stats::RateLimitedLog;
 
-/// A client that takes nothing of its reply for this long is dropped, which frees its memory.
-#[cfg(target_os = "linux")]
-const UNREAD_TIMEOUT: Duration = Duration::from_secs(60);
 const BACKLOG: u32 = 4096;
 /// After the listener has been full for this long, connections are taken to come from the backlog
 /// for a while. Their clients may have given up already.
@@ -58,7 +55,7 @@ impl Listener {
         socket.set_nodelay(true)?;
         socket.set_keepalive(true)?;
         #[cfg(target_os = "linux")]
-        socket2::SockRef::from(&socket).set_tcp_user_timeout(Some(UNREAD_TIMEOUT))?;
+        socket2::SockRef::from(&socket).set_tcp_user_timeout(Some(connection::UNREAD_TIMEOUT))?;
         socket.bind(address)?;
         let socket = socket.listen(BACKLOG)?;
         let address = socket.local_addr()?;
@@ -66,7 +63,7 @@ impl Listener {
     }
 
     /// After `stop`, returns once every request that was begun has been answered.
-    pub async fn serve<S: Handler<Future: Send> + Send + Sync + 'static>(
+    pub async fn serve<S: Handler + Send + Sync + 'static>(
         self,
         tls: Option<Arc<Handshakes>>,
         stop: &CancellationToken,
@@ -76,6 +73,7 @@ impl Listener {
         let open = gauge!("bulkweir_connections", "port" => self.name);
         let failures = RateLimitedLog::default();
         let permits = Arc::new(Semaphore::new(self.max_connections));
+        let further_streams = Arc::new(Semaphore::new(self.max_connections));
         let (mut oldest_first, mut backlog_until) = (VecDeque::<AbortHandle>::new(), None);
         let accept = async || {
             let since = Instant::now();
@@ -99,6 +97,7 @@ impl Listener {
                 max_head_bytes: self.max_head_bytes,
                 was_backlogged: backlog_until.is_some_and(|until| Instant::now() < until),
                 is_half_closed: Arc::default(),
+                further_streams: further_streams.clone(),
             };
             let peer = Peer { ip: peer.ip(), is_half_closed: options.is_half_closed.clone() };
             let (handler, stop, tls) = (connect(peer), stop.clone(), tls.clone());

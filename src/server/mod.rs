@@ -5,6 +5,7 @@ mod connection;
 mod credential_guard;
 mod forward;
 mod handshake;
+mod http2;
 mod intake;
 mod listener;
 mod proxy;

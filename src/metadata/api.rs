@@ -44,6 +44,10 @@ impl<'a> Api<'a> {
         Ok(self.call(Method::GET, path, what).await?.1)
     }
 
+    pub(super) async fn read<T: serde::de::DeserializeOwned>(self, path: &str, what: &'static str) -> Result<T, Miss> {
+        Ok(serde_json::from_value(self.get(path, what).await?).map_err(|_| UnprotectedReason::Unreadable(what))?)
+    }
+
     /// Succeeds for a JSON object under a 200 or a 404. `what` names the thing read, for errors.
     pub(super) async fn call(
         self,
@@ -65,6 +69,7 @@ impl<'a> Api<'a> {
         match reply.status.as_u16() {
             200 | 404 => Ok((reply.status, json().ok_or(UnprotectedReason::Unreadable(what))?)),
             401 | 403 => Err(UnprotectedReason::Forbidden(what).into()),
+            410 => Err(UnprotectedReason::NotOffered(what).into()),
             408 | 429 | 500.. => Err(Miss::NoAnswer),
             _ => Err(UnprotectedReason::Unreadable(what).into()),
         }

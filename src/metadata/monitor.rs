@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use http::Method;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use strum::IntoStaticStr;
@@ -75,6 +76,14 @@ pub struct Listing {
     pub is_complete: bool,
 }
 
+/// What to log after the `cause` for which one of these calls was refused.
+pub fn remedy(cause: &UnprotectedReason) -> &'static str {
+    match cause {
+        UnprotectedReason::NotOffered(_) => "",
+        _ => "; that needs credentials for the proxy, with the privilege `monitor`",
+    }
+}
+
 pub async fn node_loads(api: Api<'_>) -> Result<Vec<NodeLoad>, Miss> {
     const WHAT: &str = "the nodes' statistics";
     Ok(read_node_loads(&api.get(QUEUES, WHAT).await?).ok_or(UnprotectedReason::Unreadable(WHAT))?)
@@ -86,13 +95,16 @@ pub async fn writes_so_far(api: Api<'_>) -> Result<u64, Miss> {
 }
 
 /// The aliases and refresh intervals of `indices`, as a part of the cluster state.
-pub async fn refresh_state(api: Api<'_>, indices: &str) -> Result<Value, Miss> {
+pub async fn refresh_state<T: DeserializeOwned + Default + Send + 'static>(
+    api: Api<'_>,
+    indices: &str,
+) -> Result<T, Miss> {
     let path = format!(
         "/_cluster/state/metadata/{}?filter_path=metadata.indices.*.state,\
          metadata.indices.*.aliases,metadata.indices.*.settings.index.refresh_interval",
         encode(indices)
     );
-    api.get(&path, "the cluster state").await
+    api.read(&path, "the cluster state").await
 }
 
 pub async fn list_tasks(api: Api<'_>) -> Result<Listing, Miss> {

@@ -33,9 +33,7 @@ impl Source {
             }
             Err(Miss::Denied(cause)) => {
                 if self.forbidden_at.replace(Instant::now()).is_none() {
-                    tracing::info!(
-                        "not polled: {cause}; that needs credentials for the proxy, with the privilege `monitor`"
-                    );
+                    tracing::info!("not polled: {cause}{}", monitor::remedy(&cause));
                 }
                 Err(Polling::Forbidden)
             }

@@ -18,6 +18,8 @@ pub enum UnprotectedReason {
     RejectsIds,
     #[error("the credentials in use may not read {0}")]
     Forbidden(&'static str),
+    #[error("the cluster does not offer {0}")]
+    NotOffered(&'static str),
     #[error("{0} could not be read")]
     Unreadable(&'static str),
     #[error("the cluster has not answered the look-up")]
@@ -40,7 +42,7 @@ impl UnprotectedReason {
             Self::Forbidden(_) => {
                 "give the client the cluster privilege `monitor`, give the proxy credentials that have it, or set `ids` to `always`"
             }
-            Self::Unreadable(_) => {
+            Self::Unreadable(_) | Self::NotOffered(_) => {
                 "if the target takes ids from its clients, set `ids` to `always`"
             }
             Self::NoAnswer => "none: the proxy keeps asking",

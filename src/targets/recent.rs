@@ -1,16 +1,18 @@
 //! When each target was last written to, so that a search lease can end on a write.
 
+use std::hash::BuildHasher;
 use std::num::NonZeroUsize;
 use std::time::{Duration, Instant};
 
+use foldhash::fast::FixedState;
 use lru::LruCache;
-use serde_json::Value;
 use wildmatch::WildMatchPattern;
-
-use crate::bulk::read_time_value;
 
 const MAX_NAMES: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 const MAX_NAME_BYTES: usize = 512;
+/// A scope with more wildcards, or more other names, takes any write for its own.
+const MAX_PATTERNS: usize = 16;
+const MAX_HASHES: usize = 8192;
 const DEFAULT_REFRESH: Duration = Duration::from_secs(1);
 /// Added to the refresh interval: a refresh takes time, and replicas refresh on their own schedule.
 const REFRESH_SLACK: Duration = Duration::from_secs(2);
@@ -27,7 +29,7 @@ pub struct RecentWrites {
 #[derive(Debug)]
 pub struct Scope {
     /// `None` if they are not known, so that any write may be to one of them.
-    names: Option<Vec<WildMatchPattern<'*', '\0'>>>,
+    names: Option<Names>,
     /// How long a write may take to become searchable. It may be too long to add to a clock.
     delay: Duration,
     pub asked: Instant,
@@ -72,61 +74,91 @@ impl RecentWrites {
         let mut recent = self.by_name.iter().take_while(|(_, written)| may_be_unseen(**written));
         !self.may_have_outgrown(scope)
             && !self.anywhere.is_some_and(may_be_unseen)
-            && !recent.any(|(name, _)| scope.has(name))
+            && !recent.any(|(name, _)| scope.names.as_ref().is_none_or(|names| names.has(name)))
     }
 }
 
 impl Scope {
-    /// `state` is the cluster state's part about `searched`, if it could be read.
-    pub fn read(asked: Instant, searched: &str, state: Option<&Value>) -> Self {
-        let indices = state.and_then(|state| state["metadata"]["indices"].as_object());
-        let mut names: Vec<_> = searched.split(',').collect();
-        let mut refresh = DEFAULT_REFRESH;
-        for (name, index) in indices.into_iter().flatten() {
-            let interval = index["settings"]["index"]["refresh_interval"].as_str();
-            refresh = refresh.max(interval.and_then(read_time_value).unwrap_or_default());
-            names.push(name);
-            names.extend(
-                index["aliases"].as_array().into_iter().flatten().filter_map(Value::as_str),
-            );
-        }
-        let is_known = state.is_some() && searched != "_all" && !searched.contains('<');
+    /// `found` has the names of the indices and aliases behind `searched`, if they are known, and
+    /// `refresh` the longest interval that any of them sets.
+    pub fn new(
+        asked: Instant,
+        searched: &str,
+        found: Option<&[Box<str>]>,
+        refresh: Duration,
+    ) -> Self {
+        let found = found.filter(|_| searched != "_all" && !searched.contains('<'));
         Self {
-            names: is_known.then(|| names.into_iter().map(WildMatchPattern::new).collect()),
-            delay: refresh.saturating_add(REFRESH_SLACK),
+            names: found.and_then(|found| Names::new(searched, found)),
+            delay: refresh.max(DEFAULT_REFRESH).saturating_add(REFRESH_SLACK),
             asked,
         }
     }
+}
+
+/// A set of names, in which a look-up costs little however many indices a search reads.
+#[derive(Debug)]
+struct Names {
+    patterns: Vec<WildMatchPattern<'*', '\0'>>,
+    /// Of the names that no pattern matches, sorted. A collision only ends a lease early.
+    hashes: Box<[u64]>,
+}
+
+impl Names {
+    /// `None` if the set would be too large.
+    fn new(searched: &str, found: &[Box<str>]) -> Option<Self> {
+        let (patterns, exact): (Vec<_>, Vec<_>) =
+            searched.split(',').partition(|name| name.contains('*'));
+        if patterns.len() > MAX_PATTERNS {
+            return None;
+        }
+        let patterns: Vec<_> = patterns.into_iter().map(WildMatchPattern::new).collect();
+        let names = exact.into_iter().chain(found.iter().map(|name| &**name));
+        let mut hashes: Vec<_> = names
+            .flat_map(|name| possible_streams(name).chain([name]))
+            .filter(|name| !patterns.iter().any(|pattern| pattern.matches(name)))
+            .map(hash)
+            .collect();
+        hashes.sort_unstable();
+        hashes.dedup();
+        (hashes.len() <= MAX_HASHES).then(|| Self { patterns, hashes: hashes.into() })
+    }
 
     fn has(&self, written: &str) -> bool {
-        let backs_it =
-            |index: &str| index.strip_prefix(".ds-").is_some_and(|it| it.starts_with(written));
-        self.names.as_ref().is_none_or(|names| {
-            names.iter().any(|name| name.matches(written) || backs_it(&name.pattern()))
-        })
+        self.hashes.binary_search(&hash(written)).is_ok()
+            || self.patterns.iter().any(|pattern| pattern.matches(written))
     }
+}
+
+/// The data streams that `index` may back. Their name is followed by a date, a generation or both.
+fn possible_streams(index: &str) -> impl Iterator<Item = &str> {
+    let rest = index.strip_prefix(".ds-").unwrap_or_default();
+    rest.match_indices('-').map(|(end, _)| &rest[..end])
+}
+
+fn hash(name: &str) -> u64 {
+    FixedState::default().hash_one(name)
 }
 
 #[cfg(test)]
 #[allow(clippy::disallowed_methods)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
 
     #[test]
     fn a_write_by_any_name_is_unseen_until_its_index_has_refreshed() {
-        let index =
-            json!({"aliases": ["jobs"], "settings": {"index": {"refresh_interval": "30s"}}});
-        let state = json!({"metadata": {"indices": {"q-1": index, ".ds-events-000001": {}}}});
+        let found =
+            ["q-1", "jobs", ".ds-events-000001", ".ds-logs-a-2027.01.02-000001"].map(Box::from);
         let start = Instant::now();
         let read = start + Duration::from_secs(1);
-        let scope = Scope::read(read, "q-*,recent", Some(&state));
+        let scope = Scope::new(read, "q-*,recent", Some(&found), Duration::from_secs(30));
         for (name, is_its) in [
             ("q-1", true),
             ("q-2", true),
             ("jobs", true),
             ("events", true),
+            ("logs-a", true),
+            ("recent", true),
             ("<q{now/d}>", true),
             ("other", false),
         ] {
@@ -138,9 +170,18 @@ mod tests {
                 "{name}"
             );
             assert!(writes.are_all_seen(&scope, start + Duration::from_secs(33)));
-            assert!(!writes.are_all_seen(&Scope::read(read, "q-*", None), start));
+            assert!(!writes.are_all_seen(&Scope::new(read, "q-*", None, Duration::ZERO), start));
             writes.note(read, "new");
             assert!(!writes.are_all_seen(&scope, start + Duration::from_secs(60)));
         }
+    }
+
+    #[test]
+    fn a_scope_keeps_only_what_its_patterns_miss_and_else_takes_any_write_for_its_own() {
+        let found: Vec<_> = (0..=MAX_HASHES).map(|n| format!("q-{n}").into()).collect();
+        let kept = |searched: &str| Names::new(searched, &found).map(|names| names.hashes.len());
+        assert_eq!(kept("q-*,other"), Some(1));
+        assert_eq!(kept("alias"), None);
+        assert_eq!(kept(&["q-*"; MAX_PATTERNS + 1].join(",")), None);
     }
 }

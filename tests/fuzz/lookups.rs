@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use bulkweir::guards::search::searched::State;
 use bulkweir::metadata::monitor::{read_listing, read_node_loads, read_writes};
 use bulkweir::targets::{
     Index, Minter, Pipeline, RecentWrites, Scope, ShardMap, Steering, TemplateCache,
@@ -69,7 +70,10 @@ fn a_write_is_unseen_at_first_whatever_the_refresh_interval() {
         let (written, mut writes) = (Instant::now(), RecentWrites::default());
         writes.note(written, "a");
         let read = written + Duration::from_secs(1);
-        let scope = Scope::read(read, pick(rng, &["a", "b,a*", "_all"]), input.object().as_ref());
+        let state = input.object().and_then(|it| serde_json::from_value::<State>(it).ok());
+        let refresh = state.as_ref().map(State::refresh_interval).unwrap_or_default();
+        let names = state.as_ref().and_then(State::names);
+        let scope = Scope::new(read, pick(rng, &["a", "b,a*", "_all"]), names, refresh);
         let is_seen = |time| writes.are_all_seen(&scope, time);
         findings.require("a new write is unseen", !is_seen(read), || input.to_string());
         let is_seen_later = is_seen(read + Duration::from_secs(3600));

@@ -1,7 +1,15 @@
 //! Searches are counted, partial results are flagged, and only empty answers are reused.
 
+use std::future::ready;
+use std::sync::{Arc, Mutex};
+
 use http::Method;
+use hyper::body::Incoming;
+use hyper::server::conn::http1::Builder;
+use hyper::service::service_fn;
+use hyper_util::rt::TokioIo;
 use serde_json::{Value, json};
+use tokio::net::TcpListener;
 
 use crate::bodies::{create_in, documents, gzip};
 use crate::canned::Canned;
@@ -11,6 +19,7 @@ use crate::support::{Proxy, Reply, Request, Serve};
 const LEASE: &str = "[[index]]\npattern = 't*'\nsearch_lease = '1h'\n";
 const LASTING: &str =
     "[[index]]\npattern = 't*'\nsearch_lease = '1h'\nlease_ends_on_write = false\n";
+const EMPTY: &str = r#"{"timed_out":false,"_shards":{"total":1,"successful":1,"failed":0},"hits":{"total":{"value":0,"relation":"eq"},"hits":[]}}"#;
 
 fn search() -> Request {
     Request::new("POST", "/t/_search").json(&json!({"query": {"match_all": {}}}))
@@ -142,6 +151,51 @@ async fn a_lease_can_outlast_writes_but_not_its_time() {
     rig.send(&search()).await;
     tokio::time::sleep(std::time::Duration::from_millis(100)).await;
     assert!(!is_reused(&rig.send(&search()).await));
+}
+
+/// Serves empty searches, starts tasks, and answers `status` to every call of the proxy's own.
+async fn refusing_cluster(status: u16) -> (String, Arc<Mutex<Vec<String>>>) {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let (url, paths) = (format!("http://{}", listener.local_addr().unwrap()), Arc::default());
+    let seen: Arc<Mutex<Vec<String>>> = Arc::clone(&paths);
+    let service = service_fn(move |request: http::Request<Incoming>| {
+        let path = request.uri().path();
+        seen.lock().unwrap().push(path.into());
+        let (status, body) = match path.rsplit('/').next() {
+            Some("_search") => (200, EMPTY),
+            Some("_update_by_query") => (200, r#"{"updated":0}"#),
+            _ => (status, "{}"),
+        };
+        ready(http::Response::builder().status(status).body(body.to_owned()))
+    });
+    tokio::spawn(async move {
+        while let Ok((stream, _)) = listener.accept().await {
+            tokio::spawn(Builder::new().serve_connection(TokioIo::new(stream), service.clone()));
+        }
+    });
+    (url, paths)
+}
+
+#[tokio::test]
+async fn an_api_that_is_gone_is_asked_once_and_a_forbidden_one_once_for_each_client() {
+    for (status, state_calls) in [(410, 1), (403, 2)] {
+        let (url, paths) = refusing_cluster(status).await;
+        let serve = Serve::upstream(&url).config(&format!("{LEASE}by_query_tasks = 1"));
+        let proxy = serve.env("BULKWEIR_POLL_INTERVAL", "1s").start().await;
+        proxy.until_logged("not polled").await;
+        proxy.until_logged("not followed").await;
+        for n in 0..6 {
+            let client = format!("Bearer {}", n % 2);
+            let search = search().at(&format!("/t{n}/_search")).header("Authorization", &client);
+            search.send(proxy.addr).await;
+            assert!(is_reused(&search.send(proxy.addr).await));
+            let task = Request::new("POST", "/t/_update_by_query").send(proxy.addr).await;
+            assert_eq!(task.status, 200);
+        }
+        let calls = |start| paths.lock().unwrap().iter().filter(|it| it.starts_with(start)).count();
+        assert_eq!(["/_cluster/state", "/_tasks", "/_nodes/stats"].map(calls), [state_calls, 1, 1]);
+        assert_eq!(proxy.log().contains("`monitor`"), status == 403, "{}", proxy.log());
+    }
 }
 
 fn answer(timed_out: bool, failed: u8, hits: Value) -> String {

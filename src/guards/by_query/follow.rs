@@ -13,6 +13,7 @@ use super::call::ByQueryCall;
 use super::status::TasksStatus;
 use super::table::{Owner, Rethrottle, TaskTable};
 use crate::config::{Rules, Settings};
+use crate::guards::refusals::Refusals;
 use crate::metadata::{Api, Listing, Miss, monitor};
 use crate::stats::RateLimitedLog;
 use crate::transport::{RETRY_FORBIDDEN, Transport};
@@ -31,6 +32,7 @@ pub struct Tasks {
     changed: Notify,
     rules: Arc<ArcSwap<Rules>>,
     upstream: Arc<Transport>,
+    refusals: Refusals,
     poll_interval: Option<Duration>,
     is_forbidden: AtomicBool,
     unthrottled: RateLimitedLog,
@@ -71,6 +73,7 @@ impl Tasks {
             table: Mutex::default(),
             changed: Notify::new(),
             rules,
+            refusals: Refusals::new(upstream.clone()),
             upstream,
             poll_interval: settings.poll_interval,
             is_forbidden: false.into(),
@@ -148,9 +151,8 @@ impl Tasks {
             Ok(listing) => Some(listing),
             Err(Miss::Denied(cause)) => {
                 if !self.is_forbidden.swap(true, Relaxed) {
-                    tracing::info!(
-                        "by-query tasks are not followed: {cause}; that needs the cluster privilege `monitor`"
-                    );
+                    let remedy = monitor::remedy(&cause);
+                    tracing::info!("by-query tasks are not followed: {cause}{remedy}");
                 }
                 None
             }
@@ -177,7 +179,7 @@ impl Tasks {
     /// Without a login of its own, the proxy asks in the name of the clients whose tasks it guards.
     async fn list(&self, rules: &Rules) -> Result<Listing, Miss> {
         let clients = self.table.lock().credentials(rules);
-        let list = |client| monitor::list_tasks(Api::new(&self.upstream, client));
+        let list = |client| self.refusals.call(client, monitor::list_tasks);
         let mut result = list(clients.first().map(Arc::as_ref)).await;
         for client in clients.iter().take(MAX_CREDENTIALS_TRIED).skip(1) {
             if matches!(result, Err(Miss::Denied(_))) {

@@ -12,10 +12,13 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::timeout;
 
+use super::searched::State;
 use crate::bulk::Digest;
 use crate::config::LeaseRule;
+use crate::guards::refusals::Refusals;
 use crate::message::Body;
-use crate::metadata::{Api, monitor};
+use crate::metadata::monitor;
+use crate::offload::run_heavy;
 use crate::targets::{RecentWrites, Scope};
 use crate::transport::Transport;
 
@@ -25,6 +28,8 @@ const SCOPE_LIFETIME: Duration = Duration::from_secs(30);
 /// A scope that is out of date gives no lease, but is not read again sooner than this.
 const SCOPE_COOLDOWN: Duration = Duration::from_secs(3);
 const SCOPE_TIMEOUT: Duration = Duration::from_secs(1);
+/// Putting a name into a scope takes about as long as scanning this many bytes.
+const WORK_PER_NAME: usize = 2048;
 const LEASE: HeaderName = HeaderName::from_static("x-bulkweir-lease");
 
 pub struct Leases {
@@ -32,6 +37,7 @@ pub struct Leases {
     /// By credentials and the names that are searched.
     scopes: Mutex<LruCache<Digest, Arc<Scope>>>,
     writes: Arc<Mutex<RecentWrites>>,
+    refusals: Refusals,
     pub(super) transport: Arc<Transport>,
 }
 
@@ -68,7 +74,7 @@ pub(super) struct Leader {
 impl Leases {
     pub fn new(writes: Arc<Mutex<RecentWrites>>, transport: Arc<Transport>) -> Self {
         let (table, scopes) = (LruCache::new(MAX_LEASES).into(), LruCache::new(MAX_SCOPES).into());
-        Self { table, scopes, writes, transport }
+        Self { table, scopes, writes, refusals: Refusals::new(transport.clone()), transport }
     }
 
     /// An answer to reuse, or else the caller's turn to ask.
@@ -132,9 +138,16 @@ impl Leases {
         {
             return scope;
         }
-        let api = Api::new(&self.transport, Some(credential_headers));
-        let state = timeout(SCOPE_TIMEOUT, monitor::refresh_state(api, indices)).await;
-        let scope = Arc::new(Scope::read(now, indices, state.ok().and_then(Result::ok).as_ref()));
+        let read = |api| monitor::refresh_state::<State>(api, indices);
+        let state =
+            timeout(SCOPE_TIMEOUT, self.refusals.call(Some(credential_headers), read)).await;
+        let (state, searched) = (state.ok().and_then(Result::ok), indices.to_string());
+        let work = state.as_ref().and_then(State::names).map_or(0, <[_]>::len) * WORK_PER_NAME;
+        let build = move || {
+            let refresh = state.as_ref().map(State::refresh_interval).unwrap_or_default();
+            Scope::new(now, &searched, state.as_ref().and_then(State::names), refresh)
+        };
+        let scope = Arc::new(run_heavy(work, build).await);
         self.scopes.lock().put(key, scope.clone());
         scope
     }

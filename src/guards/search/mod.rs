@@ -3,6 +3,7 @@
 mod call;
 pub mod head;
 mod leases;
+pub mod searched;
 
 use std::time::Instant;
 

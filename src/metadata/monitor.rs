@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use http::Method;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use strum::IntoStaticStr;
@@ -11,7 +12,7 @@ use super::api::{Api, Miss, encode};
 use crate::targets::UnprotectedReason;
 
 pub const QUEUES: &str = "/_nodes/stats/thread_pool?timeout=5s&filter_path=nodes.*.name,\
-    nodes.*.thread_pool.write,nodes.*.thread_pool.search";
+    nodes.*.thread_pool.write,nodes.*.thread_pool.write_coordination,nodes.*.thread_pool.search";
 pub const WRITES: &str = "/_stats/indexing?filter_path=_all.primaries.indexing";
 pub const TASKS: &str = "/_tasks?actions=*byquery,*reindex&detailed&group_by=none&timeout=5s";
 /// The counts that add up to the documents which a by-query task has handled.
@@ -21,7 +22,18 @@ pub const HANDLED: [&str; 5] = ["created", "updated", "deleted", "noops", "versi
 pub struct NodeLoad {
     pub name: String,
     pub write: Pool,
+    /// Where Elasticsearch 9.1 and later parse bulks and run pipelines.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub write_coordination: Option<Pool>,
     pub search: Pool,
+}
+
+impl NodeLoad {
+    /// The pools that this node has, by name.
+    pub fn pools(&self) -> impl Iterator<Item = (&'static str, Pool)> {
+        let coordination = self.write_coordination.map(|pool| ("write_coordination", pool));
+        [("write", self.write), ("search", self.search)].into_iter().chain(coordination)
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
@@ -64,6 +76,14 @@ pub struct Listing {
     pub is_complete: bool,
 }
 
+/// What to log after the `cause` for which one of these calls was refused.
+pub fn remedy(cause: &UnprotectedReason) -> &'static str {
+    match cause {
+        UnprotectedReason::NotOffered(_) => "",
+        _ => "; that needs credentials for the proxy, with the privilege `monitor`",
+    }
+}
+
 pub async fn node_loads(api: Api<'_>) -> Result<Vec<NodeLoad>, Miss> {
     const WHAT: &str = "the nodes' statistics";
     Ok(read_node_loads(&api.get(QUEUES, WHAT).await?).ok_or(UnprotectedReason::Unreadable(WHAT))?)
@@ -75,13 +95,16 @@ pub async fn writes_so_far(api: Api<'_>) -> Result<u64, Miss> {
 }
 
 /// The aliases and refresh intervals of `indices`, as a part of the cluster state.
-pub async fn refresh_state(api: Api<'_>, indices: &str) -> Result<Value, Miss> {
+pub async fn refresh_state<T: DeserializeOwned + Default + Send + 'static>(
+    api: Api<'_>,
+    indices: &str,
+) -> Result<T, Miss> {
     let path = format!(
         "/_cluster/state/metadata/{}?filter_path=metadata.indices.*.state,\
          metadata.indices.*.aliases,metadata.indices.*.settings.index.refresh_interval",
         encode(indices)
     );
-    api.get(&path, "the cluster state").await
+    api.read(&path, "the cluster state").await
 }
 
 pub async fn list_tasks(api: Api<'_>) -> Result<Listing, Miss> {
@@ -98,9 +121,14 @@ pub async fn rethrottle(api: Api<'_>, kind: TaskKind, id: &str, rate: f64) -> Re
 /// Reads the reply to [`QUEUES`]. `None` for a shape that is not known.
 pub fn read_node_loads(stats: &Value) -> Option<Vec<NodeLoad>> {
     let load = |(id, node): (&String, &Value)| {
-        let pool = |name: &str| Pool::deserialize(&node["thread_pool"][name]).unwrap_or_default();
+        let pool = |name: &str| Pool::deserialize(&node["thread_pool"][name]).ok();
         let name = node["name"].as_str().unwrap_or(id).into();
-        NodeLoad { name, write: pool("write"), search: pool("search") }
+        NodeLoad {
+            name,
+            write: pool("write").unwrap_or_default(),
+            write_coordination: pool("write_coordination"),
+            search: pool("search").unwrap_or_default(),
+        }
     };
     Some(stats["nodes"].as_object()?.iter().map(load).collect())
 }

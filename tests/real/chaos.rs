@@ -7,12 +7,14 @@ use bulkweir_loadtest::client::Endpoint;
 use bulkweir_loadtest::cluster::IndexPlan;
 use bulkweir_loadtest::inject::{Faults, Injector};
 use bulkweir_loadtest::shipper::{Backoff, Behaviour};
+use futures_util::future::join_all;
 use serde_json::json;
 use tokio::task::{JoinHandle, JoinSet, block_in_place};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 use crate::cluster::{Cluster, Node, Port, unique_name};
+use crate::needs::Features;
 use crate::support::{PATIENCE, Proxy, Request, ndjson};
 use crate::writer;
 
@@ -50,9 +52,13 @@ struct Run {
 impl Run {
     async fn start(cluster: Cluster, chaos: Chaos) -> Self {
         let node = endpoint(&cluster.url());
-        let injector = Injector::start(node.clone(), unreliable(), 1).unwrap();
+        let injector = Injector::start(endpoint(&cluster.bare_url()), unreliable(), 1).unwrap();
         let proxy = Proxy::start(&injector.url()).await;
-        let (workload, stop, entry) = (chaos.workload, chaos.stop.clone(), endpoint(&proxy.url()));
+        let (workload, stop, mut entry) =
+            (chaos.workload, chaos.stop.clone(), endpoint(&proxy.url()));
+        if let Some(login) = &cluster.access.login {
+            entry = entry.with_header("authorization", login).unwrap();
+        }
         let task = tokio::spawn(async move { chaos.run(&entry, &node).await.unwrap() });
         Self { workload, injector, proxy, stop, task }
     }
@@ -84,7 +90,12 @@ async fn lost_replies_rejections_and_a_crash_of_the_node_damage_nothing() {
     const SUPPLY: u64 = 2_000_000;
     let node = block_in_place(|| Node::start(Port::Chaos, &[]));
     let mut runs = Vec::new();
-    for kind in [Workload::Documents, Workload::Sequences, Workload::Counters] {
+    let kinds: Vec<(_, _, &[&str])> = vec![
+        ("documents", Workload::Documents, &[]),
+        ("sequences", Workload::Sequences, &[]),
+        ("counters", Workload::Counters, &["lang-painless"]),
+    ];
+    for (_, kind, _) in Features::of(node.cluster).await.select("chaos", kinds, |it| (it.0, it.2)) {
         runs.push(Run::start(node.cluster, workload(kind, SUPPLY)).await);
     }
     for run in &runs {
@@ -93,10 +104,14 @@ async fn lost_replies_rejections_and_a_crash_of_the_node_damage_nothing() {
 
     block_in_place(|| node.crash());
     // To a dead node the injector answers by hanging up, which would leave every script unknown.
-    let counters = &runs[2].injector;
-    counters.set_faults(Faults { reject: 1.0, ..Faults::default() }).unwrap();
+    let set_faults_of_counters = |faults| {
+        if let Some(run) = runs.iter().find(|run| run.workload == Workload::Counters) {
+            run.injector.set_faults(faults).unwrap();
+        }
+    };
+    set_faults_of_counters(Faults { reject: 1.0, ..Faults::default() });
     block_in_place(|| node.restart());
-    counters.set_faults(unreliable()).unwrap();
+    set_faults_of_counters(unreliable());
 
     let resume = async |run: &Run| {
         run.store_more(ACTIONS).await;
@@ -105,7 +120,7 @@ async fn lost_replies_rejections_and_a_crash_of_the_node_damage_nothing() {
         run.store_more(ACTIONS / 4).await;
         run.stop.cancel();
     };
-    tokio::join!(resume(&runs[0]), resume(&runs[1]), resume(&runs[2]));
+    join_all(runs.iter().map(resume)).await;
     for run in runs {
         assert!(run.injector.injected().drop_reply > 0);
         let kind = run.workload;
@@ -133,12 +148,13 @@ async fn clients_that_time_out_and_resend_get_one_copy_of_each() {
     let (cluster, index) = (Cluster::shared(), unique_name("resent"));
     cluster.create_index(&index, 2).await;
     let late = Faults { delay: 1.0, delay_by: Duration::from_secs(3), ..Faults::default() };
-    let injector = Injector::start(endpoint(&cluster.url()), late, 1).unwrap();
+    let injector = Injector::start(endpoint(&cluster.bare_url()), late, 1).unwrap();
     let proxy = Proxy::start(&injector.url()).await;
     // Every document is there twice, on purpose.
     let request = |writer| {
         let action = |n| [json!({"index": {}}), json!({"writer": writer, "n": n / 2})];
-        Request::bulk(format!("/{index}/_bulk"), ndjson((0..DOCUMENTS).flat_map(action)))
+        let body = ndjson((0..DOCUMENTS).flat_map(action));
+        cluster.log_in(Request::bulk(format!("/{index}/_bulk"), body))
     };
     let send_all = |patience| {
         let send = |(request, to): (Request, _)| async move {

@@ -1,16 +1,25 @@
 //! The cluster under test, reached directly.
 
 use std::io::Write;
-use std::net::{SocketAddr, ToSocketAddrs};
+use std::net::SocketAddr;
 use std::process::Command;
+use std::sync::LazyLock;
 
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::{Value, json};
 
+use crate::access::Access;
+use crate::needs::Features;
 use crate::support::Request;
+use crate::tunnel;
 
 #[derive(Clone, Copy)]
 pub struct Cluster {
+    /// Takes plain HTTP. A request without credentials is made as the administrator.
     pub addr: SocketAddr,
+    /// Takes plain HTTP, and adds no credentials.
+    pub bare: SocketAddr,
+    pub access: &'static Access,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -23,22 +32,33 @@ impl Cluster {
     /// The cluster that `tests/real/run` started or was given. It may be somebody's own, so touch
     /// nothing there whose name does not come from [`unique_name`].
     pub fn shared() -> Self {
-        let url = std::env::var("REAL_URL").expect("REAL_URL is not set: use tests/real/run");
-        Self::at(&url)
+        static SHARED: LazyLock<Cluster> =
+            LazyLock::new(|| Cluster::at(Access::read(|name| std::env::var(name).ok())));
+        *SHARED
     }
 
-    fn at(url: &str) -> Self {
-        let addr = url
-            .strip_prefix("http://")
-            .and_then(|rest| rest.trim_end_matches('/').to_socket_addrs().ok())
-            // `localhost` may resolve to ::1 first, where a node often does not listen.
-            .and_then(|addrs| addrs.min_by_key(SocketAddr::is_ipv6))
-            .unwrap_or_else(|| panic!("{url} is not a resolvable http://HOST:PORT"));
-        Self { addr }
+    fn at(access: Access) -> Self {
+        // Leaked, so that a cluster can be copied.
+        let access: &Access = Box::leak(Box::new(access));
+        let bare = if access.has_tls() { tunnel::open(access, None) } else { access.addr() };
+        let addr = access.login.as_deref().map_or(bare, |login| tunnel::open(access, Some(login)));
+        Self { addr, bare, access }
     }
 
     pub fn url(self) -> String {
         format!("http://{}", self.addr)
+    }
+
+    pub fn bare_url(self) -> String {
+        format!("http://{}", self.bare)
+    }
+
+    /// Adds the administrator's credentials, if the cluster needs any.
+    pub fn log_in(self, request: Request) -> Request {
+        match &self.access.login {
+            Some(login) => request.header("Authorization", login),
+            None => request,
+        }
     }
 
     /// For calls that must succeed.
@@ -48,12 +68,19 @@ impl Cluster {
         reply.json()
     }
 
+    /// The node's description of itself. `GET /` is in a module that Elasticsearch may lack.
+    pub async fn about(self) -> Value {
+        let listed = self.call(Request::get("/_nodes/_local/plugins")).await;
+        listed["nodes"].as_object().and_then(|nodes| nodes.values().next()).expect("a node").clone()
+    }
+
     pub async fn product(self) -> Product {
-        let version = &self.call(Request::get("/")).await["version"];
-        if version["distribution"] == "opensearch" {
+        let about = self.about().await;
+        // OpenSearch comes in only one flavour, and names none.
+        if about["build_flavor"].is_null() {
             return Product::OpenSearch;
         }
-        let major = version["number"].as_str().and_then(|it| it.split('.').next()?.parse().ok());
+        let major = about["version"].as_str().and_then(|it| it.split('.').next()?.parse().ok());
         Product::Elasticsearch { major: major.expect("a version number") }
     }
 
@@ -69,6 +96,50 @@ impl Cluster {
     pub async fn create_index(self, name: &str, shards: u32) {
         let settings = json!({"settings": {"number_of_shards": shards, "number_of_replicas": 0}});
         self.call(Request::new("PUT", format!("/{name}")).json(&settings)).await;
+    }
+
+    /// Makes an empty data stream, whose template must exist.
+    pub async fn create_data_stream(self, name: &str) {
+        if Features::of(self).await.has("data-streams") {
+            self.call(Request::new("PUT", format!("/_data_stream/{name}"))).await;
+            return;
+        }
+        // A write makes the stream, and then fails for having no timestamp.
+        let write = Request::bulk(format!("/{name}/_bulk"), "{\"create\":{}}\n{}\n");
+        write.send(self.addr).await.assert_items(&[400]);
+        let found = self.call(Request::get(format!("/_resolve/index/{name}"))).await;
+        assert_eq!(found["data_streams"][0]["name"], name, "{found}");
+    }
+
+    /// Deletes the indices and data streams whose names start with `prefix`, and then what PUT
+    /// calls made at `paths`, such as templates and pipelines. A server without the data stream
+    /// APIs cannot delete a stream, and so keeps whatever one may use.
+    pub async fn remove_all(self, prefix: &str, paths: &[&str]) {
+        // By name, because a cluster may forbid deleting by wildcard.
+        let found =
+            self.call(Request::get(format!("/_resolve/index/{prefix}*?expand_wildcards=all")));
+        let found = found.await;
+        let names = |kind: &str| -> Vec<_> {
+            let entries = found[kind].as_array().unwrap().iter();
+            let own = entries.filter(|entry| entry["data_stream"].is_null());
+            own.map(|entry| escape(entry["name"].as_str().unwrap())).collect()
+        };
+        let (indices, streams) = (names("indices"), names("data_streams"));
+        if !indices.is_empty() {
+            self.delete(&indices.join(",")).await;
+        }
+        if !streams.is_empty() {
+            if !Features::of(self).await.has("data-streams") {
+                return;
+            }
+            self.delete(&format!("_data_stream/{}", streams.join(","))).await;
+        }
+        // Last made first, since one may use another.
+        for path in paths.iter().rev() {
+            if path.starts_with("/_") && !path.starts_with("/_data_stream") {
+                self.delete(&path[1..]).await;
+            }
+        }
     }
 
     pub async fn delete(self, target: &str) {
@@ -103,6 +174,10 @@ pub fn report(line: &str) {
     std::io::stderr().write_all(format!("{line}\n").as_bytes()).unwrap();
 }
 
+pub fn escape(text: &str) -> String {
+    utf8_percent_encode(text, NON_ALPHANUMERIC).to_string()
+}
+
 pub fn unique_name(purpose: &str) -> String {
     format!("bulkweir-test-{:08x}-{purpose}", fastrand::u32(..))
 }
@@ -131,7 +206,8 @@ impl Port {
     }
 }
 
-/// An OpenSearch node for one test that needs special settings or kills it. Removed on drop.
+/// A node of the server that `REAL_SERVER` names, for one test that needs special settings or
+/// kills it. Removed on drop.
 pub struct Node {
     pub cluster: Cluster,
     port: u16,
@@ -163,8 +239,12 @@ impl Node {
     }
 
     fn start_on(port: u16, settings: Vec<String>) -> Self {
-        let url = node_script("start", port, &settings).unwrap();
-        Self { cluster: Cluster::at(url.trim()), port, settings }
+        node_script("start", port, &settings).unwrap();
+        let lines = node_script("access", port, &[]).unwrap();
+        let access = Access::read(|name| {
+            lines.lines().find_map(|line| Some(line.strip_prefix(name)?.strip_prefix('=')?.into()))
+        });
+        Self { cluster: Cluster::at(access), port, settings }
     }
 
     /// SIGKILL. The data stays for [`Self::restart`].

@@ -3,6 +3,7 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod access;
 mod answers;
 mod chaos;
 mod clients;
@@ -12,9 +13,12 @@ mod differential;
 mod guards;
 mod isolation;
 mod limits;
+mod needs;
 mod nodes;
 mod pressure;
 mod restart;
+mod roles;
 mod steering;
 mod targets;
+mod tunnel;
 mod writer;

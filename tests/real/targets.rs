@@ -3,7 +3,10 @@
 use serde_json::{Value, json};
 
 use crate::cluster::{Cluster, unique_name};
+use crate::needs::Features;
 use crate::support::{Gateway, Proxy, Reply, Request, ndjson};
+
+const TIMESTAMP: &str = "2027-01-01T00:00:00Z";
 
 /// In every text of a case, `$I` stands for a name that is unique to one run.
 #[derive(Clone)]
@@ -13,6 +16,7 @@ struct Case {
     op: &'static str,
     metadata: Value,
     query: &'static str,
+    needs: Vec<&'static str>,
 }
 
 /// What a client sees, and what the cluster holds afterwards.
@@ -25,7 +29,8 @@ struct Outcome {
 
 impl Case {
     fn new(op: &'static str, target: &str) -> Self {
-        Self { setup: Vec::new(), op, metadata: json!({"_index": target}), query: "" }
+        let metadata = json!({"_index": target});
+        Self { setup: Vec::new(), op, metadata, query: "", needs: Vec::new() }
     }
 
     fn index(settings: Value) -> Self {
@@ -47,7 +52,16 @@ impl Case {
     /// Adds the pipeline `$I-{name}`, ahead of whatever uses it.
     fn pipeline(mut self, name: &str, processor: Value) -> Self {
         let path = format!("/_ingest/pipeline/$I-{name}");
+        let module = match processor.get("set_security_user") {
+            Some(_) => "x-pack-security",
+            None => "ingest-common",
+        };
         self.setup.insert(0, (path, json!({"processors": [processor]})));
+        self.needs(module)
+    }
+
+    fn needs(mut self, feature: &'static str) -> Self {
+        self.needs.push(feature);
         self
     }
 
@@ -74,12 +88,13 @@ impl<'a> Run<'a> {
     async fn set_up(case: &'a Case) -> Self {
         let run = Self { case, cluster: Cluster::shared(), name: unique_name("target") };
         for (path, body) in &case.setup {
-            let request = Request::new("PUT", run.fill(path));
-            let request = match body {
-                Value::Null => request,
-                _ => request.json(body).body(run.fill(&body.to_string())),
-            };
-            run.cluster.call(request).await;
+            let path = run.fill(path);
+            if let Some(stream) = path.strip_prefix("/_data_stream/") {
+                run.cluster.create_data_stream(stream).await;
+            } else {
+                let request = Request::new("PUT", path).json(body);
+                run.cluster.call(request.body(run.fill(&body.to_string()))).await;
+            }
         }
         run
     }
@@ -94,9 +109,10 @@ impl<'a> Run<'a> {
 
     fn request(&self, keys: &[u32]) -> Request {
         let action = json!({self.case.op: self.case.metadata});
-        let document = |key| json!({"@timestamp": "2027-01-01T00:00:00Z", "key": key});
+        let document = |key| json!({"@timestamp": TIMESTAMP, "key": key});
         let body = ndjson(keys.iter().flat_map(|key| [action.clone(), document(key)]));
-        Request::bulk(self.fill(&format!("/_bulk{}", self.case.query)), self.fill(&body))
+        let target = self.fill(&format!("/_bulk{}", self.case.query));
+        self.cluster.log_in(Request::bulk(target, self.fill(&body)))
     }
 
     async fn hits(&self) -> Vec<Value> {
@@ -123,18 +139,9 @@ impl<'a> Run<'a> {
     }
 
     async fn tear_down(self) {
-        // By name, because a cluster may forbid deleting by wildcard.
-        let found = self.cluster.call(Request::get(self.fill("/_resolve/index/$I*"))).await;
-        for (kind, prefix) in [("data_streams", "_data_stream/"), ("indices", "")] {
-            for entry in found[kind].as_array().unwrap() {
-                self.cluster.delete(&format!("{prefix}{}", entry["name"].as_str().unwrap())).await;
-            }
-        }
-        for (path, _) in self.case.setup.iter().rev() {
-            if path.starts_with("/_") && !path.starts_with("/_data_stream") {
-                self.cluster.delete(&self.fill(&path[1..])).await;
-            }
-        }
+        let paths: Vec<_> = self.case.setup.iter().map(|(path, _)| self.fill(path)).collect();
+        let paths: Vec<_> = paths.iter().map(String::as_str).collect();
+        self.cluster.remove_all(&self.name, &paths).await;
     }
 }
 
@@ -147,9 +154,11 @@ enum Expect {
     Same,
 }
 
-async fn check(cases: impl IntoIterator<Item = (&str, Case, Expect)>) {
+async fn check(group: &str, cases: impl Into<Vec<(&str, Case, Expect)>>) {
     let cluster = Cluster::shared();
-    let gateway = Gateway::start(&cluster.url());
+    let suite = format!("targets {group}");
+    let cases = Features::of(cluster).await.select(&suite, cases.into(), |it| (it.0, &it.1.needs));
+    let gateway = Gateway::start(&cluster.bare_url());
     let proxy = Proxy::start(&gateway.url()).await;
     for (title, case, expect) in cases {
         let (direct, run) = tokio::join!(Run::set_up(&case), Run::set_up(&case));
@@ -184,37 +193,78 @@ async fn indices_aliases_and_data_streams() {
     let routed = json!({"mappings": {"_routing": {"required": true}}});
     let routed = Case::new("index", "$I").put("/$I", routed);
     let plain = || Case::index(json!({}));
-    check([
-        ("index", plain(), Expect::Protected),
-        ("new index", Case::new("create", "$I"), Expect::Protected),
-        ("write alias", aliased, Expect::Protected),
-        // A format that gives the same name in every run.
-        ("date math", Case::new("index", "<$I-{now{'era'}}>"), Expect::Protected),
-        ("data stream", stream("create"), Expect::Protected),
-        ("new data stream", Case::stream("create", json!({})), Expect::Protected),
-        ("index into a data stream", stream("index"), Expect::Same),
-        ("routing missing", routed.clone(), Expect::Same),
-        ("routing required", routed.with("routing", "r"), Expect::Exposed("requires routing")),
-        ("version", plain().with("version", 5).with("version_type", "external"), Expect::Same),
-        ("compare and set", plain().with("if_seq_no", 0).with("if_primary_term", 1), Expect::Same),
-    ])
+    check(
+        "kinds",
+        [
+            ("index", plain(), Expect::Protected),
+            ("new index", Case::new("create", "$I"), Expect::Protected),
+            ("write alias", aliased, Expect::Protected),
+            // A format that gives the same name in every run.
+            ("date math", Case::new("index", "<$I-{now{'era'}}>"), Expect::Protected),
+            ("data stream", stream("create"), Expect::Protected),
+            ("new data stream", Case::stream("create", json!({})), Expect::Protected),
+            ("index into a data stream", stream("index"), Expect::Same),
+            ("routing missing", routed.clone(), Expect::Same),
+            ("routing required", routed.with("routing", "r"), Expect::Exposed("requires routing")),
+            ("version", plain().with("version", 5).with("version_type", "external"), Expect::Same),
+            (
+                "compare and set",
+                plain().with("if_seq_no", 0).with("if_primary_term", 1),
+                Expect::Same,
+            ),
+        ],
+    )
     .await;
 }
 
 #[tokio::test]
 async fn append_only_and_backing_indices() {
     // Elasticsearch has no such setting, and puts the date in a backing index's name.
-    if !Cluster::shared().is_opensearch_or_skip("append-only and backing indices").await {
-        return;
-    }
     let stream = Case::stream("create", json!({})).put("/_data_stream/$I", Value::Null);
-    let append_only = Case::index(json!({"append_only.enabled": true}));
-    check([
-        ("backing index", stream.with("_index", ".ds-$I-000001"), Expect::Same),
-        ("append-only, create", Case { op: "create", ..append_only.clone() }, Expect::Protected),
-        ("append-only, index", append_only, Expect::Exposed("append-only")),
-    ])
+    let stream = stream.needs("opensearch");
+    let append_only = Case::index(json!({"append_only.enabled": true})).needs("opensearch");
+    check(
+        "OpenSearch",
+        [
+            ("backing index", stream.with("_index", ".ds-$I-000001"), Expect::Same),
+            (
+                "append-only, create",
+                Case { op: "create", ..append_only.clone() },
+                Expect::Protected,
+            ),
+            ("append-only, index", append_only, Expect::Exposed("append-only")),
+        ],
+    )
     .await;
+}
+
+#[tokio::test]
+async fn index_modes_of_elasticsearch() {
+    let mappings = json!({"properties": {
+        "@timestamp": {"type": "date"},
+        "key": {"type": "keyword", "time_series_dimension": true},
+    }});
+    let series = json!({
+        "mode": "time_series",
+        "routing_path": ["key"],
+        "time_series": {"start_time": TIMESTAMP, "end_time": "2027-01-02T00:00:00Z"},
+    });
+    let series = json!({"settings": series, "mappings": mappings});
+    let template = json!({"index_patterns": ["$I"], "template": series});
+    let logs = json!({"mode": "logsdb"});
+    let is_series = || Expect::Exposed("time_series");
+    let cases = [
+        ("time series", Case::new("create", "$I").put("/$I", series), is_series()),
+        (
+            "new time series",
+            Case::new("index", "$I").put("/_index_template/$I", template),
+            is_series(),
+        ),
+        ("logsdb", Case::index(logs.clone()), Expect::Protected),
+        ("new logsdb stream", Case::stream("create", logs), Expect::Protected),
+    ];
+    let cases = cases.map(|(title, case, expect)| (title, case.needs("elasticsearch"), expect));
+    check("Elasticsearch", cases).await;
 }
 
 #[tokio::test]
@@ -226,20 +276,30 @@ async fn pipelines() {
     let hazard_as = |setting: &str| Case::index(json!({setting: "$I-hazard"})).with_hazard();
     let plain = || Case::index(json!({})).with_hazard();
     let uses_id = || Expect::Exposed("uses `_id`");
-    check([
-        ("harmless", set("user_id", "u"), Expect::Protected),
-        ("sets the id", set("_id", "key-{{key}}"), uses_id()),
-        ("reads the id", set("copy", "was {{_id}}"), uses_id()),
-        ("sets the index", set("_index", "$I-moved"), Expect::Exposed("uses `_index`")),
-        ("drops", running(json!({"drop": {"if": "ctx.key == 1"}})), Expect::Protected),
-        ("default", hazard_as("default_pipeline"), uses_id()),
-        ("final", hazard_as("final_pipeline"), uses_id()),
-        ("skipped", hazard_as("default_pipeline").with("pipeline", "_none"), Expect::Protected),
-        ("nested", running(json!({"pipeline": {"name": "$I-hazard"}})).with_hazard(), uses_id()),
-        ("in the action", plain().with("pipeline", "$I-hazard"), uses_id()),
-        ("in the URL", Case { query: "?pipeline=$I-hazard", ..plain() }, uses_id()),
-        ("missing", plain().with("pipeline", "$I-missing"), Expect::Same),
-    ])
+    let drops = running(json!({"drop": {"if": "ctx.key == 1"}})).needs("lang-painless");
+    let user = json!({"set_security_user": {"field": "user", "properties": ["username"]}});
+    check(
+        "pipelines",
+        [
+            ("records the user", running(user), Expect::Protected),
+            ("harmless", set("user_id", "u"), Expect::Protected),
+            ("sets the id", set("_id", "key-{{key}}"), uses_id()),
+            ("reads the id", set("copy", "was {{_id}}"), uses_id()),
+            ("sets the index", set("_index", "$I-moved"), Expect::Exposed("uses `_index`")),
+            ("drops", drops, Expect::Protected),
+            ("default", hazard_as("default_pipeline"), uses_id()),
+            ("final", hazard_as("final_pipeline"), uses_id()),
+            ("skipped", hazard_as("default_pipeline").with("pipeline", "_none"), Expect::Protected),
+            (
+                "nested",
+                running(json!({"pipeline": {"name": "$I-hazard"}})).with_hazard(),
+                uses_id(),
+            ),
+            ("in the action", plain().with("pipeline", "$I-hazard"), uses_id()),
+            ("in the URL", Case { query: "?pipeline=$I-hazard", ..plain() }, uses_id()),
+            ("missing", Case::index(json!({})).with("pipeline", "$I-missing"), Expect::Same),
+        ],
+    )
     .await;
 }
 
@@ -254,19 +314,25 @@ async fn templates_of_indices_that_do_not_exist_yet() {
     let dated = json!({"index_patterns": ["$I-era"], "template": {"settings": risky}});
     let dated = new("<$I-{now{'era'}}>").put("/_index_template/$I", dated);
     let uses_id = || Expect::Exposed("uses `_id`");
-    check([
-        ("composable", composed, uses_id()),
-        ("legacy", new("$I").put("/_template/$I", legacy), uses_id()),
-        ("date math", dated, uses_id()),
-        ("data stream", Case::stream("create", risky).with_hazard(), uses_id()),
-    ])
+    check(
+        "templates",
+        [
+            ("composable", composed, uses_id()),
+            ("legacy", new("$I").put("/_template/$I", legacy), uses_id()),
+            ("date math", dated, uses_id()),
+            ("data stream", Case::stream("create", risky).with_hazard(), uses_id()),
+        ],
+    )
     .await;
 }
 
 #[tokio::test]
 async fn a_rollover_brings_new_facts() {
-    let case = Case::stream("create", json!({})).with_hazard();
-    let run = Run::set_up(&case).await;
+    let cases = vec![Case::stream("create", json!({})).with_hazard()];
+    let features = Features::of(Cluster::shared()).await;
+    let cases = features.select("targets rollover", cases, |it| ("new pipeline", &it.needs));
+    let Some(case) = cases.first() else { return };
+    let run = Run::set_up(case).await;
     let proxy = Proxy::start(&run.cluster.url()).await;
     let is_protected_after_a_write = async |key| {
         run.request(&[key]).send(proxy.addr).await.assert_items(&[201]);

@@ -6,12 +6,17 @@ use std::path::Path;
 use flate2::Compression;
 use flate2::read::{DeflateEncoder, GzEncoder, ZlibEncoder};
 
+use crate::roles::Role;
 use crate::support::Request;
 
 pub struct Case {
     pub name: String,
     /// What `$I` stands for. Everything the case makes has a name that starts with it.
     pub index: String,
+    /// The product or modules without which the case is skipped.
+    pub needs: Vec<String>,
+    /// What the case and its neighbours log in with, if not as the administrator.
+    pub role: Option<Role>,
     pub setup: Vec<Request>,
     pub request: Request,
     /// Recognises the case inside a batch, since the proxy may not change a source.
@@ -22,6 +27,21 @@ pub struct Case {
     /// The path or a header is what is wrong, so neighbours cannot use them.
     pub apart: bool,
     pub neighbour_body: String,
+    /// The case as its table has it.
+    block: String,
+}
+
+impl Case {
+    /// Whether it cannot run on plain OpenSearch, so that `expected` is another server's answer.
+    pub fn is_for_a_secured_server(&self) -> bool {
+        self.needs.iter().any(|need| need == "elasticsearch" || need.ends_with("-security"))
+    }
+
+    /// The same case for another run, under names that the earlier runs have not used.
+    pub fn rerun(&self, run: usize) -> Self {
+        let stem = self.index.strip_suffix('0').expect("a first run");
+        parse(&self.block, format!("{stem}{run}"))
+    }
 }
 
 /// Keeps a case honest: with a typo it would still get equal answers, but test something else.
@@ -37,24 +57,27 @@ pub fn read_table(path: &Path, prefix: &str) -> Vec<Case> {
     let table = std::fs::read_to_string(path).unwrap();
     let blocks = table.split("\ncase ").skip(1).enumerate();
     // Numbers of one width, so that no name is a prefix of another.
-    let cases: Vec<_> = blocks.map(|(n, block)| parse(block, format!("{prefix}-{n:03}"))).collect();
+    let cases: Vec<_> =
+        blocks.map(|(n, block)| parse(block, format!("{prefix}-{n:03}0"))).collect();
     assert!(!cases.is_empty(), "no case in {}", path.display());
     cases
 }
 
 fn parse(block: &str, index: String) -> Case {
-    let block = block.replace("$I", &index);
-    let (name, directives) = block.split_once('\n').unwrap();
+    let filled = block.replace("$I", &index);
+    let (name, directives) = filled.split_once('\n').unwrap();
     // The proxy stops merging a client that keeps sending bad requests, so each case is a new one.
     let mut request = Request::bulk(format!("/{index}/_bulk"), "").header("User-Agent", &index);
     let (mut setup, mut body, mut last_source) = (Vec::new(), Vec::new(), Vec::new());
-    let (mut expected, mut refused_by_proxy) = (None, None);
-    let (mut apart, mut neighbour_body) = (false, String::new());
+    let (mut expected, mut refused_by_proxy, mut role) = (None, None, None);
+    let (mut apart, mut neighbour_body, mut needs) = (false, String::new(), Vec::new());
 
     for line in directives.lines() {
         let (directive, rest) = split_word(line);
         match directive {
             "" | "#" => {}
+            "needs" => needs.extend(rest.split(' ').map(str::to_owned)),
+            "as" => role = Some(rest.parse::<Role>().expect("a role")),
             "setup" => {
                 let (method, rest) = split_word(rest);
                 let (target, json) = split_word(rest);
@@ -95,14 +118,17 @@ fn parse(block: &str, index: String) -> Case {
                 neighbour_body += &String::from_utf8(unescape(rest)).unwrap();
                 neighbour_body.push('\n');
             }
-            "expect" => expected = Some(expectation(rest)),
+            "expect" => expected = Some(expectation(&rest.replace(&index, "$I"))),
             "proxy-refuses" => refused_by_proxy = Some(expectation(rest)),
             _ => panic!("case {name}: unknown directive in {line:?}"),
         }
     }
+    needs.extend(role.iter().flat_map(|role| role.needs()).map(ToString::to_string));
     Case {
         name: name.to_owned(),
         index,
+        needs,
+        role,
         setup,
         request: request.body(body),
         last_source: String::from_utf8(last_source).ok().filter(|line| !line.is_empty()),
@@ -110,6 +136,7 @@ fn parse(block: &str, index: String) -> Case {
         refused_by_proxy,
         apart,
         neighbour_body,
+        block: block.to_owned(),
     }
 }
 

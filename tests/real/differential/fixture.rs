@@ -1,12 +1,10 @@
-//! The cluster's state around one run of a case. Every run starts afresh under the same names, so
-//! that replies can be compared without rewriting them.
+//! The cluster's state around one run of a case. Every run starts afresh.
 
-use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::{Value, json};
 
 use super::case::Case;
 use super::neighbours;
-use crate::cluster::Cluster;
+use crate::cluster::{Cluster, escape};
 use crate::support::Request;
 
 #[derive(Default)]
@@ -37,7 +35,10 @@ pub async fn set_up(cluster: Cluster, case: &Case) {
     });
     cluster.call(Request::new("PUT", format!("/{index}")).json(&definition)).await;
     for request in &case.setup {
-        cluster.call(request.clone()).await;
+        match request.target.strip_prefix("/_data_stream/") {
+            Some(stream) => cluster.create_data_stream(stream).await,
+            None => drop(cluster.call(request.clone()).await),
+        }
     }
 }
 
@@ -51,7 +52,9 @@ pub async fn collect(cluster: Cluster, case: &Case) -> Stored {
             None => stored.documents.push(document(cluster, &hit).await),
         }
     }
-    tear_down(cluster, case).await;
+    let made = case.setup.iter().filter(|request| request.method == "PUT");
+    let paths: Vec<_> = made.map(|request| request.target.as_str()).collect();
+    cluster.remove_all(&case.index, &paths).await;
     stored
 }
 
@@ -68,27 +71,6 @@ async fn document(cluster: Cluster, hit: &Value) -> Document {
     Document { index, id, routing, version: hit["_version"].as_u64().unwrap(), source: reply.body }
 }
 
-async fn tear_down(cluster: Cluster, case: &Case) {
-    let delete = async |target: &str| cluster.call(Request::new("DELETE", target)).await;
-    // Data streams, templates and pipelines; last made first, since one may use another.
-    for request in case.setup.iter().rev() {
-        if request.method == "PUT" && request.target.starts_with("/_") {
-            delete(&request.target).await;
-        }
-    }
-    // By name, because a cluster may forbid deleting by wildcard.
-    let list = format!("/_resolve/index/{}*?expand_wildcards=all", case.index);
-    let list = cluster.call(Request::get(list)).await;
-    let indices = list["indices"].as_array().unwrap().iter();
-    let names: Vec<_> = indices.map(|index| escape(&text(&index["name"]))).collect();
-    assert!(!names.is_empty(), "{} has vanished", case.index);
-    delete(&format!("/{}", names.join(","))).await;
-}
-
 fn text(value: &Value) -> String {
     value.as_str().expect("a string").to_owned()
-}
-
-fn escape(text: &str) -> String {
-    utf8_percent_encode(text, NON_ALPHANUMERIC).to_string()
 }

@@ -7,19 +7,22 @@ mod gate;
 mod neighbours;
 mod outcome;
 
+use std::collections::{HashMap, HashSet};
 use std::path::Path;
 use std::time::Duration;
 
 use tokio::time::sleep;
 
 use crate::cluster::{Cluster, Node, Port, unique_name};
+use crate::needs::Features;
+use crate::roles::Account;
 use crate::support::{Connection, Failure, Proxy, Reply, Request, Serve, eventually};
 use case::Case;
 use gate::Gate;
 use neighbours::Neighbour;
 use outcome::Outcome;
 
-/// The release whose answers the `expect` lines record.
+/// The release whose answers the `expect` lines record, unless a case cannot run on it.
 const RECORDED_RELEASE: &str = "3.5.";
 
 #[tokio::test]
@@ -63,6 +66,16 @@ async fn documents() {
 }
 
 #[tokio::test]
+async fn elasticsearch() {
+    compare(Cluster::shared(), "elasticsearch", Merging::Cases).await;
+}
+
+#[tokio::test]
+async fn roles() {
+    compare(Cluster::shared(), "roles", Merging::Cases).await;
+}
+
+#[tokio::test]
 async fn strict_node() {
     let settings =
         &["http.max_content_length=100kb", "rest.action.multi.allow_explicit_index=false"];
@@ -79,33 +92,46 @@ enum Merging {
 }
 
 async fn compare(cluster: Cluster, table: &str, merging: Merging) {
-    let about = cluster.call(Request::get("/")).await;
-    let release = about["version"]["number"].as_str().expect("a version");
-    let recorded = release.starts_with(RECORDED_RELEASE);
-    if !recorded {
-        println!("{release} may answer otherwise than recorded: only comparing with the proxy");
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/real/cases/{table}.txt"));
+    // OpenSearch's `logstash` role covers only some names.
+    let prefix = unique_name(&format!("{table}-beat"));
+    let cases = case::read_table(&path, &prefix);
+    let suite = format!("differential {table}");
+    let cases = Features::of(cluster).await.select(&suite, cases, |it| (&it.name, &it.needs));
+    if cases.is_empty() {
+        return;
     }
+    let about = cluster.about().await;
+    let release = about["version"].as_str().expect("a version");
     let mut routes =
         [Route::open(cluster, &["--max-in-flight", "1"]).await, Route::open(cluster, &[]).await];
 
-    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/real/cases/{table}.txt"));
-    let cases = case::read_table(&path, &unique_name(table));
+    let mut accounts = HashMap::new();
+    for role in cases.iter().filter_map(|case| case.role).collect::<HashSet<_>>() {
+        accounts.insert(role, Account::create(cluster, role, &prefix).await);
+    }
     let mut faults = Vec::new();
     for case in &cases {
+        let login =
+            case.role.map(|role| &*accounts[&role].login).or(cluster.access.login.as_deref());
         let mut report = |fault: String| {
             faults.push(format!("{}\n  sent: {:?}\n{fault}", case.name, case.request));
         };
         fixture::set_up(cluster, case).await;
-        let reply = case.request.try_send(cluster.addr).await;
-        let direct = Outcome::new(reply, &fixture::collect(cluster, case).await);
-        if recorded && !direct.meets(&case.expected) {
+        let reply = log_in(&case.request, login).try_send(cluster.bare).await;
+        let direct = Outcome::new(reply, &fixture::collect(cluster, case).await, &case.index);
+        let is_recorded = release.starts_with(RECORDED_RELEASE) || case.is_for_a_secured_server();
+        if is_recorded && !direct.meets(&case.expected) {
             report(format!("  expected: {:?}\n  direct: {direct}", case.expected));
         }
-        for route in &mut routes {
-            for fault in route.check(cluster, case, &direct).await {
+        for (run, route) in (1..).zip(&mut routes) {
+            for fault in route.check(cluster, &case.rerun(run), login, &direct).await {
                 report(format!("  proxy flags: {:?}\n  {fault}", route.flags));
             }
         }
+    }
+    for account in accounts.into_values() {
+        account.remove(cluster).await;
     }
     assert!(faults.is_empty(), "\n{}\n", faults.join("\n\n"));
 
@@ -122,6 +148,10 @@ async fn compare(cluster: Cluster, table: &str, merging: Merging) {
     }
 }
 
+fn log_in(request: &Request, login: Option<&str>) -> Request {
+    login.into_iter().fold(request.clone(), |request, login| request.header("Authorization", login))
+}
+
 /// A proxy, with a gate between it and the cluster.
 struct Route {
     proxy: Proxy,
@@ -132,17 +162,23 @@ struct Route {
 
 impl Route {
     async fn open(cluster: Cluster, flags: &'static [&'static str]) -> Self {
-        let gate = Gate::open(cluster.addr).await;
+        let gate = Gate::open(cluster.bare).await;
         let proxy = Serve::upstream(&gate.url()).args(flags).start().await;
         Self { proxy, gate, flags, shared_cases: 0 }
     }
 
     /// Runs the case through the proxy and describes whatever went wrong.
-    async fn check(&mut self, cluster: Cluster, case: &Case, direct: &Outcome) -> Vec<String> {
+    async fn check(
+        &mut self,
+        cluster: Cluster,
+        case: &Case,
+        login: Option<&str>,
+        direct: &Outcome,
+    ) -> Vec<String> {
         fixture::set_up(cluster, case).await;
-        let (reply, neighbours) = self.send_in_a_crowd(case).await;
+        let (reply, neighbours) = self.send_in_a_crowd(case, login).await;
         let stored = fixture::collect(cluster, case).await;
-        let proxied = Outcome::new(reply, &stored);
+        let proxied = Outcome::new(reply, &stored, &case.index);
 
         let upstream_requests = self.gate.take_requests();
         let is_shared = |sent: &String| {
@@ -163,7 +199,11 @@ impl Route {
 
     /// With the gate shut, the first neighbours fill the proxy's slots, and the case queues with
     /// neighbours on both sides of it. The pauses only make that order likely.
-    async fn send_in_a_crowd(&self, case: &Case) -> (Answer, Vec<(Neighbour, Answer)>) {
+    async fn send_in_a_crowd(
+        &self,
+        case: &Case,
+        login: Option<&str>,
+    ) -> (Answer, Vec<(Neighbour, Answer)>) {
         const AHEAD: usize = 10;
         const BEHIND: usize = 2;
         const PAUSE: Duration = Duration::from_millis(8);
@@ -171,7 +211,7 @@ impl Route {
         let post = async |request: &Request| {
             let mut connection = Connection::open(proxy).await.unwrap();
             // The proxy may refuse a body before its end. The reply tells.
-            let _ = connection.write(&request.encode(proxy)).await;
+            let _ = connection.write(&log_in(request, login).encode(proxy)).await;
             connection
         };
 

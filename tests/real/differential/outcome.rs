@@ -25,7 +25,8 @@ pub struct Outcome {
 }
 
 impl Outcome {
-    pub fn new(answer: Answer, stored: &Stored) -> Self {
+    /// `index` is what `$I` stood for in this run.
+    pub fn new(answer: Answer, stored: &Stored, index: &str) -> Self {
         let mut headers = answer.as_ref().map(headers).unwrap_or_default();
         let mut body = answer.as_ref().map(plain_body).unwrap_or_default();
         for key in VARYING_NUMBERS {
@@ -66,6 +67,9 @@ impl Outcome {
                 format!("{index}/{id} routing {routing:?} version {version}: {source}")
             })
             .collect();
+        for text in documents.iter_mut().chain(&mut headers).chain([&mut body]) {
+            *text = text.replace(index, "$I");
+        }
         documents.sort();
         Self { answer, headers, body, documents }
     }
@@ -92,9 +96,13 @@ impl Outcome {
         let (Ok(ours), Ok(theirs)) = (&self.answer, &direct.answer) else {
             return false;
         };
+        // The proxy shows no id to a client that may not write, where OpenSearch shows its own.
+        let forbidden = format!(r#""_id":"{UNSTORED_ID}","status":403"#);
+        let adapted =
+            with_took_first(&direct.body).replace(&forbidden, r#""_id":null,"status":403"#);
         ours.status == theirs.status
             && self.headers == direct.headers
-            && same_body(&self.body, &direct.body)
+            && [&direct.body, &adapted].iter().any(|it| same_body(&self.body, it))
             && self.documents == direct.documents
     }
 }
@@ -112,6 +120,20 @@ fn same_body(proxied: &str, direct: &str) -> bool {
         after_id?.strip_prefix(piece)
     });
     end == Some("")
+}
+
+/// Elasticsearch starts a bulk reply with `errors`. A reply that the proxy puts together has that
+/// after the timings instead, as OpenSearch's does, since Fluent Bit depends on it.
+fn with_took_first(body: &str) -> String {
+    let reordered = || {
+        let rest = body.strip_prefix('{')?;
+        let (errors, rest) = rest.split_at(rest.find(',')?);
+        let timings_end = rest[..rest.find("\"items\"").unwrap_or(rest.len())].rfind('#')? + 1;
+        let (timings, rest) = rest[1..].split_at(timings_end - 1);
+        let is_errors = errors.trim_start().starts_with("\"errors\"");
+        is_errors.then(|| format!("{{{timings},{errors}{rest}"))
+    };
+    reordered().unwrap_or_else(|| body.to_owned())
 }
 
 fn headers(reply: &Reply) -> Vec<String> {

@@ -7,10 +7,16 @@
 scheme=https
 java_home=$installs/openjdk-21/lib/jvm
 distribution=$installs/elasticsearch-$version
+plugin=$distribution/plugins/security-index-analysis
+plugin_source=$servers/SecurityIndexAnalysis.java
 
 install_server() {
     [[ -x $java_home/bin/java ]] || install_from_conda "$installs/openjdk-21" openjdk=21
-    [[ ! -d $distribution ]] || return 0
+    [[ -d $distribution ]] || install_distribution
+    [[ $plugin/plugin.jar -nt $plugin_source ]] || build_plugin
+}
+
+install_distribution() {
     local draft=$distribution.draft
     rm -rf "$draft"
     unpack_from_maven "org.elasticsearch.distribution.integ-test-zip:elasticsearch:$version:zip" "$draft"
@@ -20,6 +26,22 @@ install_server() {
     chmod -R a+rX "$home"
     mv "$home" "$distribution"
     rmdir "$draft"
+}
+
+build_plugin() {
+    mkdir -p "$plugin"
+    cat >"$plugin/plugin-descriptor.properties" <<PROPERTIES
+name=security-index-analysis
+description=Lets the security index be created
+classname=bulkweir.test.SecurityIndexAnalysis
+version=1
+java.version=21
+elasticsearch.version=$version
+PROPERTIES
+    "$java_home/bin/javac" -proc:none -cp "$distribution/lib/*" -d "$plugin/classes" "$plugin_source"
+    "$java_home/bin/jar" --create --file "$plugin/plugin.jar" -C "$plugin/classes" .
+    rm -r "$plugin/classes"
+    chmod -R a+rX "$plugin"
 }
 
 # The launcher always attaches the APM agent, which by default asks cloud metadata services where

@@ -1,0 +1,58 @@
+//! What a case needs of the server, and the count of the cases that ran and were skipped.
+
+use crate::cluster::{Cluster, Product, report};
+
+/// The names that a case may need. Any other is a typo, which would skip it everywhere.
+const KNOWN: [&str; 7] = [
+    "opensearch",
+    "elasticsearch",
+    "ingest-common",
+    "lang-painless",
+    "data-streams",
+    "x-pack-security",
+    "opensearch-security",
+];
+
+/// The server's product, modules and plugins, as it reports them.
+pub struct Features(Vec<String>);
+
+impl Features {
+    pub async fn of(cluster: Cluster) -> Self {
+        let about = cluster.about().await;
+        let lists = [&about["modules"], &about["plugins"]].into_iter();
+        let modules = lists.flat_map(|list| list.as_array().expect("modules and plugins"));
+        let mut names: Vec<_> = modules.filter_map(|module| module["name"].as_str()).collect();
+        // A security module may be installed and turned off.
+        names.retain(|name| cluster.access.login.is_some() || !name.ends_with("-security"));
+        match cluster.product().await {
+            // It has the data stream APIs in its core.
+            Product::OpenSearch => names.extend(["opensearch", "data-streams"]),
+            Product::Elasticsearch { .. } => names.push("elasticsearch"),
+        }
+        Self(names.into_iter().map(str::to_owned).collect())
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        assert!(KNOWN.contains(&name), "no case can need {name:?}");
+        self.0.iter().any(|held| held == name)
+    }
+
+    /// The cases of `suite` that this server can run. The suite's output names the others.
+    pub fn select<T, N: AsRef<str>>(
+        &self,
+        suite: &str,
+        mut cases: Vec<T>,
+        describe: impl Fn(&T) -> (&str, &[N]),
+    ) -> Vec<T> {
+        let total = cases.len();
+        cases.retain(|case| {
+            let (name, needs) = describe(case);
+            let missing = needs.iter().map(N::as_ref).find(|need| !self.has(need));
+            missing
+                .inspect(|need| report(&format!("SKIPPED {suite}, {name}: needs {need}")))
+                .is_none()
+        });
+        report(&format!("CASES {suite}: {} run, {} skipped", cases.len(), total - cases.len()));
+        cases
+    }
+}

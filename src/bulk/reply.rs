@@ -17,6 +17,8 @@ use super::summary::Summary;
 
 /// What a bulk reply has before its items is no longer than this.
 const LONGEST_HEAD: usize = 128;
+/// The longest refusal that is copied for each request of a batch.
+const LONGEST_REFUSAL: usize = 2048;
 
 #[derive(Clone, Debug)]
 pub struct Reply {
@@ -56,6 +58,20 @@ impl Reply {
 
     pub fn refuses_credentials(&self) -> bool {
         matches!(self.status, StatusCode::UNAUTHORIZED | StatusCode::PROXY_AUTHENTICATION_REQUIRED)
+    }
+
+    /// The same refusal of credentials, for a call to `path_and_query`. Elasticsearch quotes the
+    /// URL, and a batch's need not be its clients'. `None` for any other reply.
+    pub fn for_call_to(&self, path_and_query: &str) -> Option<Self> {
+        const QUOTE: &str = "for REST request [";
+        if !self.refuses_credentials() || self.body.len() > LONGEST_REFUSAL {
+            return None;
+        }
+        let body = str::from_utf8(&self.body).ok()?;
+        let (quoted, _) = body.split_once(QUOTE)?.1.split_once("]\"")?;
+        let own = serde_json::to_string(&format!("{path_and_query}]")).ok()?;
+        let body = body.replace(&format!("{QUOTE}{quoted}]\""), &format!("{QUOTE}{}", &own[1..]));
+        Some(Self { body: body.into(), ..self.clone() })
     }
 
     /// The `result` of a single-document call.
@@ -254,4 +270,23 @@ fn starts_item(bytes: &[u8]) -> bool {
         || bytes.starts_with(b"{\"create\":{")
         || bytes.starts_with(b"{\"update\":{")
         || bytes.starts_with(b"{\"delete\":{")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_refusal_of_credentials_quotes_the_clients_url() {
+        let reply = |status: u16, url: &str| {
+            let reason = format!("unable to authenticate user [u] for REST request [{url}]");
+            let error = serde_json::json!({"root_cause": [{"reason": reason}], "reason": reason});
+            let (status, body) = (status.try_into().unwrap(), error.to_string().into());
+            Reply { status, headers: HeaderMap::new(), body }
+        };
+        let own = "/a/_doc/[\"]";
+        let reworded = reply(401, "/a/_bulk?timeout=1000ms").for_call_to(own);
+        assert_eq!(reworded.unwrap().body, reply(401, own).body);
+        assert!(reply(400, "/a/_bulk").for_call_to(own).is_none());
+    }
 }

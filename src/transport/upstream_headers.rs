@@ -34,7 +34,9 @@ impl UpstreamHeaders {
 
     /// Official clients discard a 200 without the product header, and some mind its case.
     pub fn apply<B>(&self, response: &mut Response<B>) {
-        if let Some(product) = self.product.get() {
+        // Elasticsearch does not name itself to a client that it turns away.
+        let is_turned_away = matches!(response.status().as_u16(), 401 | 403);
+        if let Some(product) = self.product.get().filter(|_| !is_turned_away) {
             response.headers_mut().entry(PRODUCT).or_insert_with(|| product.clone());
         }
         if let Some(spelling) = self.spelling.get() {

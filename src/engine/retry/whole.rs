@@ -189,7 +189,10 @@ fn relay_own_error(
         (progress.max_batch_requests, progress.max_actions) = (Some(1), None);
         return None;
     }
-    Some(Response::Relayed(reply))
+    let payload = attempt.payload();
+    let url =
+        payload.original().map_or(&*payload.route.endpoint.path_and_query, |it| &it.path_and_query);
+    Some(Response::Relayed(reply.for_call_to(url).map_or(reply, Arc::new)))
 }
 
 /// A request of which a part may be stored cannot be refused whole any more. So the rest goes in halves,

@@ -182,8 +182,11 @@ fn strings(body: &str, key: &str) -> Vec<String> {
 
 /// The error of a single-document call has no `_id`, but its reason may quote one.
 fn ids_in_reasons(body: &str) -> Vec<String> {
-    let quoted = body.split("with id '").skip(1);
-    quoted.filter_map(|rest| Some(rest.split_once('\'')?.0.to_owned())).collect()
+    let between = |before, after| {
+        let quoted = body.split(before).skip(1);
+        quoted.filter_map(move |rest: &str| Some(rest.split_once(after)?.0.to_owned()))
+    };
+    between("with id '", '\'').chain(between("]/[", ']')).collect()
 }
 
 fn mask_number(body: &str, key: &str) -> String {

@@ -4,7 +4,7 @@
 mod account;
 
 use futures_util::future::join_all;
-use serde_json::{Value, json};
+use serde_json::json;
 use strum::IntoEnumIterator;
 
 use crate::cluster::{Cluster, unique_name};
@@ -153,10 +153,11 @@ async fn the_writes_of_two_users_never_cross() {
 #[tokio::test]
 async fn a_wrong_secret_is_refused_as_it_is_direct() {
     let seen = |reply: Reply| {
-        let named = |name: &str| name.eq_ignore_ascii_case("www-authenticate");
-        let challenges = reply.headers.iter().filter(|(name, _)| named(name));
-        let challenges: Vec<Value> = challenges.map(|(_, value)| value.as_str().into()).collect();
-        (reply.status, challenges, reply.text())
+        let headers =
+            reply.headers.iter().map(|(name, value)| (name.to_lowercase(), value.clone()));
+        let is_telling = |name: &str| matches!(name, "www-authenticate" | "x-elastic-product");
+        let headers: Vec<_> = headers.filter(|(name, _)| is_telling(name)).collect();
+        (reply.status, headers, reply.text())
     };
     for role in available("wrong secret", Role::iter()).await {
         let shipper = Shipper::set_up(role).await;

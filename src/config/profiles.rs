@@ -25,7 +25,7 @@ const UNAVAILABLE: StatusCode = StatusCode::SERVICE_UNAVAILABLE;
 
 /// User-Agents, and how those clients handle errors under their default settings. Each hold ends a
 /// little before that client's timeout.
-const BUILT_IN: [(&[&str], Profile); 13] = [
+const BUILT_IN: [(&[&str], Profile); 14] = [
     (&["Logstash/*"], Profile { splits_batches: true, ..profile(50, TOO_MANY, Retries) }),
     (&["Elastic-*beat*", "Elastic-Agent*"], profile(80, TOO_MANY, Retries)),
     (&["*OpenTelemetry*", "otelcol*"], profile(80, TOO_MANY, Retries429)),
@@ -42,6 +42,11 @@ const BUILT_IN: [(&[&str], Profile); 13] = [
     (&["elasticsearch-py/*"], profile(8, TOO_MANY, Reports)),
     (&["opensearch-py/*"], profile(8, UNAVAILABLE, Reports)),
     (&["elastic*-js/*", "opensearch-js/*"], profile(25, UNAVAILABLE, Retries429)),
+    // By default it retries nothing. If asked to, its ingester retries items, but only 429s, and
+    // its transport retries whole requests. The hold fits the legacy transport's timeout of 30 s,
+    // since the User-Agent does not tell it from Rest5, which has none.
+    (&["elastic-java/*"], profile(25, TOO_MANY, Retries429)),
+    // It has no timeout, but a caller's context often has. It retries a 503 and never a 429.
     (&["go-elasticsearch/*", "opensearch-go/*"], profile(25, UNAVAILABLE, Reports)),
 ];
 

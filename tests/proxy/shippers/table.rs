@@ -15,6 +15,7 @@ pub const CLOSED: u16 = 0;
 const JSON: &str = "application/json";
 const NDJSON: &str = "application/x-ndjson";
 const VENDOR_JSON: &str = "application/vnd.elasticsearch+json; compatible-with=9";
+const VENDOR_JSON_8: &str = "application/vnd.elasticsearch+json; compatible-with=8";
 const VENDOR_NDJSON: &str = "application/vnd.elasticsearch+x-ndjson; compatible-with=9";
 
 pub struct Shipper {
@@ -291,15 +292,25 @@ fn elastic_clients() -> Vec<Shipper> {
             ..usual()
         },
         Shipper {
-            name: "elasticsearch-java",
-            head: vendor("/_bulk", VENDOR_JSON, "elastic-java/9.1.0 (Java/21.0.7)"),
-            needs: &[ProductHeader, ErrorsFlag, WholeItems],
+            name: "elasticsearch-java on Rest5",
+            head: vendor("/_bulk", VENDOR_JSON, "elastic-java/9.5.3 (Java/17.0.15)")
+                .header("Accept-Encoding", "gzip, x-gzip, deflate")
+                .chunked(24),
+            needs: &[ProductHeader, JsonType, ErrorsFlag, WholeItems],
+            ..usual()
+        },
+        Shipper {
+            name: "elasticsearch-java on the legacy transport",
+            head: post("/_bulk", VENDOR_JSON_8, "elastic-java/8.19.25 (Java/17.0.15)")
+                .header("Accept", VENDOR_JSON_8)
+                .chunked(4096),
+            needs: &[ProductHeader, JsonType, ErrorsFlag, WholeItems],
             ..usual()
         },
         Shipper {
             name: "go-elasticsearch",
             start_up: vec![get("/_nodes/http")],
-            head: post("/events/_bulk", JSON, "go-elasticsearch/9.1.0 (linux amd64; Go 1.24.4)")
+            head: post("/events/_bulk", JSON, "go-elasticsearch/9.6.0 (linux amd64; Go 1.26.8)")
                 .header("Accept-Encoding", "gzip"),
             action: r#"{"index":{}}"#,
             needs: &[ProductHeader],

@@ -13,11 +13,33 @@ use crate::support::{Proxy, eventually, ndjson};
 pub const STORED: &str = r#"bulkweir_actions_total{outcome="stored"}"#;
 const HERE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/real/clients");
 
+/// One of Elastic's clients whose driver takes a [`Mode`].
+#[derive(Clone, Copy, Debug)]
+pub enum Driver {
+    /// Version 8 connects with the legacy transport, and 9 with Rest5.
+    Java {
+        major: u32,
+    },
+    Go,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Mode {
+    /// The bulk helper, then the single-document calls. Any failure fails the driver.
+    Calls,
+    /// Sends an equal share of the documents to each URL, as one bulk under default settings.
+    /// See [`Job::results`].
+    Ship,
+    /// Java only: the same with a `BackoffPolicy` of three retries, on the ingester for items and,
+    /// in version 9, on the transport for whole requests.
+    ShipWithBackoff,
+}
+
 pub struct Job {
     /// They have no ids, so that a second delivery shows as a second copy.
     pub documents: Vec<Value>,
     cluster: Cluster,
-    index: String,
+    pub index: String,
     work: TempDir,
 }
 
@@ -69,6 +91,33 @@ impl Job {
         command.arg(Path::new(HERE).join(script));
         command.args([url, &self.index, &self.file("documents.json")]);
         self.start(&mut command).finish().await;
+    }
+
+    pub async fn drive(&self, driver: Driver, mode: Mode, urls: &[String]) {
+        let mut command = match driver {
+            Driver::Go => Command::new(install("go").join("elastic")),
+            Driver::Java { major } => {
+                let folder = install("java").join(major.to_string());
+                let mut java = Command::new("java");
+                // The run is short, so the optimising compiler only costs time.
+                java.args(["-XX:TieredStopAtLevel=1", "-cp"]);
+                java.arg(format!("{0}:{0}/*", folder.display())).arg("Elastic");
+                java
+            }
+        };
+        command.arg(match mode {
+            Mode::Calls => "calls",
+            Mode::Ship => "ship",
+            Mode::ShipWithBackoff => "ship-with-backoff",
+        });
+        command.args([&urls.join(","), &self.index, &self.file("documents.json")]);
+        self.start(&mut command).finish().await;
+    }
+
+    /// What the application was told about each shipped document: `stored`, `item STATUS`,
+    /// `request STATUS`, `closed`, `untold`, or `unreadable` and a detail.
+    pub fn results(&self) -> Vec<String> {
+        fs::read_to_string(self.file("results")).unwrap().lines().map(Into::into).collect()
     }
 
     /// Returns when rsyslog has had an answer to every line.

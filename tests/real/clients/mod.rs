@@ -1,6 +1,8 @@
 //! Real client libraries, shippers and tools deliver every document once through the proxy.
 
+mod faults;
 mod job;
+mod relay;
 
 use bulkweir_loadtest::message::{Outcome, Reply, Request as Received};
 use bulkweir_loadtest::server::Server;
@@ -9,7 +11,7 @@ use serde_json::Value;
 use crate::cluster::{Cluster, Node, Port, Product, report};
 use crate::support::{Gateway, Proxy};
 pub use job::install;
-use job::{Job, STORED};
+use job::{Driver, Job, Mode, STORED};
 
 const DOCUMENTS: usize = 1000;
 
@@ -23,19 +25,70 @@ async fn elasticsearch_js() {
     elastic_client("elasticsearch-js", async |job, url| job.node("elastic.js", url).await).await;
 }
 
+#[tokio::test]
+async fn elasticsearch_java_9() {
+    driven_client(Driver::Java { major: 9 }).await;
+}
+
+#[tokio::test]
+async fn elasticsearch_java_8() {
+    driven_client(Driver::Java { major: 8 }).await;
+}
+
+#[tokio::test]
+async fn go_elasticsearch() {
+    driven_client(Driver::Go).await;
+}
+
+async fn driven_client(driver: Driver) {
+    let Some(upstream) = Elasticsearch::for_driver(driver).await else { return };
+    upstream.takes(async |job, url| job.drive(driver, Mode::Calls, &[url.into()]).await).await;
+}
+
 async fn elastic_client(name: &str, run: impl AsyncFnOnce(&Job, &str)) {
-    let cluster = Cluster::shared();
-    let shim = match cluster.product().await {
-        Product::OpenSearch => Some(Gateway::posing_as_elasticsearch(&cluster.url())),
-        Product::Elasticsearch { major: 9.. } => None,
-        Product::Elasticsearch { .. } => {
-            return report(&format!("SKIPPED {name}: version 9 needs Elasticsearch 9"));
+    let Some(upstream) = Elasticsearch::for_client(name, 9).await else { return };
+    upstream.takes(run).await;
+}
+
+/// The shared cluster as Elastic's clients accept it: OpenSearch stands behind a shim.
+struct Elasticsearch {
+    shim: Option<Gateway>,
+}
+
+impl Elasticsearch {
+    /// `None`, with a line in the suite's output, if the cluster is too old for the client.
+    async fn for_client(name: &str, oldest_major: u32) -> Option<Self> {
+        let cluster = Cluster::shared();
+        let shim = match cluster.product().await {
+            Product::OpenSearch => Some(Gateway::posing_as_elasticsearch(&cluster.url())),
+            Product::Elasticsearch { major } if major >= oldest_major => None,
+            Product::Elasticsearch { .. } => {
+                report(&format!("SKIPPED {name}: needs Elasticsearch {oldest_major}"));
+                return None;
+            }
+        };
+        Some(Self { shim })
+    }
+
+    async fn for_driver(driver: Driver) -> Option<Self> {
+        match driver {
+            Driver::Java { major } => Self::for_client("elasticsearch-java", major).await,
+            // It names no version in its media types.
+            Driver::Go => Self::for_client("go-elasticsearch", 8).await,
         }
-    };
-    let proxy = Proxy::start(&shim.as_ref().map_or(cluster.url(), Gateway::url)).await;
-    let job = Job::new(cluster, DOCUMENTS).await;
-    run(&job, &proxy.url()).await;
-    job.assert_delivered_once(&proxy).await;
+    }
+
+    fn url(&self) -> String {
+        self.shim.as_ref().map_or(Cluster::shared().url(), Gateway::url)
+    }
+
+    /// Fails unless `run` delivers every document once through a proxy.
+    async fn takes(&self, run: impl AsyncFnOnce(&Job, &str)) {
+        let proxy = Proxy::start(&self.url()).await;
+        let job = Job::new(Cluster::shared(), DOCUMENTS).await;
+        run(&job, &proxy.url()).await;
+        job.assert_delivered_once(&proxy).await;
+    }
 }
 
 #[tokio::test]

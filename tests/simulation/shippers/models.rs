@@ -21,6 +21,7 @@ pub struct Model {
     /// Whether it sends again after this status for the whole request.
     pub retries_status: fn(u16) -> bool,
     pub retries_timeout: bool,
+    pub retries_closed: bool,
     pub on_items: fn(&[Item]) -> Reaction,
 }
 
@@ -89,6 +90,7 @@ const LOGSTASH: Model = Model {
     pause: Duration::from_secs(2),
     retries_status: |_| true,
     retries_timeout: true,
+    retries_closed: true,
     on_items: |items| resend_if(items, |status| !matches!(status, 400 | 404 | 409)),
 };
 
@@ -131,7 +133,22 @@ const OPENSEARCH_PY: Model = Model {
     ..ELASTICSEARCH_PY
 };
 
-pub const MODELS: [Model; 20] = [
+/// By default it sends nothing again, and so survives no fault. This is `BulkIngester` with a
+/// `BackoffPolicy` that outlasts the hold.
+const ELASTICSEARCH_JAVA: Model = Model {
+    name: "elasticsearch-java on the legacy transport, retrying items",
+    user_agent: "elastic-java/8.19.25",
+    timeout: seconds(30),
+    retries: 8,
+    pause: Duration::from_secs(15),
+    retries_status: |_| false,
+    retries_timeout: false,
+    retries_closed: false,
+    on_items: |items| resend_if(items, |status| status == 429),
+    ..LOGSTASH
+};
+
+pub const MODELS: [Model; 22] = [
     LOGSTASH,
     // It cuts a batch at 20 MiB, and treats the parts as Fluentd does its indices.
     Model { name: "Logstash with a large batch", sends: Sends::BulkPerIndex, ..LOGSTASH },
@@ -204,8 +221,18 @@ pub const MODELS: [Model; 20] = [
     },
     Model {
         name: "go-elasticsearch",
-        user_agent: "go-elasticsearch/9.0.0",
+        user_agent: "go-elasticsearch/9.6.0",
         timeout: None,
         ..OPENSEARCH_PY
+    },
+    ELASTICSEARCH_JAVA,
+    Model {
+        name: "elasticsearch-java on Rest5, retrying requests",
+        user_agent: "elastic-java/9.5.3",
+        timeout: None,
+        retries_status: |status| matches!(status, 429 | 500 | 502..=504),
+        retries_closed: true,
+        on_items: drop_failures,
+        ..ELASTICSEARCH_JAVA
     },
 ];

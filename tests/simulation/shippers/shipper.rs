@@ -121,7 +121,7 @@ impl Shipper {
             other => format!("{other:?}"),
         });
         let is_retried = match heard {
-            Heard::Closed => true,
+            Heard::Closed => self.model.retries_closed,
             Heard::TimedOut => self.model.retries_timeout,
             Heard::Status(status) => (self.model.retries_status)(status),
             Heard::Items(items) => {

@@ -1,7 +1,7 @@
 //! `bulkweir check`: says what the settings come to, and what the proxy would find. It only reads.
 
 use std::io::Write;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use http::StatusCode;
 use serde_json::Value;
@@ -10,7 +10,7 @@ use crate::bulk::CallError;
 use crate::config::{Login, NodeUrl, Secret, Settings, Upstream};
 use crate::keys::Keys;
 use crate::memory::Memory;
-use crate::metadata::{Api, Lookup, QUEUES, SharedTemplates, TASKS, TargetMetadata, WRITES};
+use crate::metadata::{Api, Lookup, QUEUES, Sources, TASKS, TargetMetadata, VERSION, WRITES};
 use crate::targets::Takes;
 use crate::transport::{Call, SignatureRefusal, Transport};
 
@@ -21,16 +21,17 @@ type Privilege = (&'static str, &'static str, &'static str);
 
 const PRIVILEGES: [Privilege; 5] = [
     (
-        "/_cluster/state/version",
+        VERSION,
         "the cluster state",
-        "Without it, documents get no ids and can be duplicated. Grant the cluster privilege \
-         `monitor` (on OpenSearch, `cluster_monitor`).",
+        "Documents then get ids only where it may read the index and its pipelines, and a change \
+         takes longer to be noticed. Grant the cluster privilege `monitor` (on OpenSearch, \
+         `cluster_monitor`).",
     ),
     (
         "/_ingest/pipeline/bulkweir-check",
         "ingest pipelines",
-        "They are read from the cluster state instead, so a change takes up to 5 minutes to be \
-         noticed. The cluster privilege `read_pipeline` avoids that.",
+        "They are read from the cluster state instead, so on a busy cluster a change takes up to 5 \
+         minutes to be noticed. The cluster privilege `read_pipeline` avoids that.",
     ),
     (
         QUEUES,
@@ -187,6 +188,7 @@ async fn try_privilege(transport: &Transport, (path, what, consequence): Privile
         Ok(StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) => {
             Ok(format!("Missing privilege: it may not read {what}. {consequence}"))
         }
+        Ok(StatusCode::GONE) => Ok(format!("The cluster does not offer {what}, as on Serverless.")),
         Ok(status) => Ok(format!("Reading {what} gave {status}.")),
         Err(error) => Err(format!("Reading {what} failed: {error}.")),
     }
@@ -197,9 +199,8 @@ async fn resolve(settings: &Settings, transport: &Transport, name: &str) -> Find
     if !is_date_math && name.contains([' ', '"', '*', '\\', '<', '|', ',', '>', '/', '?', '#']) {
         return Err(format!("{name:?} is not the name of one index, alias or data stream."));
     }
-    let (templates, rules) = (SharedTemplates::default(), &settings.rules);
-    let api = Api::new(transport, None);
-    let lookup = Lookup { api, templates: &templates, templates_changed: Instant::now() };
+    let (sources, rules) = (Sources::default(), &settings.rules);
+    let lookup = Lookup::new(Api::new(transport, None), &sources);
     let Ok(metadata) = lookup.resolve(name, None, rules.ids(name), |_| true).await else {
         return Err(format!("The cluster did not answer the look-up of {name:?}."));
     };

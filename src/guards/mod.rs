@@ -3,7 +3,6 @@
 pub mod by_query;
 mod incoming;
 mod query;
-mod refusals;
 pub mod search;
 
 pub use self::by_query::{Tasks, TasksStatus};

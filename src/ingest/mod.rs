@@ -201,7 +201,9 @@ impl Ingest {
             let own = self.cache.known_as(|name| change.concerns(name));
             let others = self.cache.known_as(|name| change.deletes_for_others(name));
             let is_gone = move |owner: Digest, target: &str| match owner == credentials {
-                true => change.concerns(target) || own.contains(target),
+                true => {
+                    change.has_unknown_indices || change.concerns(target) || own.contains(target)
+                }
                 false => change.deletes_for_others(target) || others.contains(target),
             };
             let ingest = self.clone();

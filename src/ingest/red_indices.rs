@@ -10,7 +10,7 @@ use tokio::time::timeout;
 
 use crate::bulk::Route;
 use crate::engine::IdAssigner;
-use crate::metadata::{Api, Miss, routing};
+use crate::metadata::{Api, Miss, layout, routing};
 use crate::transport::Transport;
 
 /// Up to half as much again, by chance. Under the time for which a shard counts as dead without a new sign.
@@ -89,10 +89,10 @@ impl RedIndices {
                 || (denied.len() >= MAX_DENIALS && accepted != Some(route.credentials));
             let has_map = self.ids.dead_shards(began).index(&index).map(|red| red.map.is_some());
             if let Some(has_map) = has_map.filter(|_| !is_denied) {
-                let layout = async {
-                    if has_map || !needs_times { None } else { routing::layout(api, &index).await }
+                let map = async {
+                    if has_map || !needs_times { None } else { layout(api, &index).await }
                 };
-                match tokio::join!(routing::dead_shards(api, &index, needs_times), layout) {
+                match tokio::join!(routing::dead_shards(api, &index, needs_times), map) {
                     (Ok(shards), map) => {
                         accepted = Some(route.credentials);
                         let now = Instant::now();

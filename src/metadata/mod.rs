@@ -4,11 +4,16 @@ mod api;
 mod cache;
 mod lookup;
 pub mod monitor;
+mod pace;
+mod refusals;
 pub mod routing;
 mod status;
+mod version;
 
 pub use self::api::{Api, Miss};
 pub use self::cache::{MetadataCache, Write};
-pub use self::lookup::{Lookup, SharedTemplates, TargetMetadata};
+pub use self::lookup::{Lookup, Sources, TargetMetadata, layout};
 pub use self::monitor::{HANDLED, Listed, Listing, NodeLoad, QUEUES, TASKS, TaskKind, WRITES};
+pub use self::refusals::Refusals;
 pub use self::status::TargetStatus;
+pub use self::version::VERSION;

@@ -5,8 +5,7 @@ use std::time::{Duration, Instant, SystemTime};
 use serde_json::Value;
 
 use super::api::{Api, Miss, encode};
-use super::lookup::{find_indices, shard_map};
-use crate::targets::{DeadSince, ShardMap};
+use crate::targets::DeadSince;
 
 const WHAT: &str = "the routing table";
 const PARTS: [&str; 4] = ["primary", "state", "recovery_source.type", "unassigned_info.at"];
@@ -58,13 +57,4 @@ async fn cluster_time(api: Api<'_>) -> Option<SystemTime> {
     let stats = api.get("/_nodes/_local/stats/process?filter_path=nodes.*.timestamp", WHAT).await;
     let millis = stats.ok()?["nodes"].as_object()?.values().next()?["timestamp"].as_u64()?;
     SystemTime::UNIX_EPOCH.checked_add(Duration::from_millis(millis))
-}
-
-/// How a concrete index turns an id into a shard.
-pub async fn layout(api: Api<'_>, index: &str) -> Option<ShardMap> {
-    let indices = find_indices(api, index).await.ok()?;
-    match &indices[..] {
-        [only] if only.shards == 1 => ShardMap::new(index, 1, 1),
-        _ => shard_map(api, &indices).await.ok()?,
-    }
 }

@@ -14,7 +14,7 @@ use crate::guards::{Origin, Tasks, by_query};
 use crate::ingest::Ingest;
 use crate::message::Body;
 use crate::stats::HeaderChurn;
-use crate::targets::Change;
+use crate::targets::{Change, Deletion};
 
 pub struct Proxy {
     pub(super) ingest: Arc<Ingest>,
@@ -45,14 +45,21 @@ impl Proxy {
     /// every call to the step on the line above.
     pub(super) async fn forward(&self, origin: &Origin, request: Request<Body>) -> Response<Body> {
         let change = Change::of(request.method(), request.uri().path());
+        let credentials =
+            change.as_ref().map(|_| origin.rules.harmless.credential_headers(request.headers()));
         let next = |request| self.forwarder.send(request);
         let next = |request| self.sniffing.serve(request, next);
         let next = |request| by_query::serve(&self.tasks, origin, request, next);
         let response = search::serve(&self.leases, origin, request, next).await;
         // Invalidate cached metadata before the client hears of its change, so that its next write
         // sees it. A refused call invalidates nothing, or anyone could empty the caches.
-        if let Some(mut change) = change.filter(|_| response.status().is_success()) {
+        if let Some((mut change, credentials)) = change.zip(credentials)
+            && response.status().is_success()
+        {
             change.deletion = response.extensions().get().copied().unwrap_or(change.deletion);
+            if change.redefines || change.deletion != Deletion::None {
+                self.ingest.cache.expand(&mut change, &credentials).await;
+            }
             self.ingest.note_change(change, origin.credentials).await;
         }
         response

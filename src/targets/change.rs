@@ -1,5 +1,6 @@
 //! Which forwarded calls invalidate the cached metadata of targets, or cached search results.
 
+use foldhash::HashSet;
 use http::Method;
 use percent_encoding::percent_decode_str;
 use wildmatch::WildMatchPattern;
@@ -8,11 +9,19 @@ use wildmatch::WildMatchPattern;
 pub struct Change {
     /// `None` if any target may be concerned.
     names: Option<Vec<WildMatchPattern<'*', '\0'>>>,
+    /// The concrete indices behind `names`, where those may be aliases.
+    indices: HashSet<String>,
+    /// They could not be found out.
+    pub has_unknown_indices: bool,
     pub redefines: bool,
     /// Its body, which is not read, may put the new index behind any alias.
     pub creates_index: bool,
     /// It bears only on indices that are yet to be created.
     pub is_template: bool,
+    /// It may have changed a template or a pipeline.
+    pub changes_templates: bool,
+    /// Its names may be aliases, whose indices it then bears on.
+    pub takes_aliases: bool,
     pub deletion: Deletion,
 }
 
@@ -70,12 +79,29 @@ impl Change {
         let creates_index = method == Method::PUT && second.is_none();
         let is_template = matches!(first, "_index_template" | "_component_template" | "_template");
         let deletion = if deletes_documents { Deletion::Done } else { Deletion::None };
-        Some(Self { names, redefines, creates_index, is_template, deletion })
+        let changes_templates = is_template || matches!(first, "_ingest" | "_snapshot");
+        let takes_aliases = names.is_some() && second.is_some() && first != "_data_stream";
+        Some(Self {
+            names,
+            indices: HashSet::default(),
+            has_unknown_indices: false,
+            redefines,
+            creates_index,
+            is_template,
+            changes_templates,
+            takes_aliases,
+            deletion,
+        })
     }
 
     /// `None` if any target may be concerned.
     pub fn names(&self) -> Option<impl Iterator<Item = String>> {
         Some(self.names.as_ref()?.iter().map(WildMatchPattern::pattern))
+    }
+
+    pub fn set_indices(&mut self, indices: Option<Vec<String>>) {
+        self.has_unknown_indices = indices.is_none();
+        self.indices = indices.into_iter().flatten().collect();
     }
 
     /// Whether the deletion ends other tenants' remembered ids too. A wildcard matches only what
@@ -86,16 +112,14 @@ impl Change {
             Deletion::Running => pattern.contains(|character| character != '*'),
             Deletion::None | Deletion::Done => !pattern.contains('*'),
         };
-        let mut patterns = self.names.iter().flatten();
-        patterns.any(|pattern| pattern.matches(name) && is_specific(&pattern.pattern()))
-    }
-
-    pub fn concerns_all(&self) -> bool {
-        self.names.is_none()
+        let patterns = || self.names.iter().flatten();
+        patterns().any(|pattern| pattern.matches(name) && is_specific(&pattern.pattern()))
+            || (self.indices.contains(name) && patterns().all(|it| is_specific(&it.pattern())))
     }
 
     pub fn concerns(&self, name: &str) -> bool {
         self.names.as_ref().is_none_or(|names| names.iter().any(|pattern| pattern.matches(name)))
+            || self.indices.contains(name)
     }
 }
 

@@ -3,25 +3,70 @@
 use serde::Deserialize;
 use serde_json::Value;
 
+use super::bounded::HeapSize;
 use super::id_policy::Takes;
 use super::reason::UnprotectedReason;
 
 /// What a look-up has to fetch, below `settings.index`.
-pub const SETTINGS: [&str; 10] = [
+pub const SETTINGS: [&str; 11] = [
     "append_only",
     "bulk",
     "default_pipeline",
     "dimensions",
     "final_pipeline",
+    "lifecycle.indexing_complete",
     "logsdb",
     "mode",
     "number_of_shards",
     "routing_path",
     "version",
 ];
+/// The index modes that store a document under the id that it came with.
+const MODES_THAT_KEEP_IDS: [&str; 6] =
+    ["standard", "logsdb", "lookup", "columnar", "logsdb_columnar", "vectordb_document"];
+
+/// A `settings` object, as replies nest it. Flags and numbers come as strings.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(super) struct Settings {
+    pub index: IndexSettings,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(super) struct IndexSettings {
+    append_only: Value,
+    bulk: Value,
+    default_pipeline: Option<String>,
+    dimensions: Value,
+    final_pipeline: Option<String>,
+    pub lifecycle: Value,
+    logsdb: Value,
+    mode: Option<String>,
+    pub number_of_shards: Value,
+    routing_path: Value,
+    pub version: Value,
+}
+
+/// A `mappings` object. The cluster state wraps it in the name of its type; other calls do not.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(super) struct Mappings {
+    _routing: Value,
+    _doc: Option<Box<Mappings>>,
+}
+
+/// The body of a template.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Body {
+    settings: Settings,
+    mappings: Mappings,
+}
 
 /// Of an index, or of the templates that will create it.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
+#[serde(from = "Body")]
 pub struct Definition {
     mode: Option<String>,
     append_only: Option<bool>,
@@ -33,29 +78,39 @@ pub struct Definition {
     final_pipeline: Option<String>,
 }
 
+/// `None` if it is not set.
+pub(super) fn flag(value: &Value) -> Option<bool> {
+    (!value.is_null()).then(|| value == true || value == "true")
+}
+
+impl From<Body> for Definition {
+    fn from(body: Body) -> Self {
+        Self::new(body.settings, &body.mappings)
+    }
+}
+
+impl HeapSize for Definition {
+    fn heap_bytes(&self) -> usize {
+        let texts = [&self.mode, &self.default_pipeline, &self.final_pipeline];
+        texts.into_iter().flatten().map(String::len).sum()
+    }
+}
+
 impl Definition {
-    /// Reads an object with `settings` and `mappings`.
-    pub fn read(source: &Value) -> Self {
-        let setting = |path: &str| source["settings"]["index"].pointer(path);
-        let text = |path| setting(path).and_then(Value::as_str).map(str::to_owned);
-        let flag = |value: &Value| value == true || value == "true";
-        // The cluster state wraps a mapping in its type's name; other calls do not.
-        let mappings = source["mappings"].as_object().into_iter().flat_map(|types| types.values());
-        let routing = std::iter::once(&source["mappings"])
-            .chain(mappings)
-            .find_map(|it| it.pointer("/_routing/required"));
-        let is_set = |path| {
-            setting(path).is_some_and(|value| value.as_array().is_none_or(|list| !list.is_empty()))
-        };
+    pub(super) fn new(Settings { index }: Settings, mappings: &Mappings) -> Self {
+        let is_set =
+            |value: &Value| !value.is_null() && value.as_array().is_none_or(|it| !it.is_empty());
         Self {
-            mode: text("/mode"),
-            append_only: setting("/append_only/enabled").map(flag),
-            adaptive_shards: setting("/bulk/adaptive_shard_selection/enabled").map(flag),
-            routes_on_sort_fields: setting("/logsdb/route_on_sort_fields").map(flag),
-            has_routing_path: is_set("/routing_path") || is_set("/dimensions"),
-            requires_routing: routing.map(flag),
-            default_pipeline: text("/default_pipeline"),
-            final_pipeline: text("/final_pipeline"),
+            mode: index.mode,
+            append_only: flag(&index.append_only["enabled"]),
+            adaptive_shards: flag(&index.bulk["adaptive_shard_selection"]["enabled"]),
+            routes_on_sort_fields: flag(&index.logsdb["route_on_sort_fields"]),
+            has_routing_path: is_set(&index.routing_path) || is_set(&index.dimensions),
+            requires_routing: flag(
+                &mappings._doc.as_deref().unwrap_or(mappings)._routing["required"],
+            ),
+            default_pipeline: index.default_pipeline,
+            final_pipeline: index.final_pipeline,
         }
     }
 
@@ -75,11 +130,12 @@ impl Definition {
 
     /// Which actions may be given an id, leaving pipelines aside.
     pub fn takes(&self) -> Result<Takes, UnprotectedReason> {
-        let is_plain = |mode: &&str| {
-            ["standard", "logsdb"].iter().any(|plain| mode.eq_ignore_ascii_case(plain))
-        };
-        if let Some(mode) = self.mode.as_deref().filter(|mode| !is_plain(mode)) {
-            return Err(UnprotectedReason::Mode(mode.into()));
+        match self.mode.as_deref().map(str::to_ascii_lowercase).as_deref() {
+            Some("time_series") => return Err(UnprotectedReason::TimeSeries),
+            Some(mode) if !MODES_THAT_KEEP_IDS.contains(&mode) => {
+                return Err(UnprotectedReason::UnknownMode(mode.into()));
+            }
+            _ => {}
         }
         if self.has_routing_path
             || [self.routes_on_sort_fields, self.adaptive_shards].contains(&Some(true))
@@ -99,48 +155,15 @@ impl Definition {
     }
 }
 
-/// An index that exists, from the cluster state.
-#[derive(Clone, Debug)]
-pub struct Index {
-    pub name: String,
-    pub aliases: Vec<String>,
-    pub definition: Definition,
-    pub shards: u32,
-    pub routing_shards: u32,
-    /// A number that grows with the release that created the index.
-    pub created_by: u32,
-}
-
-impl Index {
-    /// The indices that may take the writes to `target`. `None` for a shape that is not known.
-    ///
-    /// The state does not say which index of an alias or data stream that is, only which have been
-    /// rolled over. So all of the rest count.
-    pub fn candidates(state: &Value, target: &str) -> Option<Vec<Self>> {
-        let all = state["metadata"]["indices"].as_object().filter(|all| !all.is_empty())?;
-        let is_current = |index: &Value| index["rollover_info"].get(target).is_none();
-        let has_current = all.values().any(is_current);
-        let number = |value: &Value| value.as_str()?.parse().ok();
-        let read = |(name, index): (&String, &Value)| {
-            let settings = &index["settings"]["index"];
-            Some(Self {
-                name: name.clone(),
-                aliases: Vec::deserialize(&index["aliases"]).unwrap_or_default(),
-                definition: Definition::read(index),
-                shards: number(&settings["number_of_shards"])?,
-                routing_shards: index["routing_num_shards"].as_u64()?.try_into().ok()?,
-                created_by: number(&settings["version"]["created"]).unwrap_or(u32::MAX),
-            })
-        };
-        all.iter().filter(|(_, index)| !has_current || is_current(index)).map(read).collect()
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use serde_json::json;
 
     use super::*;
+
+    fn read(body: Value) -> Definition {
+        serde_json::from_value(body).unwrap()
+    }
 
     #[test]
     fn only_plain_indices_take_ids() {
@@ -148,7 +171,9 @@ mod tests {
             (json!({}), Ok(Takes::Ids)),
             (json!({"mode": "logsdb", "routing_path": []}), Ok(Takes::Ids)),
             (json!({"append_only": {"enabled": "true"}}), Ok(Takes::IdsOnCreate)),
-            (json!({"mode": "time_series"}), Err(UnprotectedReason::Mode("time_series".into()))),
+            (json!({"mode": "lookup"}), Ok(Takes::Ids)),
+            (json!({"mode": "TIME_SERIES"}), Err(UnprotectedReason::TimeSeries)),
+            (json!({"mode": "new"}), Err(UnprotectedReason::UnknownMode("new".into()))),
             (
                 json!({"logsdb": {"route_on_sort_fields": "true"}}),
                 Err(UnprotectedReason::ShardIgnoresId),
@@ -158,12 +183,12 @@ mod tests {
                 Err(UnprotectedReason::ShardIgnoresId),
             ),
         ] {
-            assert_eq!(Definition::read(&json!({"settings": {"index": settings}})).takes(), takes);
+            assert_eq!(read(json!({"settings": {"index": settings}})).takes(), takes);
         }
         let required = json!({"_routing": {"required": true}});
         for mappings in [json!({"_doc": required}), required] {
             assert_eq!(
-                Definition::read(&json!({"mappings": mappings})).takes(),
+                read(json!({"mappings": mappings})).takes(),
                 Err(UnprotectedReason::RequiresRouting)
             );
         }
@@ -173,7 +198,7 @@ mod tests {
     fn a_requested_pipeline_replaces_the_default_but_not_the_final() {
         let settings =
             json!({"settings": {"index": {"default_pipeline": "d", "final_pipeline": "f"}}});
-        let definition = Definition::read(&settings);
+        let definition = read(settings);
         for (requested, names) in
             [(None, &["d", "f"][..]), (Some("r"), &["r", "f"]), (Some("_none"), &["f"])]
         {

@@ -6,8 +6,10 @@ pub enum UnprotectedReason {
     SwitchedOff,
     #[error("it is not a valid name to write to")]
     InvalidName,
-    #[error("its index mode is {0:?}, which makes its own ids")]
-    Mode(String),
+    #[error("its index mode is `time_series`, which makes its own ids")]
+    TimeSeries,
+    #[error("its index mode is {0:?}, which is not known to keep ids")]
+    UnknownMode(String),
     #[error("its index chooses the shard without regard to the id")]
     ShardIgnoresId,
     #[error("its mapping requires routing")]
@@ -18,33 +20,58 @@ pub enum UnprotectedReason {
     RejectsIds,
     #[error("the credentials in use may not read {0}")]
     Forbidden(&'static str),
+    #[error("the cluster does not accept the credentials in use")]
+    Unauthenticated,
+    /// As on Elastic's Serverless.
     #[error("the cluster does not offer {0}")]
     NotOffered(&'static str),
     #[error("{0} could not be read")]
     Unreadable(&'static str),
+    #[error(
+        "its next index does not exist yet, and the templates may have changed since they were read"
+    )]
+    TemplatesOutdated,
     #[error("the cluster has not answered the look-up")]
     NoAnswer,
 }
 
 impl UnprotectedReason {
+    /// Whether the cluster turned a call down, so that the same credentials need not ask again.
+    pub fn is_refusal(&self) -> bool {
+        matches!(self, Self::Forbidden(_) | Self::Unauthenticated | Self::NotOffered(_))
+    }
+
+    /// Whether it may go away without any change to an index, a template or a pipeline.
+    pub fn may_pass(&self) -> bool {
+        self.is_refusal() || matches!(self, Self::Unreadable(_) | Self::TemplatesOutdated)
+    }
+
+    /// None of these may harm data if it is followed blindly. That rules out `ids = "always"`,
+    /// which sends the documents of a time-series stream to its failure store, and the shipper's
+    /// own ids where a pipeline would have set them.
     pub fn remedy(&self) -> &'static str {
         match self {
-            Self::SwitchedOff => "set `ids` to `auto`, or have the shipper send its own ids",
+            Self::SwitchedOff => "set `ids` to `auto`",
             Self::InvalidName => "correct the index name in the shipper",
-            Self::Mode(_) | Self::RejectsIds => {
-                "none: where the index derives its ids, a re-send is harmless"
+            Self::TimeSeries => "none is needed: a document that is sent again gets the same id",
+            Self::UnknownMode(_) | Self::RejectsIds => {
+                "none: the proxy leaves the ids to the index"
             }
             Self::ShardIgnoresId => "turn off sort-field routing or adaptive shard selection",
             Self::RequiresRouting => "have the shipper send its own ids",
             Self::Pipeline { .. } => {
-                "if an id from the proxy cannot change what it does, set `ids` to `always`"
+                "none is needed if the pipeline derives `_id` from the document; otherwise a \
+                 re-send can make a second copy, as it can direct"
             }
-            Self::Forbidden(_) => {
-                "give the client the cluster privilege `monitor`, give the proxy credentials that have it, or set `ids` to `always`"
+            Self::Forbidden(_) | Self::Unauthenticated => {
+                "give the proxy or the client credentials with the cluster privilege `monitor`"
             }
-            Self::Unreadable(_) | Self::NotOffered(_) => {
-                "if the target takes ids from its clients, set `ids` to `always`"
+            Self::NotOffered(_) => {
+                "give the proxy or the client credentials with the privileges \
+                 `view_index_metadata` and `read_pipeline`, and create the target before its first write"
             }
+            Self::Unreadable(_) => "check that no gateway blocks or changes the proxy's look-ups",
+            Self::TemplatesOutdated => "none: it is looked up again once the index exists",
             Self::NoAnswer => "none: the proxy keeps asking",
         }
     }

@@ -7,7 +7,7 @@ use super::call::{Next, Outcome, ReplyLimit, ToNode};
 use crate::bulk::{CallError, ReplyBuffer, ReplyTooLarge};
 use crate::message::inflate;
 
-const AGENT: HeaderValue =
+pub const AGENT: HeaderValue =
     HeaderValue::from_static(concat!("bulkweir/", env!("CARGO_PKG_VERSION")));
 
 pub async fn call(budget: usize, (node, mut call): ToNode, next: impl Next<ToNode>) -> Outcome {

@@ -28,7 +28,8 @@ mod upstream_headers;
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::Method;
+use http::header::USER_AGENT;
+use http::{Method, Response};
 use tokio::sync::Notify;
 use tower::{ServiceBuilder, service_fn};
 
@@ -48,6 +49,7 @@ use crate::bulk::{CallError, Reply};
 use crate::config::{Settings, Upstream};
 use crate::keys::Keys;
 use crate::memory::Memory;
+use crate::message::inflate;
 
 pub struct Transport {
     stack: Stack<Call>,
@@ -114,6 +116,14 @@ impl Transport {
     /// Makes a call whose reply streams back as it comes, with no time limit.
     pub async fn stream(&self, call: Call) -> Outcome {
         self.stack.run(call).await
+    }
+
+    /// Makes a call for the proxy's own use, whose reply streams back inflated, with no time limit.
+    pub async fn open(&self, mut call: Call) -> Outcome {
+        call.headers.entry(USER_AGENT).or_insert(buffer::AGENT);
+        let (head, body) = self.stream(call).await?.into_parts();
+        self.upstream_headers.learn(&head);
+        Ok(inflate(Response::from_parts(head, body)).await)
     }
 
     /// Makes a call and reads its whole reply, which a node must give within `timeout`.

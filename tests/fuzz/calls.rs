@@ -89,7 +89,7 @@ fn a_change_concerns_the_names_that_it_lists() {
     explore(10_000, |rng, findings| {
         let Some((head, url)) = urls::head(rng, &CHANGES, SHARED) else { return };
         let Some(change) = Change::of(&head.method, head.uri.path()) else { return };
-        findings.reach("a change concerns every target", change.concerns_all());
+        findings.reach("a change concerns every target", change.names().is_none());
         findings.reach("a change spares a target", !change.concerns("logs"));
         let holds = change.names().into_iter().flatten().all(|name| change.concerns(&name));
         findings.require("each listed name is concerned", holds, || url.to_string());

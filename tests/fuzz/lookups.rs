@@ -5,8 +5,9 @@ use std::time::{Duration, Instant};
 use bulkweir::guards::search::searched::State;
 use bulkweir::metadata::monitor::{read_listing, read_node_loads, read_writes};
 use bulkweir::targets::{
-    Index, Minter, Pipeline, RecentWrites, Scope, ShardMap, Steering, TemplateCache,
+    Index, Minter, Pipeline, RecentWrites, Scope, ShardMap, StateIndices, Steering, TemplateCache,
 };
+use serde::Deserialize;
 
 use crate::mutate;
 use crate::seeds::{explore, pick};
@@ -39,11 +40,12 @@ fn any_index_that_is_read_can_be_steered_or_is_refused() {
     explore(5_000, |rng, findings| {
         let input = mutate::json(rng, &STATES);
         let Some(state) = input.object() else { return };
-        let indices = Index::candidates(&state, "a");
-        findings.reach("a state is refused", indices.is_none());
-        for index in indices.into_iter().flatten() {
+        let state = StateIndices::deserialize(&state["metadata"]).ok();
+        findings.reach("a state is refused", state.is_none());
+        for index in state.iter().flat_map(|state| Index::candidates(&state.indices, "a")) {
             findings.reach("an index takes ids", index.definition.takes().is_ok());
-            let map = ShardMap::new(&index.name, index.shards, index.routing_shards);
+            let (shards, slots) = index.layout.unwrap_or_default();
+            let map = ShardMap::new(&index.name, shards, slots);
             findings.reach("a layout is refused", map.is_none());
             let Some(map) = map else { continue };
             let select = Steering::default().select(
@@ -57,7 +59,7 @@ fn any_index_that_is_read_can_be_steered_or_is_refused() {
             let mut id = minted;
             select.bend(&mut id, rng.usize(..));
             findings.reach("an id is bent", id != minted);
-            let is_a_shard = map.shard_of(&id) < index.shards;
+            let is_a_shard = map.shard_of(&id) < shards;
             findings.require("an id has a shard", is_a_shard, || input.to_string());
         }
     });
@@ -87,8 +89,11 @@ fn templates_and_pipelines_of_any_shape_are_read() {
     explore(10_000, |rng, findings| {
         let input = mutate::json(rng, &[LIBRARY, PIPELINE]);
         let Some(metadata) = input.object() else { return };
-        findings.reach("a pipeline may route", Pipeline::read(&metadata).may_route);
-        let Some(library) = TemplateCache::from_state(&metadata) else { return };
+        findings.reach(
+            "a pipeline may route",
+            Pipeline::deserialize(&metadata).is_ok_and(|it| it.may_route),
+        );
+        let Ok(library) = TemplateCache::deserialize(&metadata) else { return };
         let definition = library.definition_for(pick(rng, &["a-1", "b"]));
         findings.reach("a template forbids ids", definition.takes().is_err());
         let mut pipelines = definition.pipelines(None).filter_map(|name| library.pipeline(name));

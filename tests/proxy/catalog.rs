@@ -13,7 +13,7 @@ const REPEATS: &str = "bulkweir_rollover_repeats_total";
 const STREAM: &str = "logs-app-default";
 
 fn is_look_up(target: &str) -> bool {
-    target.starts_with("/_cluster/state/metadata/")
+    target.starts_with("/t?filter_path=")
 }
 
 fn look_ups(rig: &Rig) -> usize {
@@ -139,7 +139,7 @@ async fn facts_are_kept_while_look_ups_fail() {
     rig.put("/t", json!({}));
     assert!(rig.gives_ids(&documents("a", 1)).await);
 
-    gateway.fail_look_ups(true);
+    gateway.fail_calls(Some(is_look_up));
     forward(&rig, "PUT", "/t/_settings", json!({"refresh_interval": "5s"})).await;
     assert!(rig.gives_ids(&documents("a", 1)).await);
     assert!(gateway.targets().iter().filter(|target| is_look_up(target)).count() > 1);
@@ -148,11 +148,11 @@ async fn facts_are_kept_while_look_ups_fail() {
 #[tokio::test]
 async fn a_cold_target_is_written_without_ids_until_a_look_up_succeeds() {
     let (rig, gateway) = rig_behind_gateway().await;
-    gateway.fail_look_ups(true);
+    gateway.fail_calls(Some(is_look_up));
     assert!(!rig.gives_ids(&documents("a", 1)).await);
     assert!(rig.proxy.target("t").await["cause"].to_string().contains("not answered"));
 
-    gateway.fail_look_ups(false);
+    gateway.fail_calls(None);
     eventually("the target is protected", async || rig.gives_ids(&documents("a", 1)).await).await;
 }
 
@@ -168,18 +168,4 @@ async fn a_write_that_arrives_while_the_node_is_down_still_gets_ids() {
 
     pending.reply().await.assert_items(&[201]);
     assert_eq!(rig.node.count("t"), 1);
-}
-
-#[tokio::test]
-async fn what_one_credential_may_read_does_not_serve_another() {
-    let rig = Rig::on(Settings { security: true, ..elasticsearch() }, "").await;
-    let write = documents("a", 1);
-    assert!(
-        rig.gives_ids(&write.clone().header("Authorization", &Role::Admin.authorization())).await
-    );
-    assert_eq!(rig.send(&write).await.status, 401);
-
-    let status = rig.proxy.target("t").await;
-    assert!(status["cause"].to_string().contains("may not read"), "{status}");
-    assert!(status["remedy"].to_string().contains("`monitor`"), "{status}");
 }

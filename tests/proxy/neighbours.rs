@@ -80,8 +80,10 @@ async fn a_header_that_keeps_changing_is_named_and_its_look_ups_are_bounded() {
         let fits = began.elapsed() < Duration::from_secs(30);
         assert_eq!(rig.proxy.status().await["splitting_headers"], json!({"x-correlation-id": 399}));
         let requests = rig.node.requests();
-        let look_ups =
-            requests.iter().filter(|it| it.path() == "/_cluster/state/metadata/t").count();
+        let look_ups = requests
+            .iter()
+            .filter(|it| it.path().starts_with("/_cluster/state/version") || it.path() == "/t")
+            .count();
         fits.then(|| assert!((1..400).contains(&look_ups), "{look_ups}")).is_some()
     })
     .await;

@@ -189,6 +189,8 @@ async fn an_api_that_is_gone_is_asked_once_and_a_forbidden_one_once_for_each_cli
             let search = search().at(&format!("/t{n}/_search")).header("Authorization", &client);
             search.send(proxy.addr).await;
             assert!(is_reused(&search.send(proxy.addr).await));
+        }
+        for _ in 0..6 {
             let task = Request::new("POST", "/t/_update_by_query").send(proxy.addr).await;
             assert_eq!(task.status, 200);
         }

@@ -67,13 +67,15 @@ async fn other_indices_and_clients_own_ids_are_not_steered() {
 }
 
 #[tokio::test]
-async fn a_role_that_cannot_learn_the_formula_stays_protected_and_status_says_why() {
-    let rig = steering_rig(Settings { security: true, ..elasticsearch() }).await;
-    rig.put("/t", json!({}));
-    let request = documents("a", 1).header("Authorization", &Role::Logstash.authorization());
-    assert!(rig.gives_ids(&request).await);
+async fn steering_needs_monitor_and_status_says_so_without_it() {
+    for (role, is_steered) in [(Role::Logstash, true), (Role::Viewer, false)] {
+        let rig = steering_rig(Settings { security: true, ..elasticsearch() }).await;
+        rig.put("/t", json!({}));
+        let request = documents("a", 1).header("Authorization", &role.authorization());
+        assert!(rig.gives_ids(&request).await);
 
-    let status = rig.proxy.target("t").await;
-    assert_eq!(status["steered"], false, "{status}");
-    assert!(status["cause"].to_string().contains("not steered"), "{status}");
+        let status = rig.proxy.target("t").await;
+        assert_eq!(status["steered"], is_steered, "{status}");
+        assert_eq!(status["cause"].to_string().contains("not steered"), !is_steered, "{status}");
+    }
 }

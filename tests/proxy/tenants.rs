@@ -1,12 +1,12 @@
 //! One tenant's calls leave the look-ups and the remembered ids of the others alone.
 
-use bulkweir_loadtest::node::Fault;
+use bulkweir_loadtest::node::{Fault, Settings};
 use serde_json::json;
 
 use crate::bodies::{bulk, documents};
 use crate::canned::Canned;
 use crate::ids::fingerprinting;
-use crate::rig::Rig;
+use crate::rig::{Rig, elasticsearch};
 use crate::support::{Request, Serve};
 
 const REMEMBERED: &str = "bulkweir_remembered_ids";
@@ -16,19 +16,22 @@ fn of(tenant: &str, request: Request) -> Request {
 }
 
 fn look_ups_of_t(rig: &Rig) -> usize {
-    rig.node.requests().iter().filter(|it| it.path() == "/_cluster/state/metadata/t").count()
+    rig.node.requests().iter().filter(|it| it.path() == "/t").count()
 }
 
 #[tokio::test]
-async fn a_bulk_for_more_targets_than_are_kept_evicts_only_its_own() {
+async fn bulks_for_more_targets_than_are_kept_evict_only_their_own() {
     let rig = Rig::with("[[index]]\npattern = 'many-*'\nids = 'never'").await;
     rig.put("/t", json!({}));
     assert!(rig.gives_ids(&of("a", documents("a", 1))).await);
-    // New credentials get only a few entries.
-    rig.send(&of("b", documents("b", 1).at("/many-0/_bulk"))).await.assert_items(&[201]);
     let to = |n| [json!({"index": {"_index": format!("many-{n}")}}), json!({})];
     rig.node.set_fault_hook(|_| Some(Fault::error(403, "security_exception", "no")));
-    assert_eq!(rig.send(&of("b", bulk((0..8200).flat_map(to)))).await.status, 403);
+    for round in 0..5 {
+        assert_eq!(
+            rig.send(&of("b", bulk((0..4000).map(|n| n + 4000 * round).flat_map(to)))).await.status,
+            403
+        );
+    }
 
     let status = rig.proxy.status().await.to_string();
     assert!(status.contains("many-"), "{status}");
@@ -44,7 +47,8 @@ async fn a_template_outdates_only_targets_that_do_not_exist_yet() {
         ("/_index_template/x", json!({"index_patterns": ["*"], "template": {"settings": risky}})),
         ("/_template/x", json!({"index_patterns": ["*"], "settings": risky})),
     ] {
-        let rig = Rig::start().await;
+        // A busy cluster's version does not prompt look-ups of its own.
+        let rig = Rig::on(Settings { busy: true, ..elasticsearch() }, "").await;
         rig.put("/_ingest/pipeline/hazard", fingerprinting());
         rig.put("/t", json!({}));
         assert!(rig.gives_ids(&documents("a", 1)).await);

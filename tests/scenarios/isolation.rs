@@ -48,7 +48,7 @@ fn keeps_its_pace(what: &str, setup: &Setup, seconds: f64, fall_ill: impl Fn(&mu
     println!("{what}: longest waits {waits:.2?}");
     assert!(waits[0] < ONSET && waits[1] < AFTERWARDS, "{what}: {waits:?}");
     at_least(what, 0.9, later.group(0), before.group(0));
-    assert_eq!(world.snapshot().troubled_targets.into_keys().collect::<Vec<_>>(), ["a".into()]);
+    assert_eq!(world.snapshot().troubled_targets.into_keys().collect::<Vec<_>>(), [Box::from("a")]);
 
     fall_ill(&mut world, false);
     world.run(8.0);

@@ -25,7 +25,7 @@ struct Relay {
 #[derive(Default)]
 struct State {
     drops_next_reply: bool,
-    fails_look_ups: bool,
+    fails: Option<fn(&str) -> bool>,
     poses_as_elasticsearch: bool,
     root_status: Option<u16>,
     encoding: Option<(&'static str, Compress)>,
@@ -64,9 +64,9 @@ impl Gateway {
         self.relay.state.lock().unwrap().drops_next_reply = true;
     }
 
-    /// While set, calls for the cluster state get 503.
-    pub fn fail_look_ups(&self, fails: bool) {
-        self.relay.state.lock().unwrap().fails_look_ups = fails;
+    /// The calls whose path and query `fails` accepts get 503.
+    pub fn fail_calls(&self, fails: Option<fn(&str) -> bool>) {
+        self.relay.state.lock().unwrap().fails = fails;
     }
 
     /// From now on, `GET /` gets `status`.
@@ -102,9 +102,7 @@ impl Relay {
             return Outcome::Reply(Reply::new(404, ""));
         };
         request.target = target.to_owned();
-        if request.target.starts_with("/_cluster/state")
-            && self.state.lock().unwrap().fails_look_ups
-        {
+        if self.state.lock().unwrap().fails.is_some_and(|fails| fails(&request.target)) {
             return Outcome::Reply(Reply::new(503, ""));
         }
         if request.target == "/"

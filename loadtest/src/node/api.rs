@@ -19,9 +19,12 @@ pub(super) fn call(
     role: Role,
     request: &Request,
 ) -> Reply {
-    Call { catalog, states, pool, settings, role, request }
+    let reply = Call { catalog, states, pool, settings, role, request }
         .route()
-        .unwrap_or_else(|failure| failure.reply())
+        .unwrap_or_else(|failure| failure.reply());
+    let is_change = Single::of(request).is_none() && reply.body.starts_with(b"{\"acknowledged\"");
+    catalog.version += u64::from(is_change);
+    reply
 }
 
 pub(super) fn ok(body: Value) -> Reply {
@@ -53,6 +56,13 @@ impl Call<'_> {
             method => method,
         };
         match path[..] {
+            ["_cluster" | "_nodes" | "_stats" | "_tasks" | "_template", ..]
+            | [_, "_search_shards"]
+                if self.settings.serverless =>
+            {
+                let reason = "it exists but is not available when running in serverless mode";
+                Err(Failure::new(410, "api_not_available_exception", reason))
+            }
             ["_index_template", "_simulate_index", name] => {
                 Ok(ok(lookups::simulate(self.catalog, name)))
             }
@@ -88,6 +98,11 @@ impl Call<'_> {
             ("GET", ["_cluster", "health", ..]) => ok(
                 json!({"cluster_name": CLUSTER_NAME, "status": "green", "timed_out": false, "number_of_nodes": 1}),
             ),
+            ("GET", ["_cluster", "state", "version"]) => {
+                self.catalog.version += u64::from(self.settings.busy);
+                let (uuid, version) = (self.settings.cluster_uuid, self.catalog.version);
+                ok(json!({"cluster_name": CLUSTER_NAME, "cluster_uuid": uuid, "version": version}))
+            }
             ("GET", ["_cluster", "state"] | ["_cluster", "state", _]) => {
                 ok(lookups::state(self.catalog, None, flavour))
             }
@@ -99,7 +114,7 @@ impl Call<'_> {
             }
             ("GET", ["_cluster", "state", _, name]) => {
                 if self.request.param("ignore_unavailable").as_deref() == Some("false") {
-                    self.catalog.existing(&super::catalog::date_math(name))?;
+                    self.catalog.existing(name)?;
                 }
                 ok(lookups::state(self.catalog, Some(name), flavour))
             }
@@ -127,9 +142,11 @@ impl Call<'_> {
 
     fn on_index(&mut self, method: &str, name: &str, path: &[&str]) -> Result<Reply, Failure> {
         let flat = self.request.param("flat_settings").is_some_and(|value| value != "false");
-        let describe = |parts: &[&str]| lookups::describe(self.catalog, name, parts, flat).map(ok);
+        let describe = |parts: &[&str]| {
+            lookups::describe(self.catalog, name, parts, flat, self.settings).map(ok)
+        };
         Ok(match (method, path) {
-            ("GET", []) => describe(&["aliases", "mappings", "settings"])?,
+            ("GET", []) => describe(&["aliases", "mappings", "settings", "data_stream"])?,
             ("GET", ["_settings", ..]) => describe(&["settings"])?,
             ("GET", ["_mapping"]) => describe(&["mappings"])?,
             ("GET", ["_alias"]) => describe(&["aliases"])?,
@@ -144,6 +161,10 @@ impl Call<'_> {
                 self.change_aliases(
                     &json!([{"add": {"index": name, "alias": alias, "is_write_index": flag}}]),
                 )?
+            }
+            ("POST", ["_rollover"]) if self.request.param("lazy").is_some() => {
+                self.catalog.lazy_rollovers.insert(name.into());
+                acknowledged()
             }
             ("POST", ["_rollover"]) => {
                 let [old, new] = self.catalog.roll_over(name, self.settings)?;

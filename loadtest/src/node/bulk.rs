@@ -300,6 +300,9 @@ fn resolve(
             .with("index_uuid", "_na_"));
     }
     let index = match catalog.write_index(name)? {
+        Some(_) if catalog.lazy_rollovers.contains(&**name) => {
+            catalog.add_backing_index(name, settings)?
+        }
         Some(index) => index,
         None if action.op == Op::Delete => return Err(Failure::no_index(name)),
         None => catalog.auto_create(name, settings)?,

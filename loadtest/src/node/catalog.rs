@@ -1,6 +1,6 @@
 //! Names: indices, aliases and data streams, and how they come and go.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 
 use super::failure::Failure;
 use super::index::{Index, Shard};
+use super::routing::Formula;
 use super::templates::{Definition, Library, matches};
 use super::{Flavour, Settings, routing};
 
@@ -21,9 +22,13 @@ pub(super) struct Catalog {
     pub indices: BTreeMap<Arc<str>, Index>,
     /// Backing indices, oldest first.
     pub streams: BTreeMap<String, Vec<Arc<str>>>,
+    /// The streams whose next write rolls them over.
+    pub lazy_rollovers: BTreeSet<String>,
     pub library: Library,
     /// The time of the latest request, on a calendar that begins with the first.
     pub clock: SystemTime,
+    /// Of the cluster state.
+    pub version: u64,
     began: Option<Instant>,
     rng: fastrand::Rng,
     created: u64,
@@ -33,7 +38,18 @@ impl Catalog {
     pub fn new(flavour: Flavour, rng: fastrand::Rng) -> Self {
         let library = Library::preinstalled(flavour);
         let (indices, streams, clock) = (BTreeMap::new(), BTreeMap::new(), UNIX_EPOCH);
-        Self { indices, streams, library, clock, began: None, rng, created: 0 }
+        let lazy_rollovers = BTreeSet::new();
+        Self {
+            indices,
+            streams,
+            lazy_rollovers,
+            library,
+            clock,
+            version: 1,
+            began: None,
+            rng,
+            created: 0,
+        }
     }
 
     pub fn set_clock(&mut self, now: Instant) {
@@ -65,7 +81,7 @@ impl Catalog {
         let missing =
             |name: &&str| !name.contains('*') && *name != "_all" && self.expand(name).is_empty();
         match expression.split(',').find(missing) {
-            Some(name) => Err(Failure::no_index(name)),
+            Some(name) => Err(Failure::no_index(&date_math(name))),
             None => Ok(self.expand(expression)),
         }
     }
@@ -132,6 +148,7 @@ impl Catalog {
         settings: &Settings,
     ) -> Result<Arc<str>, Failure> {
         check_name(stream)?;
+        self.lazy_rollovers.remove(stream);
         let generation = self.streams.get(stream).map_or(0, Vec::len) + 1;
         let name = match settings.flavour {
             Flavour::Elasticsearch => format!(".ds-{stream}-{TODAY}-{generation:06}"),
@@ -225,8 +242,13 @@ impl Catalog {
             )));
         }
         self.created += 1;
+        self.version += 1;
         let uuid = self.new_id() + "_w";
-        let version = if settings.flavour == Flavour::OpenSearch { 137_267_827 } else { 9_033_000 };
+        let version = match (settings.flavour, settings.routing) {
+            (Flavour::OpenSearch, _) => 137_267_827,
+            (Flavour::Elasticsearch, Formula::Scaled) => 9_033_000,
+            (Flavour::Elasticsearch, Formula::Modulo) => 9_111_000,
+        };
         definition.settings.entry("index.number_of_replicas").or_insert("1".into());
         definition.add_settings(
             "",

@@ -12,6 +12,8 @@ use super::{CLUSTER_NAME, Flavour, Settings};
 
 pub(super) const CLUSTER_UUID: &str = "c2ltdWxhdGVkLWNsdXN0ZQ";
 pub(super) const NODE_ID: &str = "c2ltdWxhdGVkLW5vZGUtMQ";
+const SHOWN_ON_SERVERLESS: [&str; 4] =
+    ["index.default_pipeline", "index.final_pipeline", "index.mode", "index.routing_path"];
 
 pub(super) fn root(&Settings { flavour, cluster_uuid, .. }: &Settings) -> Value {
     let (version, tagline) = match flavour {
@@ -107,7 +109,8 @@ fn stream(catalog: &Catalog, name: &str) -> Value {
     let indices: Vec<_> = indices
         .map(|index| json!({"index_name": &*index.name, "index_uuid": index.uuid}))
         .collect();
-    json!({"name": name, "timestamp_field": {"name": "@timestamp"}, "indices": indices, "generation": backing.len()})
+    json!({"name": name, "timestamp_field": {"name": "@timestamp"}, "indices": indices, "generation": backing.len(),
+        "rollover_on_write": catalog.lazy_rollovers.contains(name)})
 }
 
 /// `_data_stream`.
@@ -181,16 +184,19 @@ pub(super) fn describe(
     name: &str,
     parts: &[&str],
     flat: bool,
+    node: &Settings,
 ) -> Result<Value, Failure> {
     let entry = |index: &&Index| {
-        let definition = &index.definition;
+        let mut definition = index.definition.clone();
+        if node.serverless {
+            definition.settings.retain(|name, _| SHOWN_ON_SERVERLESS.contains(&&**name));
+        }
         let settings =
             if flat { definition.settings.clone().into() } else { definition.nested_settings() };
-        let all = json!({"aliases": definition.aliases, "mappings": definition.mappings, "settings": settings});
-        (
-            index.name.to_string(),
-            parts.iter().map(|&part| (part, all[part].clone())).collect::<Value>(),
-        )
+        let all = json!({"aliases": definition.aliases, "mappings": definition.mappings,
+            "settings": settings, "data_stream": index.stream});
+        let shown = parts.iter().map(|&part| (part, all[part].clone()));
+        (index.name.to_string(), shown.filter(|(_, it)| !it.is_null()).collect::<Value>())
     };
     Ok(catalog.existing(name)?.iter().map(entry).collect())
 }

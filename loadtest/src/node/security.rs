@@ -20,11 +20,18 @@ pub enum Role {
     Filebeat,
     /// Filebeat that may also read pipelines, as its modules need.
     FilebeatModules,
+    /// One of Elastic Agent's API keys, which may only `create` and `monitor`.
+    Fleet,
+    /// May read its indices' metadata and the pipelines, but may not `monitor`.
+    Viewer,
+    /// May only write.
+    Writer,
 }
 
 #[derive(Clone, Copy)]
 enum Privilege {
     Anyone,
+    Monitor,
     ViewIndex,
     Templates,
     ReadPipelines,
@@ -45,6 +52,9 @@ impl Role {
             Self::LogstashApiKey => "logstash_key",
             Self::Filebeat => "filebeat",
             Self::FilebeatModules => "filebeat_modules",
+            Self::Fleet => "fleet",
+            Self::Viewer => "viewer",
+            Self::Writer => "writer",
         }
     }
 
@@ -54,13 +64,30 @@ impl Role {
         format!("{scheme} {}", STANDARD.encode(format!("{}:simulated", self.user())))
     }
 
+    /// One of any number of keys for [`Self::Fleet`].
+    pub fn fleet_key(number: usize) -> String {
+        format!("ApiKey {}", STANDARD.encode(format!("fleet{number}:simulated")))
+    }
+
+    fn of(authorization: &str) -> Option<Self> {
+        let key = authorization.strip_prefix("ApiKey ").and_then(|key| STANDARD.decode(key).ok());
+        if key.is_some_and(|key| key.starts_with(b"fleet") && key.ends_with(b":simulated")) {
+            return Some(Self::Fleet);
+        }
+        let others = [Self::Admin, Self::FilebeatModules, Self::Fleet, Self::Viewer, Self::Writer];
+        Self::SHIPPERS.into_iter().chain(others).find(|role| authorization == role.authorization())
+    }
+
     fn has(self, privilege: Privilege) -> bool {
         self == Self::Admin
             || match privilege {
                 Privilege::Anyone => true,
-                Privilege::ViewIndex => matches!(self, Self::LogstashIlm | Self::LogstashApiKey),
+                Privilege::Monitor => !matches!(self, Self::Viewer | Self::Writer),
+                Privilege::ViewIndex => {
+                    matches!(self, Self::LogstashIlm | Self::LogstashApiKey | Self::Viewer)
+                }
                 Privilege::Templates => matches!(self, Self::LogstashIlm | Self::Logstash),
-                Privilege::ReadPipelines => self == Self::FilebeatModules,
+                Privilege::ReadPipelines => matches!(self, Self::FilebeatModules | Self::Viewer),
                 Privilege::Lifecycle => self == Self::LogstashIlm,
                 Privilege::Everything => false,
             }
@@ -70,7 +97,7 @@ impl Role {
         // OpenSearch has one permission for index and create.
         let creates =
             action.op == Op::Create || (action.op == Op::Index && flavour == Flavour::OpenSearch);
-        if creates || !matches!(self, Self::Filebeat | Self::FilebeatModules) {
+        if creates || !matches!(self, Self::Filebeat | Self::FilebeatModules | Self::Fleet) {
             return Ok(());
         }
         Err(self.forbidden(&format!("indices:data/write/{}", action.op.name()), flavour))
@@ -102,9 +129,7 @@ pub(super) fn admit(request: &Request, settings: &Settings) -> Result<Role, Box<
     if !settings.security {
         return Ok(Role::Admin);
     }
-    let given = request.header("authorization");
-    let mut roles = Role::SHIPPERS.into_iter().chain([Role::Admin, Role::FilebeatModules]);
-    let Some(role) = roles.find(|role| given == Some(&role.authorization())) else {
+    let Some(role) = request.header("authorization").and_then(Role::of) else {
         return Err(Box::new(unauthenticated(request, settings.flavour)));
     };
     let (privilege, action) = needed(request);
@@ -121,7 +146,7 @@ fn needed(request: &Request) -> (Privilege, &'static str) {
     let reads = matches!(request.method, Method::GET | Method::HEAD);
     match segments[..] {
         [] | ["_cluster" | "_license" | "_nodes" | "_tasks", ..] => {
-            (Privilege::Anyone, "cluster:monitor/main")
+            (Privilege::Monitor, "cluster:monitor/main")
         }
         [.., "_bulk"] => (Privilege::Anyone, "indices:data/write/bulk"),
         [_, "_doc" | "_create" | "_update", ..] if !reads => {

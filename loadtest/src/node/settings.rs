@@ -58,6 +58,10 @@ pub struct Settings {
     pub mapping_types: bool,
     /// Demands the credentials of a [`Role`](super::Role).
     pub security: bool,
+    /// As Elastic's Serverless: the calls about the cluster get 410, and most settings are hidden.
+    pub serverless: bool,
+    /// The cluster state's version moves with every reading, as where fields and shards keep changing.
+    pub busy: bool,
     /// Keeps every request for [`Model::requests`](super::Model::requests), without bound.
     pub log_requests: bool,
     /// Keeps every write for [`Model::writes`](super::Model::writes), without bound.
@@ -86,6 +90,8 @@ impl Default for Settings {
             publish_address: (Ipv4Addr::LOCALHOST, 9200).into(),
             mapping_types: false,
             security: false,
+            serverless: false,
+            busy: false,
             log_requests: false,
             log_writes: false,
         }

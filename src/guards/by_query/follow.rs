@@ -13,8 +13,7 @@ use super::call::ByQueryCall;
 use super::status::TasksStatus;
 use super::table::{Owner, Rethrottle, TaskTable};
 use crate::config::{Rules, Settings};
-use crate::guards::refusals::Refusals;
-use crate::metadata::{Api, Listing, Miss, monitor};
+use crate::metadata::{Api, Listing, Miss, Refusals, monitor};
 use crate::stats::RateLimitedLog;
 use crate::transport::{RETRY_FORBIDDEN, Transport};
 
@@ -73,7 +72,7 @@ impl Tasks {
             table: Mutex::default(),
             changed: Notify::new(),
             rules,
-            refusals: Refusals::new(upstream.clone()),
+            refusals: Refusals::new(RETRY_FORBIDDEN),
             upstream,
             poll_interval: settings.poll_interval,
             is_forbidden: false.into(),
@@ -179,7 +178,8 @@ impl Tasks {
     /// Without a login of its own, the proxy asks in the name of the clients whose tasks it guards.
     async fn list(&self, rules: &Rules) -> Result<Listing, Miss> {
         let clients = self.table.lock().credentials(rules);
-        let list = |client| self.refusals.call(client, monitor::list_tasks);
+        let list =
+            |client| self.refusals.call(Api::new(&self.upstream, client), monitor::list_tasks);
         let mut result = list(clients.first().map(Arc::as_ref)).await;
         for client in clients.iter().take(MAX_CREDENTIALS_TRIED).skip(1) {
             if matches!(result, Err(Miss::Denied(_))) {

@@ -15,12 +15,11 @@ use tokio::time::timeout;
 use super::searched::State;
 use crate::bulk::Digest;
 use crate::config::LeaseRule;
-use crate::guards::refusals::Refusals;
 use crate::message::Body;
-use crate::metadata::monitor;
+use crate::metadata::{Api, Refusals, monitor};
 use crate::offload::run_heavy;
 use crate::targets::{RecentWrites, Scope};
-use crate::transport::Transport;
+use crate::transport::{RETRY_FORBIDDEN, Transport};
 
 const MAX_LEASES: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 const MAX_SCOPES: NonZeroUsize = NonZeroUsize::new(256).unwrap();
@@ -74,7 +73,7 @@ pub(super) struct Leader {
 impl Leases {
     pub fn new(writes: Arc<Mutex<RecentWrites>>, transport: Arc<Transport>) -> Self {
         let (table, scopes) = (LruCache::new(MAX_LEASES).into(), LruCache::new(MAX_SCOPES).into());
-        Self { table, scopes, writes, refusals: Refusals::new(transport.clone()), transport }
+        Self { table, scopes, writes, refusals: Refusals::new(RETRY_FORBIDDEN), transport }
     }
 
     /// An answer to reuse, or else the caller's turn to ask.
@@ -138,9 +137,9 @@ impl Leases {
         {
             return scope;
         }
+        let api = Api::new(&self.transport, Some(credential_headers));
         let read = |api| monitor::refresh_state::<State>(api, indices);
-        let state =
-            timeout(SCOPE_TIMEOUT, self.refusals.call(Some(credential_headers), read)).await;
+        let state = timeout(SCOPE_TIMEOUT, self.refusals.call(api, read)).await;
         let (state, searched) = (state.ok().and_then(Result::ok), indices.to_string());
         let work = state.as_ref().and_then(State::names).map_or(0, <[_]>::len) * WORK_PER_NAME;
         let build = move || {

@@ -1,7 +1,13 @@
-//! A cache of which targets take ids. It is kept for each credential apart, so that no client is
-//! served by what another was allowed to read, or can tell where another has been writing.
+//! A cache of which targets take ids.
+//!
+//! The answer is the same for every client, so all credentials that the cluster accepts share it.
+//! But a look-up is made only with the credentials of a client that writes to that target, or with
+//! the proxy's own.
 
 mod entry;
+mod polling;
+mod readers;
+mod refresh;
 mod table;
 
 use std::hash::BuildHasher;
@@ -12,40 +18,43 @@ use std::time::{Duration, Instant, SystemTime};
 use arc_swap::ArcSwap;
 use foldhash::HashSet;
 use foldhash::quality::RandomState;
+use http::HeaderMap;
 use lru::LruCache;
 use metrics::{Counter, counter};
 use parking_lot::Mutex;
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::Semaphore;
+use tokio::time::{timeout, timeout_at};
 
-use self::entry::{Entry, Key, PATIENCE};
+use self::entry::{Entry, Key, PATIENCE, Wait};
+use self::readers::Readers;
+use self::refresh::MAX_LOOKUPS_AT_ONCE;
 use self::table::Table;
-use super::api::{Api, Miss};
-use super::lookup::{Lookup, SharedTemplates};
+use super::api::Api;
+use super::lookup::{Sources, TargetMetadata, expand};
 use super::status::TargetStatus;
+use super::version::VersionWatch;
 use crate::bulk::{Action, Actions, Digest, Identity, Route, Target};
 use crate::config::{Ids, Rules};
 use crate::stats::RateLimitedLog;
 use crate::targets::{AddedRouting, Change, Finding, IdPolicy, UnprotectedReason};
 use crate::transport::Transport;
 
-const MAX_TARGETS: usize = 8192;
+const MAX_TARGETS: usize = 16_384;
 const MAX_TENANTS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
-const MAX_NEWCOMERS: usize = 256;
-const NEWCOMER_PERIOD: Duration = Duration::from_secs(30);
-const MAX_LOOKUPS_AT_ONCE: usize = 16;
 /// No index has a longer name, even in date math, and no pipeline in practice.
 const MAX_NAME_BYTES: usize = 512;
-/// A limit for each credential, so that one client's new indices do not hold up another's.
-const LOOKUPS_PER_TENANT: usize = 4;
-const RECONNECT_PAUSE: Duration = Duration::from_millis(200);
-const RECONNECT_LIMIT: Duration = Duration::from_secs(30);
+/// How many of one request's look-ups are under way together.
+const WINDOW: usize = 256;
+const MAX_LOOKUPS_PER_REQUEST: usize = 4096;
+/// The most that the reply to a forwarded change waits for the indices behind its names.
+const EXPAND_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct MetadataCache {
     state: Mutex<State>,
     hasher: RandomState,
     rules: Arc<ArcSwap<Rules>>,
     transport: Arc<Transport>,
-    own_templates: SharedTemplates,
+    sources: Sources,
     lookups: Semaphore,
     warnings: RateLimitedLog,
     rollover_repeats: Counter,
@@ -59,48 +68,43 @@ pub struct Write<'a> {
     pub actions: &'a Actions,
 }
 
-/// What the look-ups under one credential share.
-struct Tenant {
-    turns: Semaphore,
-    templates: SharedTemplates,
+/// In whose name a call is made.
+struct Caller {
+    reader: Digest,
+    route: Arc<Route>,
 }
+
+/// What is known about a target now, and the call that is worth waiting for, if any.
+type Consulted = (IdPolicy, AddedRouting, Option<Wait>);
 
 struct State {
     entries: Table,
-    tenants: LruCache<Digest, Arc<Tenant>>,
-    /// For each client, since when it has brought how many new credentials.
-    newcomers: LruCache<Digest, (Instant, usize)>,
+    readers: Readers,
+    version: VersionWatch,
+    /// Since the latest poll. Its credentials make the next one.
+    latest_writer: Option<Caller>,
+    /// Each credential's share of the look-ups.
+    turns: LruCache<Digest, Arc<Semaphore>>,
     templates_changed: Instant,
-}
-
-impl State {
-    /// Limits how many new credentials a client may bring. A header that changes with each request
-    /// would otherwise cost the cluster's master a look-up for every write.
-    fn admits(&mut self, now: Instant, write: Write) -> bool {
-        if self.tenants.contains(&write.route.credentials) {
-            return true;
-        }
-        let (since, count) = self.newcomers.get_or_insert_mut(write.client, || (now, 0));
-        if now >= *since + NEWCOMER_PERIOD {
-            (*since, *count) = (now, 0);
-        }
-        *count += 1;
-        *count <= MAX_NEWCOMERS
-    }
 }
 
 impl MetadataCache {
     pub fn new(rules: Arc<ArcSwap<Rules>>, transport: Arc<Transport>) -> Arc<Self> {
-        // Made with `new`, the tenants would take all of their memory at once.
-        let (entries, tenants) = (Table::new(MAX_TARGETS), LruCache::sparse(MAX_TENANTS));
-        let newcomers = LruCache::new(MAX_TENANTS);
-        let state = State { entries, tenants, newcomers, templates_changed: Instant::now() };
+        let now = Instant::now();
+        let state = State {
+            entries: Table::new(MAX_TARGETS),
+            readers: Readers::default(),
+            version: VersionWatch::new(now),
+            latest_writer: None,
+            turns: LruCache::sparse(MAX_TENANTS),
+            templates_changed: now,
+        };
         Arc::new(Self {
             state: state.into(),
             hasher: RandomState::default(),
             rules,
-            own_templates: SharedTemplates::default(),
             transport,
+            sources: Sources::default(),
             lookups: Semaphore::new(MAX_LOOKUPS_AT_ONCE),
             warnings: RateLimitedLog::default(),
             rollover_repeats: counter!("bulkweir_rollover_repeats_total"),
@@ -125,35 +129,44 @@ impl MetadataCache {
             let unnamed = |action: &&Action| matches!(action.identity, Identity::Unnamed { .. });
             actions.list.iter().filter(unnamed).for_each(|it| is_asked[it.target()] = true);
         }
-        let (mut waits, mut routing) = (Vec::new(), AddedRouting::None);
+        let mut routing = AddedRouting::None;
         let mut id_policies = vec![IdPolicy::default(); is_asked.len()];
-        // Every look-up is started before any is awaited.
-        for (at, target) in actions.targets.iter().enumerate().filter(|(at, _)| is_asked[*at]) {
-            let wait;
-            (id_policies[at], routing, wait) = self.consult(write, target);
-            waits.extend(wait.map(|_| at));
-        }
-        let mut deadline = None;
-        for at in waits {
-            let deadline = *deadline.get_or_insert_with(|| Instant::now() + patience);
-            loop {
+        let (mut allowance, mut began) = (MAX_LOOKUPS_PER_REQUEST, None);
+        for start in (0..is_asked.len()).step_by(WINDOW) {
+            if start > 0 {
+                tokio::task::yield_now().await;
+            }
+            if began.is_some_and(|began: Instant| began.elapsed() >= PATIENCE.min(patience)) {
+                allowance = 0;
+            }
+            let mut consult = |at: usize| {
                 let wait;
-                (id_policies[at], routing, wait) = self.consult(write, &actions.targets[at]);
-                let Some((mut looking, until)) = wait.filter(|_| Instant::now() < deadline) else {
-                    break;
-                };
-                _ = tokio::time::timeout_at(until.min(deadline).into(), looking.changed()).await;
+                (id_policies[at], routing, wait) =
+                    self.consult(write, &actions.targets[at], &mut allowance);
+                wait.map(|wait| (at, wait))
+            };
+            // Every look-up is started before any is awaited.
+            let window = (start..is_asked.len().min(start + WINDOW)).filter(|at| is_asked[*at]);
+            let mut waits: Vec<_> = window.filter_map(&mut consult).collect();
+            while !waits.is_empty() {
+                let deadline = *began.get_or_insert_with(Instant::now) + patience;
+                for (_, (call, until)) in &mut waits {
+                    _ = timeout_at(deadline.min(*until).into(), call.changed()).await;
+                }
+                waits = waits.into_iter().filter_map(|(at, _)| consult(at)).collect();
+                waits.retain(|_| Instant::now() < deadline);
             }
         }
         (if actions.has_unnamed { id_policies } else { Vec::new() }, routing)
     }
 
-    /// What is known now, and the look-up that is worth waiting for, if any.
+    /// Starts what calls are due. A new entry or a look-up is paid from `allowance`.
     fn consult(
         self: &Arc<Self>,
         write: Write,
         target: &Target,
-    ) -> (IdPolicy, AddedRouting, Option<(watch::Receiver<()>, Instant)>) {
+        allowance: &mut usize,
+    ) -> Consulted {
         let route = write.route;
         let pipeline = pipeline_of(route, target);
         if target.name.len().max(pipeline.map_or(0, str::len)) > MAX_NAME_BYTES {
@@ -161,97 +174,90 @@ impl MetadataCache {
         }
         let (slot, now) = (self.slot(route, target), Instant::now());
         let is_its = |entry: &&mut Entry| {
-            let key = &entry.key;
-            key.credentials == route.credentials
-                && key.target == target.name
-                && key.pipeline.as_deref() == pipeline
+            entry.key.target == target.name && entry.key.pipeline.as_deref() == pipeline
         };
-        let state = &mut *self.state.lock();
-        let entry = match state.entries.get(now, slot).filter(is_its) {
-            Some(entry) => entry,
+        let ids = || self.rules.load().ids(&target.name);
+        let unknown = |cause| TargetMetadata::unknown(ids(), cause);
+        let unasked = || unknown(UnprotectedReason::NoAnswer).id_policy.unwrap_or_default();
+        let State { entries, readers, version, latest_writer, .. } = &mut *self.state.lock();
+        let (entry, is_paid) = match entries.get(now, slot).filter(is_its) {
+            Some(entry) => (entry, false),
+            None if *allowance == 0 => return (unasked(), AddedRouting::None, None),
             None => {
-                if !state.admits(now, write) {
-                    return Default::default();
-                }
-                let (target, pipeline) = (target.name.clone(), pipeline.map(Into::into));
-                let key = Key { credentials: route.credentials, target, pipeline };
+                *allowance -= 1;
+                let key = Key { target: target.name.clone(), pipeline: pipeline.map(Into::into) };
                 let owner = (route.credentials, write.client);
-                state.entries.insert(now, slot, owner, Entry::new(key, now))
+                (entries.insert(now, slot, owner, Entry::new(key, ids())), true)
             }
         };
         entry.needs_ids |= write.actions.has_unnamed;
-        if entry.needs_look(now) {
-            let (done, looking) = watch::channel(());
-            entry.looking = Some(looking);
-            tokio::spawn(self.clone().look_up(slot, entry.key.clone(), route.clone(), done));
+        if entry.is_outdated() && !self.needs_cluster(&target.name) {
+            entry.metadata = unknown(UnprotectedReason::NoAnswer);
+            entry.is_fixed = true;
         }
-        let id_policy = entry.id_policy(now).cloned().unwrap_or_default();
-        (id_policy, entry.metadata.routing.clone(), entry.wait(now))
-    }
-
-    /// Runs one look-up and stores its result. Dropping `done` wakes the writes that wait.
-    async fn look_up(
-        self: Arc<Self>,
-        slot: u64,
-        key: Key,
-        route: Arc<Route>,
-        done: watch::Sender<()>,
-    ) {
-        let turns = Semaphore::new(LOOKUPS_PER_TENANT);
-        let new_tenant = || Arc::new(Tenant { turns, templates: SharedTemplates::default() });
-        let tenant = self.state.lock().tenants.get_or_insert(key.credentials, new_tenant).clone();
-        let credentials = route.credential_headers();
-        let give_up = Instant::now() + RECONNECT_LIMIT;
-        let (started, metadata) = loop {
-            let turn = async { (tenant.turns.acquire().await, self.lookups.acquire().await) };
-            // Once its entry has been pushed out of the cache, nobody needs the answer.
-            let turn = tokio::select! {
-                turn = turn => turn,
-                () = done.closed() => return,
-            };
-            let Some(generation) = self.with_entry(slot, &key, |entry| entry.generation) else {
-                return;
-            };
-            let started = (Instant::now(), generation);
-            let templates_changed = self.state.lock().templates_changed;
-            let has_own_login = self.transport.has_own_login();
-            let templates = if has_own_login { &self.own_templates } else { &tenant.templates };
-            let api = Api::new(&self.transport, Some(&credentials));
-            let lookup = Lookup { api, templates, templates_changed };
-            let rules = self.rules.load_full();
-            let (ids, is_steered) = (rules.ids(&key.target), |name: &str| rules.is_steered(name));
-            let metadata =
-                lookup.resolve(&key.target, key.pipeline.as_deref(), ids, is_steered).await;
-            drop(turn);
-            if !matches!(metadata, Err(Miss::Unreachable)) || Instant::now() >= give_up {
-                break (started, metadata.ok());
-            }
-            // The write could not go either, so waiting costs it nothing.
-            self.with_entry(slot, &key, |entry| entry.wait_until = Some(Instant::now() + PATIENCE));
-            tokio::time::sleep(RECONNECT_PAUSE).await;
+        let known = |entry: &Entry, wait| {
+            let id_policy = entry.id_policy(now).cloned().unwrap_or_default();
+            (id_policy, entry.metadata.routing.clone(), wait)
         };
-        self.with_entry(slot, &key, |entry| {
-            let before = entry.metadata.id_policy.clone().err();
-            entry.finish_look(Instant::now(), started, metadata);
-            let after = entry.metadata.id_policy.as_ref().err();
-            if after != before.as_ref() && after != Some(&UnprotectedReason::SwitchedOff) {
+        if entry.is_fixed {
+            return known(entry, None);
+        }
+
+        let key = self.reader_key(|| readers.key(now, route.credentials, write.client));
+        let caller = || Caller { reader: key, route: route.clone() };
+        let reader = readers.get(key);
+        if let Some(done) = reader.begin_check(now, !version.is_running()) {
+            tokio::spawn(self.clone().check(caller(), done));
+        }
+        if reader.is_rejected() {
+            if entry.metadata.id_policy.as_ref().err() == Some(&UnprotectedReason::NoAnswer) {
+                entry.metadata = unknown(UnprotectedReason::Unauthenticated);
                 self.warn_if_unprotected(entry);
             }
-        });
+            return (unasked(), AddedRouting::None, reader.wait(now));
+        }
+        if let Some(wait) = reader.wait(now) {
+            return known(entry, Some(wait));
+        }
+        let is_other = |writer: &Caller| writer.reader != key && reader.reads_version();
+        if latest_writer.as_ref().is_none_or(is_other) {
+            *latest_writer = Some(caller());
+        }
+
+        let freshness = version.freshness();
+        let is_due = entry.needs_look(now, freshness, || readers.is_refused(now, key, slot));
+        if is_due && (is_paid || *allowance > 0) {
+            *allowance -= usize::from(!is_paid);
+            let done = entry.begin_look();
+            tokio::spawn(self.clone().refresh(slot, entry.key.clone(), caller(), done));
+        }
+        let wait = entry.wait(now, freshness);
+        known(entry, wait)
     }
 
-    fn with_entry<T>(&self, slot: u64, key: &Key, work: impl FnOnce(&mut Entry) -> T) -> Option<T> {
-        self.state.lock().entries.peek(slot).filter(|entry| entry.key == *key).map(work)
+    /// With `always`, only steering has a use for a look-up.
+    fn needs_cluster(&self, target: &str) -> bool {
+        let rules = self.rules.load();
+        match rules.ids(target) {
+            Ids::Auto => true,
+            Ids::Always => rules.is_steered(target),
+            Ids::Never => false,
+        }
+    }
+
+    /// The proxy's own login is the one reader for all clients.
+    fn reader_key(&self, of_client: impl FnOnce() -> Digest) -> Digest {
+        if self.transport.has_own_login() { Digest::default() } else { of_client() }
     }
 
     fn slot(&self, route: &Route, target: &Target) -> u64 {
-        self.hasher.hash_one((route.credentials, &target.name, pipeline_of(route, target)))
+        self.hasher.hash_one((&target.name, pipeline_of(route, target)))
     }
 
     pub fn learn(&self, route: &Route, target: &Target, finding: Finding) {
-        let now = Instant::now();
-        let mut state = self.state.lock();
-        let Some(entry) = state.entries.peek(self.slot(route, target)) else { return };
+        let (now, slot) = (Instant::now(), self.slot(route, target));
+        let State { entries, readers, .. } = &mut *self.state.lock();
+        let Some(entry) = entries.peek(slot) else { return };
         match finding {
             // With `always`, a pipeline that replaces some ids is the operator's choice.
             Finding::ReplacedId if self.rules.load().ids(&target.name) == Ids::Always => {}
@@ -259,9 +265,13 @@ impl MetadataCache {
                 entry.note_rejection(now);
                 self.warn_if_unprotected(entry);
             }
-            Finding::WroteTo(index) => entry.note_write(now, index),
+            Finding::WroteTo(index) => {
+                if entry.note_write(index) {
+                    readers.forget_refusal(self.reader_key(|| route.credentials), slot);
+                }
+            }
             Finding::RepeatCreated { index, minted, count } => {
-                entry.note_write(now, index);
+                entry.note_write(index);
                 if entry.has_rolled_over_since(SystemTime::UNIX_EPOCH + minted) {
                     self.rollover_repeats.increment(count);
                 }
@@ -269,34 +279,36 @@ impl MetadataCache {
         }
     }
 
-    pub fn note_change(&self, change: &Change) {
-        let now = Instant::now();
-        let mut state = self.state.lock();
-        if change.concerns_all() {
-            state.templates_changed = now;
-        }
-        for entry in state.entries.iter_mut() {
-            if change.is_template && !entry.may_depend_on_templates() {
-                continue;
-            }
-            if entry.names().any(|name| change.concerns(name)) {
-                entry.redefine(now);
-            } else if change.creates_index && entry.may_be_alias() {
-                entry.outdate(now);
-            }
+    /// Adds the indices behind the aliases that `change` may name. `credentials` are those that made it.
+    pub async fn expand(&self, change: &mut Change, credentials: &HeaderMap) {
+        let Some(names) = change.names().filter(|_| change.takes_aliases) else { return };
+        let names = names.collect::<Vec<_>>().join(",");
+        if self.state.lock().entries.iter().any(|entry| !entry.metadata.indices.is_empty()) {
+            let api = Api::new(&self.transport, Some(credentials));
+            change.set_indices(timeout(EXPAND_TIMEOUT, expand(api, &names)).await.ok().flatten());
         }
     }
 
-    /// Has every target looked up again, as after a change of the rules.
+    pub fn note_change(&self, change: &Change) {
+        let mut state = self.state.lock();
+        if change.changes_templates {
+            state.templates_changed = Instant::now();
+        }
+        state.entries.iter_mut().for_each(|entry| entry.note_change(change));
+    }
+
+    /// Has every target looked up again, as after a change of the rules or of the proxy's login.
     pub fn outdate_all(&self) {
-        let now = Instant::now();
-        self.state.lock().entries.iter_mut().for_each(|entry| entry.outdate(now));
+        self.sources.forget_refusals();
+        let mut state = self.state.lock();
+        state.readers.forget_refusals();
+        state.entries.iter_mut().for_each(Entry::outdate);
     }
 
     /// The targets for which `matches` accepts any of their names.
     pub fn known_as(&self, matches: impl Fn(&str) -> bool) -> HashSet<Box<str>> {
         let state = self.state.lock();
-        let found = state.entries.iter().filter(|entry| entry.names().any(&matches));
+        let found = state.entries.iter().filter(|entry| entry.is_named(&matches));
         found.map(|entry| entry.key.target.clone()).collect()
     }
 

@@ -54,6 +54,12 @@ impl Table {
         self.rows.iter().map(|(_, row)| &row.entry)
     }
 
+    /// How many entries that need look-ups have been used in the latest `span`.
+    pub fn used_within(&self, now: Instant, span: Duration) -> usize {
+        let recent = self.rows.iter().take_while(|(_, row)| now < row.used + span);
+        recent.filter(|(_, row)| !row.entry.is_fixed).count()
+    }
+
     pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Entry> {
         self.rows.iter_mut().map(|(_, row)| &mut row.entry)
     }
@@ -99,6 +105,7 @@ impl Table {
 mod tests {
     use super::super::entry::Key;
     use super::*;
+    use crate::config::Ids;
 
     #[test]
     fn idle_entries_go_first_and_then_those_of_the_largest_owner() {
@@ -106,9 +113,8 @@ mod tests {
         let mut add = |now, client: &str, slots: std::ops::Range<u64>| {
             let owner = (Digest::default(), Digest::of([client.as_bytes()]));
             for slot in slots {
-                let key =
-                    Key { credentials: owner.0, target: slot.to_string().into(), pipeline: None };
-                table.insert(now, slot, owner, Entry::new(key, now));
+                let key = Key { target: slot.to_string().into(), pipeline: None };
+                table.insert(now, slot, owner, Entry::new(key, Ids::Auto));
             }
             table.iter().map(|entry| &*entry.key.target).collect::<Vec<_>>().join(" ")
         };

@@ -109,8 +109,9 @@ fn run<T>(threads: usize, work: impl Future<Output = anyhow::Result<T>>) -> anyh
         _ => runtime::Builder::new_multi_thread(),
     };
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    // Beside work for the cores, some wait for names, files and the large replies of look-ups.
     let runtime =
-        builder.worker_threads(threads).max_blocking_threads(cores + 2).enable_all().build()?;
+        builder.worker_threads(threads).max_blocking_threads(cores + 6).enable_all().build()?;
     let result = runtime.block_on(work);
     // A name look-up that hangs must not delay the exit.
     runtime.shutdown_background();

@@ -20,6 +20,8 @@ use crate::offload::run_heavy;
 use crate::targets::UnprotectedReason;
 use crate::transport::{Call, Sender, Transport};
 
+/// What errors call it.
+pub(super) const STATE: &str = "the cluster state";
 const CALL_TIMEOUT: Duration = Duration::from_secs(30);
 /// A reply up to this size is parsed where it arrives.
 const INLINE_BYTES: usize = 32 * 1024;

@@ -3,7 +3,6 @@
 //! hyper keeps 16 KiB of buffers for as long as it has a connection. So an idle connection is
 //! parked: taken from hyper until its next byte arrives, which leaves little more than its socket.
 
-use std::convert::Infallible;
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -12,22 +11,18 @@ use std::task::Poll;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::{Request, Response};
-use hyper::body::Incoming;
 use hyper::server::conn::http1;
-use hyper::service::{Service, service_fn};
+use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
+use super::handler::{Handler, MAX_HEADERS, unless_hung_up};
 use super::http2::{self, PREFACE_START};
 use super::socket::Socket;
-use crate::message::{Body, HangUp};
 
-/// Header count. High, since the cluster limits only a head's size. hyper allocates it per request.
-pub(super) const MAX_HEADERS: usize = 1024;
 const PARK_AFTER: Duration = Duration::from_secs(5);
 /// How many times [`PARK_AFTER`] a head may take to arrive.
 const HEAD_ROUNDS: u32 = 6;
@@ -35,18 +30,6 @@ const HEAD_ROUNDS: u32 = 6;
 const IDLE_TIMEOUT: Duration = Duration::from_secs(10 * 60);
 /// A client that takes nothing of its reply for this long is dropped, which frees its memory.
 pub(super) const UNREAD_TIMEOUT: Duration = Duration::from_secs(60);
-
-pub trait Handler:
-    Service<Request<Incoming>, Response = Response<Body>, Error = Infallible, Future: Send + 'static>
-{
-}
-
-impl<S> Handler for S
-where
-    S: Service<Request<Incoming>, Response = Response<Body>, Error = Infallible>,
-    S::Future: Send + 'static,
-{
-}
 
 pub(super) struct Options {
     pub max_head_bytes: usize,
@@ -105,14 +88,6 @@ async fn is_http2(
     }
     socket.put_back(&start[..length]);
     Some(&start == PREFACE_START)
-}
-
-/// The error makes hyper close the connection, or in HTTP/2 reset the stream.
-pub(super) fn unless_hung_up(response: Response<Body>) -> Result<Response<Body>, &'static str> {
-    match response.extensions().get::<HangUp>() {
-        Some(_) => Err("closed in place of a refusal"),
-        None => Ok(response),
-    }
 }
 
 /// Returns what has arrived of the next head, or `None` if the connection is over.

@@ -14,7 +14,8 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::caller::Peer;
-use super::connection::{self, Handler, Options};
+use super::connection::{self, Options};
+use super::handler::Handler;
 use super::handshake::Handshakes;
 use crate::stats::RateLimitedLog;
 

@@ -4,6 +4,7 @@ mod caller;
 mod connection;
 mod credential_guard;
 mod forward;
+mod handler;
 mod handshake;
 mod http2;
 mod intake;
@@ -25,7 +26,7 @@ use hyper::service::service_fn;
 use parking_lot::Mutex;
 
 use self::caller::{Callers, Peer};
-use self::connection::Handler;
+use self::handler::Handler;
 pub use self::handshake::Handshakes;
 pub use self::listener::{Listener, WhenFull};
 pub use self::proxy::Proxy;

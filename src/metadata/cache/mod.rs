@@ -8,39 +8,27 @@ mod entry;
 mod polling;
 mod readers;
 mod refresh;
+mod state;
 mod table;
 
 use std::hash::BuildHasher;
-use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use arc_swap::ArcSwap;
 use foldhash::HashSet;
-use foldhash::quality::RandomState;
 use http::HeaderMap;
-use lru::LruCache;
-use metrics::{Counter, counter};
-use parking_lot::Mutex;
-use tokio::sync::Semaphore;
 use tokio::time::{timeout, timeout_at};
 
 use self::entry::{Entry, Key, PATIENCE, Wait};
-use self::readers::Readers;
-use self::refresh::MAX_LOOKUPS_AT_ONCE;
-use self::table::Table;
+pub use self::state::MetadataCache;
+use self::state::{Caller, State};
 use super::api::Api;
-use super::lookup::{Sources, TargetMetadata, expand};
+use super::lookup::{TargetMetadata, expand};
 use super::status::TargetStatus;
-use super::version::VersionWatch;
 use crate::bulk::{Action, Actions, Digest, Identity, Route, Target};
-use crate::config::{Ids, Rules};
-use crate::stats::RateLimitedLog;
+use crate::config::Ids;
 use crate::targets::{AddedRouting, Change, Finding, IdPolicy, UnprotectedReason};
-use crate::transport::Transport;
 
-const MAX_TARGETS: usize = 16_384;
-const MAX_TENANTS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 /// No index has a longer name, even in date math, and no pipeline in practice.
 const MAX_NAME_BYTES: usize = 512;
 /// How many of one request's look-ups are under way together.
@@ -48,17 +36,6 @@ const WINDOW: usize = 256;
 const MAX_LOOKUPS_PER_REQUEST: usize = 4096;
 /// The most that the reply to a forwarded change waits for the indices behind its names.
 const EXPAND_TIMEOUT: Duration = Duration::from_secs(1);
-
-pub struct MetadataCache {
-    state: Mutex<State>,
-    hasher: RandomState,
-    rules: Arc<ArcSwap<Rules>>,
-    transport: Arc<Transport>,
-    sources: Sources,
-    lookups: Semaphore,
-    warnings: RateLimitedLog,
-    rollover_repeats: Counter,
-}
 
 /// The write that needs metadata.
 #[derive(Clone, Copy)]
@@ -68,49 +45,10 @@ pub struct Write<'a> {
     pub actions: &'a Actions,
 }
 
-/// In whose name a call is made.
-struct Caller {
-    reader: Digest,
-    route: Arc<Route>,
-}
-
 /// What is known about a target now, and the call that is worth waiting for, if any.
 type Consulted = (IdPolicy, AddedRouting, Option<Wait>);
 
-struct State {
-    entries: Table,
-    readers: Readers,
-    version: VersionWatch,
-    /// Since the latest poll. Its credentials make the next one.
-    latest_writer: Option<Caller>,
-    /// Each credential's share of the look-ups.
-    turns: LruCache<Digest, Arc<Semaphore>>,
-    templates_changed: Instant,
-}
-
 impl MetadataCache {
-    pub fn new(rules: Arc<ArcSwap<Rules>>, transport: Arc<Transport>) -> Arc<Self> {
-        let now = Instant::now();
-        let state = State {
-            entries: Table::new(MAX_TARGETS),
-            readers: Readers::default(),
-            version: VersionWatch::new(now),
-            latest_writer: None,
-            turns: LruCache::sparse(MAX_TENANTS),
-            templates_changed: now,
-        };
-        Arc::new(Self {
-            state: state.into(),
-            hasher: RandomState::default(),
-            rules,
-            transport,
-            sources: Sources::default(),
-            lookups: Semaphore::new(MAX_LOOKUPS_AT_ONCE),
-            warnings: RateLimitedLog::default(),
-            rollover_repeats: counter!("bulkweir_rollover_repeats_total"),
-        })
-    }
-
     /// The id policy of each target that has actions without ids, or none if there are no such
     /// actions. With `needs_routing`, also the routing that the cluster adds on the one target.
     /// Waits for look-ups, up to `patience`.
@@ -317,21 +255,6 @@ impl MetadataCache {
         let (now, state) = (Instant::now(), self.state.lock());
         let entries = state.entries.iter();
         entries.filter(|entry| entry.needs_ids).map(|entry| entry.status(now)).collect()
-    }
-
-    fn warn_if_unprotected(&self, entry: &Entry) {
-        if entry.needs_ids
-            && let Err(cause) = entry.id_policy(Instant::now())
-            && let Some(targets) = self.warnings.note()
-        {
-            let (latest, remedy) = (&*entry.key.target, cause.remedy());
-            tracing::warn!(
-                targets,
-                ?latest,
-                remedy,
-                "a target is unprotected from duplicates: {cause}"
-            );
-        }
     }
 }
 

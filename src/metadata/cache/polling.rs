@@ -7,9 +7,8 @@ use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
 use super::readers::Access;
-use super::{Caller, MetadataCache};
-use crate::metadata::api::{Api, Miss};
-use crate::metadata::lookup::STATE;
+use super::state::{Caller, MetadataCache};
+use crate::metadata::api::{Api, Miss, STATE};
 use crate::metadata::version::{Reading, VERSION, Version};
 use crate::targets::UnprotectedReason;
 

@@ -11,9 +11,8 @@ use tokio::sync::watch;
 
 use super::entry::Wait;
 use crate::bulk::Digest;
-use crate::metadata::lookup::LEAST_REFUSAL_MEMORY;
 use crate::metadata::pace::Backoff;
-use crate::metadata::refusals::memory;
+use crate::metadata::refusals::{LEAST_REFUSAL_MEMORY, memory};
 
 const MAX_READERS: NonZeroUsize = NonZeroUsize::new(16_384).unwrap();
 const MAX_CLIENTS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();

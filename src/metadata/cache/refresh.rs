@@ -6,12 +6,11 @@ use std::time::{Duration, Instant};
 use tokio::sync::{Semaphore, watch};
 
 use super::entry::{Entry, Key};
-use super::{Caller, MetadataCache};
+use super::state::{Caller, MetadataCache};
 use crate::metadata::api::{Api, Miss};
 use crate::metadata::lookup::{Lookup, TargetMetadata};
 use crate::targets::UnprotectedReason;
 
-pub const MAX_LOOKUPS_AT_ONCE: usize = 16;
 /// A limit for each credential, so that one client's new indices do not hold up another's.
 const LOOKUPS_PER_TENANT: usize = 4;
 const RECONNECT_PAUSE: Duration = Duration::from_millis(200);

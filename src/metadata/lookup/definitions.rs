@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use http::Method;
 use serde::Deserialize;
 
-use super::Lookup;
+use super::context::Lookup;
 use super::dump::Need;
 use crate::metadata::api::{Api, Miss, encode};
 use crate::targets::{

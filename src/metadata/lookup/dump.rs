@@ -9,9 +9,10 @@ use std::time::{Duration, Instant};
 use serde::Deserialize;
 use tokio::sync::Mutex;
 
-use super::{Lookup, STATE};
-use crate::metadata::api::Miss;
+use crate::metadata::api::{Api, Miss, STATE};
 use crate::metadata::pace::{Backoff, TokenBucket};
+use crate::metadata::refusals::Refusals;
+use crate::metadata::version::Freshness;
 use crate::targets::{TemplateCache, UnprotectedReason};
 
 /// How often a copy that may be out of date is replaced in any case.
@@ -72,15 +73,20 @@ impl Default for SharedDump {
     }
 }
 
-impl Lookup<'_> {
-    /// The copy, and whether it is current.
-    pub(super) async fn dump(&self, need: Need) -> Result<(Arc<TemplateCache>, bool), Miss> {
-        let dumps = &mut *self.sources.dump.0.lock().await;
-        let (now, current_from) = (Instant::now(), self.freshness.current_from);
-        let is_known_old = |copy: &Copy| copy.asked < self.templates_changed;
+impl SharedDump {
+    /// The copy, and whether it is current. One from before `templates_changed` is known not to be.
+    pub async fn get(
+        &self,
+        (api, refusals): (Api<'_>, &Refusals),
+        freshness: Freshness,
+        templates_changed: Instant,
+        need: Need,
+    ) -> Result<(Arc<TemplateCache>, bool), Miss> {
+        let dumps = &mut *self.0.lock().await;
+        let (now, current_from) = (Instant::now(), freshness.current_from);
+        let is_known_old = |copy: &Copy| copy.asked < templates_changed;
         let is_current = |copy: &Copy| copy.asked >= current_from && !is_known_old(copy);
-        let may_be_early =
-            (self.freshness.is_quiet || need == Need::News) && dumps.early.has_token(now);
+        let may_be_early = (freshness.is_quiet || need == Need::News) && dumps.early.has_token(now);
         let is_due = |copy: &mut Copy| {
             if is_current(copy) || is_known_old(copy) {
                 return is_known_old(copy);
@@ -89,7 +95,7 @@ impl Lookup<'_> {
             has_waited && (may_be_early || now >= copy.asked + PERIOD)
         };
         if dumps.latest.as_mut().is_none_or(is_due) && dumps.backoff.is_over(now) {
-            match self.read_dump().await {
+            match refusals.call(api, read).await {
                 Ok(templates) => dumps.store(now, templates),
                 // Other credentials may do better, and an unreachable cluster was not burdened.
                 Err(Miss::Denied(cause)) if cause.is_refusal() => return Err(cause.into()),
@@ -103,11 +109,11 @@ impl Lookup<'_> {
         let copy = dumps.latest.as_ref().ok_or_else(|| dumps.miss.clone())?;
         Ok((copy.templates.clone(), is_current(copy)))
     }
+}
 
-    async fn read_dump(&self) -> Result<TemplateCache, Miss> {
-        let state = self.sources.state.call(self.api, |api| api.read::<State>(PATH, STATE)).await?;
-        Ok(state.metadata.ok_or(UnprotectedReason::Unreadable(STATE))?)
-    }
+async fn read(api: Api<'_>) -> Result<TemplateCache, Miss> {
+    let state: State = api.read(PATH, STATE).await?;
+    Ok(state.metadata.ok_or(UnprotectedReason::Unreadable(STATE))?)
 }
 
 impl Dumps {

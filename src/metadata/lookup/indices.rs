@@ -4,8 +4,8 @@ use http::Method;
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 
-use super::{Lookup, STATE};
-use crate::metadata::api::{Api, Miss, NotFound, encode};
+use super::context::Lookup;
+use crate::metadata::api::{Api, Miss, NotFound, STATE, encode};
 use crate::targets::{
     Described, Index, Members, SETTINGS, ShardMap, StateIndices, UnprotectedReason,
 };

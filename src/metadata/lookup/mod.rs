@@ -4,25 +4,21 @@
 //! The APIs for one index, template or pipeline are light, and Serverless has no others. But
 //! shippers' roles may often read only the cluster state, so each of the three falls back to that.
 
+mod context;
 mod definitions;
 mod dump;
 mod indices;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::{Duration, Instant};
+use std::sync::atomic::Ordering::Relaxed;
 
-use self::dump::SharedDump;
+pub use self::context::{Lookup, Sources};
 use self::indices::Found;
 pub use self::indices::{expand, layout};
-use super::api::{Api, Miss};
-use super::refusals::Refusals;
-use super::version::Freshness;
+use super::api::Miss;
 use crate::config::Ids;
 use crate::targets::{AddedRouting, IdPolicy, Takes, UnprotectedReason};
 
-pub(super) const STATE: &str = "the cluster state";
-pub(super) const LEAST_REFUSAL_MEMORY: Duration = Duration::from_secs(30);
 const MAX_INDICES: usize = 16;
 
 /// All that the proxy needs to know about one target.
@@ -67,57 +63,7 @@ impl TargetMetadata {
     }
 }
 
-/// What all look-ups share: who has been refused by which API, and the dump.
-pub struct Sources {
-    indices: Refusals,
-    templates: Refusals,
-    pipelines: Refusals,
-    state: Refusals,
-    dump: SharedDump,
-}
-
-impl Default for Sources {
-    fn default() -> Self {
-        let [indices, templates, pipelines, state] =
-            std::array::from_fn(|_| Refusals::new(LEAST_REFUSAL_MEMORY));
-        Self { indices, templates, pipelines, state, dump: SharedDump::default() }
-    }
-}
-
-impl Sources {
-    pub(super) fn forget_refusals(&self) {
-        for refusals in [&self.indices, &self.templates, &self.pipelines, &self.state] {
-            refusals.clear();
-        }
-    }
-}
-
-/// One look-up.
-pub struct Lookup<'a> {
-    api: Api<'a>,
-    sources: &'a Sources,
-    freshness: Freshness,
-    /// When a template or a pipeline was last changed through the proxy.
-    templates_changed: Instant,
-    is_provisional: AtomicBool,
-}
-
-impl<'a> Lookup<'a> {
-    /// One that takes nothing from earlier look-ups but the refusals.
-    pub fn new(api: Api<'a>, sources: &'a Sources) -> Self {
-        let now = Instant::now();
-        Self::since(api, sources, Freshness::from(now), now)
-    }
-
-    pub(super) fn since(
-        api: Api<'a>,
-        sources: &'a Sources,
-        freshness: Freshness,
-        templates_changed: Instant,
-    ) -> Self {
-        Self { api, sources, freshness, templates_changed, is_provisional: false.into() }
-    }
-
+impl Lookup<'_> {
     /// Fails only if the cluster did not answer.
     pub async fn resolve(
         self,

@@ -5,7 +5,7 @@ use http::header::{CONTENT_LENGTH, COOKIE, HOST, TRANSFER_ENCODING};
 use http::{HeaderMap, HeaderValue, Request, StatusCode, Uri};
 use hyper::body::Body;
 
-use crate::server::connection::MAX_HEADERS;
+use crate::server::handler::MAX_HEADERS;
 
 #[derive(Debug, thiserror::Error)]
 pub(super) enum BadHead {

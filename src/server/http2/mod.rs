@@ -26,7 +26,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::connection::Handler;
+use super::handler::Handler;
 use super::socket::Socket;
 use crate::message::own_failure;
 

@@ -17,7 +17,7 @@ use tower::BoxError;
 
 use crate::memory::keeping;
 use crate::message::Body;
-use crate::server::connection::unless_hung_up;
+use crate::server::handler::unless_hung_up;
 
 /// A reply goes to hyper in pieces of this size, the largest frame that every client takes.
 pub(super) const PIECE_BYTES: usize = 16 * 1024;

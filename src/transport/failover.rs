@@ -15,7 +15,7 @@ pub async fn call(nodes: Arc<Nodes>, call: Call, next: impl Next) -> Outcome {
     let is_abandoned_read = || {
         call.method == Method::GET
             && call.may_abandon.now()
-            && call.timeout.is_some_and(|timeout| began.elapsed() < timeout)
+            && call.timeout.is_none_or(|timeout| began.elapsed() < timeout)
     };
     for _ in 1..nodes.all().len() {
         match next.run(call.clone()).await {

@@ -74,11 +74,11 @@ async fn a_header_that_keeps_changing_is_named_and_its_look_ups_are_bounded() {
     eventually("a run fits into one period", async || {
         let (began, rig) = (Instant::now(), Rig::start().await);
         for n in 0..400 {
-            let request = documents("a", 1).header("X-Correlation-Id", &n.to_string());
+            let request = documents("a", 1).header("X-Trip-Number", &n.to_string());
             rig.send(&request).await.assert_items(&[201]);
         }
         let fits = began.elapsed() < Duration::from_secs(30);
-        assert_eq!(rig.proxy.status().await["splitting_headers"], json!({"x-correlation-id": 399}));
+        assert_eq!(rig.proxy.status().await["splitting_headers"], json!({"x-trip-number": 399}));
         let requests = rig.node.requests();
         let look_ups = requests
             .iter()

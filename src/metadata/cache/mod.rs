@@ -147,11 +147,13 @@ impl MetadataCache {
         if let Some(done) = reader.begin_check(now, !version.is_running()) {
             tokio::spawn(self.clone().check(caller(), done));
         }
+        if let Some(cause) = reader.hopeless(now)
+            && entry.metadata.id_policy.as_ref().err() == Some(&UnprotectedReason::NoAnswer)
+        {
+            entry.metadata = unknown(cause.clone());
+            self.warn_if_unprotected(entry);
+        }
         if reader.is_rejected() {
-            if entry.metadata.id_policy.as_ref().err() == Some(&UnprotectedReason::NoAnswer) {
-                entry.metadata = unknown(UnprotectedReason::Unauthenticated);
-                self.warn_if_unprotected(entry);
-            }
             return (unasked(), AddedRouting::None, reader.wait(now));
         }
         if let Some(wait) = reader.wait(now) {

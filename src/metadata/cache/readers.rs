@@ -13,6 +13,7 @@ use super::entry::Wait;
 use crate::bulk::Digest;
 use crate::metadata::pace::Backoff;
 use crate::metadata::refusals::{LEAST_REFUSAL_MEMORY, memory};
+use crate::targets::UnprotectedReason;
 
 const MAX_READERS: NonZeroUsize = NonZeroUsize::new(16_384).unwrap();
 const MAX_CLIENTS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
@@ -40,8 +41,8 @@ pub struct Reader {
     /// Until the next call for the version, after one has failed.
     backoff: Backoff,
     has_had_answer: bool,
-    /// How many look-ups have been refused, and until when that counts.
-    fruitless: Option<(u8, Instant)>,
+    /// How many look-ups have been refused, until when that counts, and why the latest was.
+    fruitless: Option<(u8, Instant, UnprotectedReason)>,
 }
 
 pub struct Readers {
@@ -55,6 +56,15 @@ pub struct Readers {
 impl Reader {
     pub fn is_rejected(&self) -> bool {
         self.access == Some(Access::Rejected)
+    }
+
+    /// Why its look-ups are all refused, if they are.
+    pub fn hopeless(&self, now: Instant) -> Option<&UnprotectedReason> {
+        match &self.fruitless {
+            _ if self.is_rejected() => Some(&UnprotectedReason::Unauthenticated),
+            Some((MAX_FRUITLESS.., until, cause)) if now < *until => Some(cause),
+            _ => None,
+        }
     }
 
     pub fn reads_version(&self) -> bool {
@@ -134,18 +144,19 @@ impl Readers {
         reader.fruitless = None;
     }
 
-    pub fn note_refusal(&mut self, now: Instant, key: Digest, slot: u64) {
+    pub fn note_refusal(&mut self, now: Instant, key: Digest, slot: u64, cause: UnprotectedReason) {
         let until = now + self.memory();
         self.refused.put((key, slot), until);
         let reader = self.get(key);
-        let count = reader.fruitless.filter(|(_, until)| now < *until).map_or(0, |it| it.0);
-        reader.fruitless = (!reader.has_had_answer).then_some((count.saturating_add(1), until));
+        let count =
+            reader.fruitless.take().filter(|(_, until, _)| now < *until).map_or(0, |it| it.0);
+        reader.fruitless =
+            (!reader.has_had_answer).then_some((count.saturating_add(1), until, cause));
     }
 
     /// Whether a look-up of the target in `slot` would most likely be refused again.
     pub fn is_refused(&mut self, now: Instant, key: Digest, slot: u64) -> bool {
-        let is_hopeless = |(count, until)| count >= MAX_FRUITLESS && now < until;
-        self.get(key).fruitless.is_some_and(is_hopeless)
+        self.get(key).hopeless(now).is_some()
             || self.refused.peek(&(key, slot)).is_some_and(|until| now < *until)
     }
 

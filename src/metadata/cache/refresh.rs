@@ -54,8 +54,10 @@ impl MetadataCache {
         if metadata.as_ref().is_some_and(|it| it.is_missing || !it.is_refusal()) {
             state.readers.note_answer(caller.reader);
         }
-        if metadata.as_ref().is_some_and(TargetMetadata::is_refusal) {
-            state.readers.note_refusal(now, caller.reader, slot);
+        if let Some(Err(cause)) = metadata.as_ref().map(|it| &it.id_policy)
+            && cause.is_refusal()
+        {
+            state.readers.note_refusal(now, caller.reader, slot, cause.clone());
         }
         if let Some(entry) = state.entries.peek(slot).filter(|entry| entry.key == key) {
             let before = entry.metadata.id_policy.clone().err();

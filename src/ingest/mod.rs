@@ -202,7 +202,7 @@ impl Ingest {
             let others = self.cache.known_as(|name| change.deletes_for_others(name));
             let is_gone = move |owner: Digest, target: &str| match owner == credentials {
                 true => {
-                    change.has_unknown_indices || change.concerns(target) || own.contains(target)
+                    change.may_delete_anywhere() || change.concerns(target) || own.contains(target)
                 }
                 false => change.deletes_for_others(target) || others.contains(target),
             };

@@ -66,6 +66,11 @@ impl<'a> Api<'a> {
         Self { transport, client: client.filter(|_| !transport.has_own_login()) }
     }
 
+    /// The query that has any node answer a call for the cluster state, which spares the manager.
+    pub(super) fn local(self) -> &'static str {
+        self.transport.local()
+    }
+
     /// Tells one caller's credentials from another's.
     pub(super) fn caller(self) -> Digest {
         let headers = self.client.into_iter().flatten();

@@ -45,10 +45,11 @@ impl TokenBucket {
         self.full_at.is_none_or(|full_at| full_at <= now + self.refill * (self.capacity - 1))
     }
 
-    /// Does nothing if there is none.
-    pub fn take(&mut self, now: Instant) {
+    /// Takes `share` of a token, from 0 to 1. Does nothing if there is none.
+    pub fn take(&mut self, now: Instant, share: f64) {
         if self.has_token(now) {
-            self.full_at = Some(self.full_at.map_or(now, |full_at| full_at.max(now)) + self.refill);
+            let from = self.full_at.map_or(now, |full_at| full_at.max(now));
+            self.full_at = Some(from + self.refill.mul_f64(share));
         }
     }
 }

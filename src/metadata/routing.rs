@@ -21,9 +21,9 @@ pub async fn dead_shards(
 ) -> Result<Vec<(u32, Option<DeadSince>)>, Miss> {
     let filter = PARTS.map(|part| format!("routing_table.indices.*.shards.*.{part}")).join(",");
     let path = format!(
-        "/_cluster/state/routing_table/{}?local={}&filter_path={filter}",
+        "/_cluster/state/routing_table/{}?filter_path={filter}&{}",
         encode(index),
-        !needs_times
+        if needs_times { "" } else { api.local() }
     );
     let state = api.get(&path, WHAT).await?;
     let shards =

@@ -10,8 +10,7 @@ use serde::Deserialize;
 
 use super::pace::TokenBucket;
 
-/// Any node answers this from memory.
-pub const VERSION: &str = "/_cluster/state/version?local=true";
+pub const VERSION: &str = "/_cluster/state/version";
 pub const ROUND: Duration = Duration::from_secs(30);
 const EARLY_ROUNDS: u32 = 8;
 /// Where the version is hidden, every round is on suspicion, and gets this long for each target.
@@ -112,7 +111,7 @@ impl VersionWatch {
         if is_still && !self.has_moved {
             self.confirmed = now;
         } else if is_still && self.early_rounds.has_token(now) {
-            self.early_rounds.take(now);
+            self.early_rounds.take(now, 1.0);
             let grace = GRACE_PER_TARGET * targets.saturating_sub(FEW_TARGETS) as u32;
             self.begin_round(now, grace.min(ROUND));
             self.freshness.is_quiet = true;

@@ -12,7 +12,7 @@ pub struct Change {
     /// The concrete indices behind `names`, where those may be aliases.
     indices: HashSet<String>,
     /// They could not be found out.
-    pub has_unknown_indices: bool,
+    has_unknown_indices: bool,
     pub redefines: bool,
     /// Its body, which is not read, may put the new index behind any alias.
     pub creates_index: bool,
@@ -104,6 +104,12 @@ impl Change {
         self.indices = indices.into_iter().flatten().collect();
     }
 
+    /// Whether it ends all of its caller's remembered ids. A task on an alias whose indices are not
+    /// known could delete any re-sent document, and a loss is worse than a duplicate.
+    pub fn may_delete_anywhere(&self) -> bool {
+        self.has_unknown_indices && self.deletion == Deletion::Running
+    }
+
     /// Whether the deletion ends other tenants' remembered ids too. A wildcard matches only what
     /// its caller may delete, so it says little about them, and once a deletion is done a re-send
     /// is stored under its old id as well as under a new one.
@@ -126,6 +132,17 @@ impl Change {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_a_running_deletion_on_unknown_indices_may_delete_anywhere() {
+        let mut change = Change::of(&Method::POST, "/alias/_delete_by_query").unwrap();
+        change.set_indices(None);
+        assert!(!change.may_delete_anywhere());
+        change.deletion = Deletion::Running;
+        assert!(change.may_delete_anywhere());
+        change.set_indices(Some(vec!["t".into()]));
+        assert!(!change.may_delete_anywhere() && change.concerns("t") && !change.concerns("u"));
+    }
 
     #[test]
     fn calls_are_sorted_by_what_they_outdate() {

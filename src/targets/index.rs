@@ -1,7 +1,10 @@
 //! The indices behind a target, and which of them take its writes.
 
-use serde::Deserialize;
-use serde::de::IgnoredAny;
+use std::fmt;
+
+use serde::de::value::MapAccessDeserializer;
+use serde::de::{IgnoredAny, MapAccess, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
 use super::bounded::{HeapSize, Members};
@@ -45,14 +48,30 @@ struct Body {
     aliases: Aliases,
 }
 
-/// The state has only their names, which are of no use.
-#[derive(Default, Deserialize)]
-#[serde(untagged)]
-enum Aliases {
-    Described(Members<Alias>),
-    Named(IgnoredAny),
-    #[default]
-    None,
+/// The state has only a list of their names, which is of no use.
+#[derive(Default)]
+struct Aliases(Members<Alias>);
+
+impl<'de> Deserialize<'de> for Aliases {
+    fn deserialize<D: Deserializer<'de>>(source: D) -> Result<Self, D::Error> {
+        source.deserialize_any(Self::default())
+    }
+}
+
+impl<'de> Visitor<'de> for Aliases {
+    type Value = Self;
+
+    fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str("aliases")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<Self, A::Error> {
+        Members::deserialize(MapAccessDeserializer::new(map)).map(Self)
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, names: A) -> Result<Self, A::Error> {
+        IgnoredAny.visit_seq(names).map(|_| self)
+    }
 }
 
 #[derive(Deserialize)]
@@ -109,11 +128,7 @@ impl From<Body> for Described {
             layout: number(&settings.number_of_shards).and_then(layout),
             is_complete: flag(&settings.lifecycle["indexing_complete"]) == Some(true),
             rolled_over: body.rollover_info.0.into_iter().map(|(name, _)| name).collect(),
-            aliases: if let Aliases::Described(all) = body.aliases {
-                all
-            } else {
-                Members::default()
-            },
+            aliases: body.aliases.0,
             definition: Definition::new(body.settings, &body.mappings),
         }
     }
@@ -127,9 +142,11 @@ impl StateIndices {
 }
 
 impl Index {
-    /// Whether it is named like a backing index of the data stream `name`.
-    pub fn may_back(&self, name: &str) -> bool {
-        backing(&self.name).is_some_and(|(stream, _)| stream == name)
+    /// Whether it is named like Elasticsearch's backing indices for the data stream `name`. OpenSearch's
+    /// have no date, and it has no lazy rollovers.
+    pub fn may_roll_over_lazily(&self, name: &str) -> bool {
+        let has_date = self.name.rsplit_once('-').is_some_and(|(rest, _)| !rest.ends_with(name));
+        has_date && backing(&self.name).is_some_and(|(stream, _)| stream == name)
     }
 
     /// The indices that may take the writes to `target`. The cluster state does not say which index

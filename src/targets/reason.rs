@@ -41,9 +41,14 @@ impl UnprotectedReason {
         matches!(self, Self::Forbidden(_) | Self::Unauthenticated | Self::NotOffered(_))
     }
 
+    /// Whether other credentials might get an answer. A gateway can refuse with any status.
+    pub fn may_be_about_caller(&self) -> bool {
+        self.is_refusal() || matches!(self, Self::Unreadable(_))
+    }
+
     /// Whether it may go away without any change to an index, a template or a pipeline.
     pub fn may_pass(&self) -> bool {
-        self.is_refusal() || matches!(self, Self::Unreadable(_) | Self::TemplatesOutdated)
+        self.may_be_about_caller() || *self == Self::TemplatesOutdated
     }
 
     /// None of these may harm data if it is followed blindly. That rules out `ids = "always"`,

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use http::{HeaderMap, StatusCode};
@@ -48,6 +49,7 @@ pub struct Checks {
     known_login: Mutex<Option<Login>>,
     /// When a node last refused to name its manager.
     manager_refused: Mutex<Option<Instant>>,
+    deprecates_local: AtomicBool,
     /// Until one address has answered as a node would, all may be gateways that do not serve `/`.
     has_seen_node: AtomicBool,
     /// False for Amazon's Serverless, where a 404 at `/` is the answer of a healthy endpoint.
@@ -64,6 +66,7 @@ impl Checks {
             round,
             known_login,
             manager_refused,
+            deprecates_local: false.into(),
             has_seen_node,
             serves_root,
         })
@@ -169,9 +172,7 @@ impl Checks {
             Err(error) => return Finding::Failed(error.to_string()),
         };
         match read_root(status, &root) {
-            Finding::Joined(cluster)
-                if self.lacks_manager(node, login, manager_key(&root)).await =>
-            {
+            Finding::Joined(cluster) if self.lacks_manager(node, login, &root).await => {
                 Finding::Unjoined(Told::Cluster(cluster))
             }
             finding => finding,
@@ -179,12 +180,13 @@ impl Checks {
     }
 
     /// A node that has lost its manager still shows its cluster, but holds every write.
-    async fn lacks_manager(&self, node: &Arc<Node>, login: &Login, key: &str) -> bool {
+    async fn lacks_manager(&self, node: &Arc<Node>, login: &Login, root: &Value) -> bool {
+        self.deprecates_local.store(deprecates_local(root), Relaxed);
         if self.manager_refused.lock().is_some_and(|at| at.elapsed() < RETRY_FORBIDDEN) {
             return false;
         }
-        // With `local`, the node answers from its own memory, and the manager is not involved.
-        let path = format!("/_cluster/state/{key}?local=true");
+        let key = manager_key(root);
+        let path = format!("/_cluster/state/{key}?{}", self.local());
         match self.get(node, login.call(&path, REPLY_BYTES), MANAGER_TIMEOUT).await {
             Ok((StatusCode::OK, state)) => state.get(key).is_some_and(Value::is_null),
             Ok((StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN, _)) => {
@@ -193,6 +195,11 @@ impl Checks {
             }
             _ => false,
         }
+    }
+
+    /// The query that has a node answer from its own copy of the cluster state, without the manager.
+    pub fn local(&self) -> &'static str {
+        if self.deprecates_local.load(Relaxed) { "" } else { "local=true" }
     }
 
     /// Calls one given node. A reply that is not JSON reads as null.
@@ -208,6 +215,14 @@ impl Checks {
         let json = serde_json::from_slice(&response.body().pieces()[0]).unwrap_or_default();
         Ok((response.status(), json))
     }
+}
+
+/// From 9.2 on, Elasticsearch always answers from the node's copy, and logs a deprecation for `local`.
+fn deprecates_local(root: &Value) -> bool {
+    let version = &root["version"];
+    let numbers = version["number"].as_str().unwrap_or_default().split('.');
+    version["distribution"] != "opensearch"
+        && numbers.map_while(|it| it.parse::<u32>().ok()).ge([9, 2])
 }
 
 /// OpenSearch 2 renamed it, and logs a deprecation for the old name.

@@ -138,6 +138,11 @@ impl Transport {
         self.nodes.client.set_keys(keys);
     }
 
+    /// See [`Checks::local`].
+    pub fn local(&self) -> &'static str {
+        self.checks.local()
+    }
+
     pub fn has_own_login(&self) -> bool {
         self.nodes.client.has_own_login()
     }

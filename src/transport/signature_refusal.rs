@@ -10,6 +10,7 @@ use crate::message::Body;
 
 /// A refusal quotes the URL and the session token.
 const REFUSAL_BYTES: usize = 16 * 1024;
+pub(super) const MISMATCH: &str = "The request signature we calculated";
 const READ_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -32,7 +33,7 @@ impl SignatureRefusal {
             ("The security token included in the request is invalid", SignatureRefusal::UnknownKey),
             ("Signature expired", SignatureRefusal::Clock),
             ("Signature not yet current", SignatureRefusal::Clock),
-            ("The request signature we calculated", SignatureRefusal::Mismatch),
+            (MISMATCH, SignatureRefusal::Mismatch),
             ("Credential should be scoped", SignatureRefusal::Mismatch),
         ];
         let body: Value = serde_json::from_slice(body).ok()?;

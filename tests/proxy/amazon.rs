@@ -361,6 +361,17 @@ async fn a_signature_for_the_proxys_host_is_replaced_only_with_lending() {
 }
 
 #[tokio::test]
+async fn amazons_refusal_of_the_proxys_signature_is_not_quoted_to_a_client() {
+    let (rig, _amazon) = rig("es", &format!("{KEYS} AWS_SECRET_ACCESS_KEY=wrong"), LENDING).await;
+    for request in [documents("a", 1), Request::get("/_count")] {
+        let reply = rig.send(&request).await;
+        assert_eq!(reply.status, 403);
+        let text = reply.text();
+        assert!(text.contains("secret key") && !text.contains(MISMATCH), "{text}");
+    }
+}
+
+#[tokio::test]
 async fn check_takes_serverless_and_names_a_refused_signature() {
     let node = Node::start(opensearch()).unwrap();
     let amazon = Amazon::start(&node, "aoss");

@@ -106,6 +106,41 @@ async fn a_pipeline_that_is_changed_behind_the_proxys_back_stops_ids_at_the_seco
 }
 
 #[tokio::test]
+async fn harmless_changes_on_a_small_cluster_do_not_use_up_its_dumps() {
+    let rig = fleet(elasticsearch()).await;
+    rig.put(&format!("/_data_stream/{STREAM}"), json!({}));
+    let request = write(Role::Fleet, STREAM);
+    assert!(rig.gives_ids(&request).await);
+    for number in 0..5 {
+        rig.put(&format!("/other{number}"), json!({}));
+        write_for_polls(&rig, 3, &request).await;
+    }
+    rig.put("/_ingest/pipeline/logs@custom", fingerprinting());
+    write_for_polls(&rig, 3, &request).await;
+    assert!(!rig.gives_ids(&request).await);
+}
+
+#[tokio::test]
+async fn a_rejected_login_of_the_proxys_is_reported() {
+    let node = Node::start(Settings { security: true, ..elasticsearch() }).unwrap();
+    let serve = Serve::upstream(&node.url()).args(["--username", "admin"]);
+    let rig = Rig { proxy: serve.env("BULKWEIR_PASSWORD", "wrong").start().await, node };
+    assert!(!rig.gives_ids(&write(Role::Admin, "t")).await);
+    assert!(rig.proxy.target("t").await["cause"].to_string().contains("does not accept"));
+    rig.proxy.until_logged("unprotected").await;
+}
+
+#[tokio::test]
+async fn a_stream_gets_no_ids_while_it_is_not_known_whether_it_will_roll_over() {
+    let node = Node::start(elasticsearch()).unwrap();
+    let gateway = Gateway::start(&node.url());
+    gateway.fail_calls(Some(|target| target.starts_with("/_data_stream")));
+    let rig = Rig { proxy: Proxy::start(&gateway.url()).await, node };
+    rig.put(&format!("/_data_stream/{STREAM}"), json!({}));
+    assert!(!rig.gives_ids(&create_in(STREAM)).await);
+}
+
+#[tokio::test]
 async fn a_busy_cluster_is_not_dumped_for_each_change() {
     let rig = fleet(Settings { busy: true, ..elasticsearch() }).await;
     rig.put(&format!("/_data_stream/{STREAM}"), json!({}));

@@ -2,12 +2,13 @@
 
 use std::cell::OnceCell;
 use std::sync::Arc;
+use std::time::Duration;
 
 use foldhash::HashSet;
 
 use super::report::{Next, RequestResult};
 use super::shape::{choose_shape, is_safe_in_parts};
-use crate::bulk::{Failure, Item};
+use crate::bulk::{Failure, Identity, Item};
 use crate::client::ItemErrors;
 use crate::engine::batch::{BatchEntry, Terms};
 use crate::engine::progress::{ActionOutcome, ActionRef, FailedAs, Progress};
@@ -21,6 +22,8 @@ const MAX_SERVER_ERRORS: u32 = 3;
 const HALVE_FROM_FAILURES: u32 = 3;
 /// How often the proxy's short `timeout` may end a request's attempt, as a slow mapping update does.
 const MAX_SHORT_TIMEOUTS: u32 = 2;
+/// Even with the most jitter, this is as long as such clients pause before their first retry.
+const CLIENTS_BACKOFF: Duration = Duration::from_millis(200);
 const SMALLEST_PART_BYTES: usize = 256 * 1024;
 
 /// One request's part in one batch.
@@ -240,12 +243,26 @@ impl<'a> Attempt<'a> {
         let payload = self.payload();
         if payload.actions.list.is_empty() || self.progress.plan_next(payload) {
             let backoff = self.progress.retry_cause.map(|it| it.backoff(self.progress.failures));
+            let backoff = backoff.map(|it| it.max(self.least_backoff()));
             let next = Next::Retry { backoff, done_with: self.finished_documents() };
             let (request, progress) = (self.entry.request, Some(self.progress.into()));
             return RequestResult { request, progress, next, is_offence: false };
         }
         let response = choose_shape(payload, &self.progress, None);
         self.answer(response)
+    }
+
+    /// Each attempt at a document without an id can end in doubt, which costs some clients a re-send
+    /// of the whole request. A brief fault must not meet more such attempts than it would direct.
+    fn least_backoff(&self) -> Duration {
+        let payload = self.payload();
+        let lacks_id = |it: &ActionRef| {
+            matches!(payload.actions.list[it.position].identity, Identity::Unnamed { .. })
+                && !(it.with_id && payload.has_id(it.position))
+        };
+        let is_at_risk = payload.client.profile.item_errors == ItemErrors::Retries429
+            && self.progress.next.iter().any(lacks_id);
+        if is_at_risk { CLIENTS_BACKOFF } else { Duration::ZERO }
     }
 
     /// A request that waits on a blocked index must not keep others from its other documents.

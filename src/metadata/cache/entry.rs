@@ -109,7 +109,7 @@ impl Entry {
         freshness: Freshness,
         is_refused: impl FnOnce() -> bool,
     ) -> bool {
-        let lifetime = if self.metadata.is_provisional { ROUND } else { MAX_AGE };
+        let lifetime = self.metadata.lifetime.unwrap_or(MAX_AGE);
         let is_current = |asked| asked >= freshness.current_from && now < asked + lifetime;
         let is_refusal = self.metadata.is_refusal();
         (is_refusal || !self.asked.is_some_and(is_current))

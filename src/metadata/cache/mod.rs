@@ -153,7 +153,8 @@ impl MetadataCache {
             entry.metadata = unknown(cause.clone());
             self.warn_if_unprotected(entry);
         }
-        if reader.is_rejected() {
+        // A login of the proxy's that is rejected says nothing against the client.
+        if reader.is_rejected() && !self.transport.has_own_login() {
             return (unasked(), AddedRouting::None, reader.wait(now));
         }
         if let Some(wait) = reader.wait(now) {

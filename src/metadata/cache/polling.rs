@@ -25,7 +25,8 @@ impl MetadataCache {
         {
             let (now, mut state) = (Instant::now(), self.state.lock());
             state.readers.note_access(now, caller.reader, access);
-            if state.version.is_running() || access == Some(Access::Rejected) {
+            let is_stranger = access == Some(Access::Rejected) && !self.transport.has_own_login();
+            if state.version.is_running() || is_stranger {
                 return;
             }
             state.version.start(now, reading);
@@ -71,7 +72,8 @@ impl MetadataCache {
     async fn read_version(&self, caller: &Caller) -> (Reading, Option<Access>) {
         let credentials = caller.route.credential_headers();
         let api = Api::new(&self.transport, Some(&credentials));
-        match timeout(POLL_TIMEOUT, api.find::<Version>(http::Method::GET, VERSION, STATE)).await {
+        let path = format!("{VERSION}?{}", api.local());
+        match timeout(POLL_TIMEOUT, api.find::<Version>(http::Method::GET, &path, STATE)).await {
             Ok(Ok(Ok(version))) => (Reading::Version(version), Some(Access::ReadsVersion)),
             Ok(Err(Miss::Denied(UnprotectedReason::Unauthenticated))) => {
                 (Reading::NoAnswer, Some(Access::Rejected))

@@ -147,6 +147,10 @@ impl Readers {
     pub fn note_refusal(&mut self, now: Instant, key: Digest, slot: u64, cause: UnprotectedReason) {
         let until = now + self.memory();
         self.refused.put((key, slot), until);
+        // That may as well be about the name, which says nothing of other targets.
+        if !cause.is_refusal() {
+            return;
+        }
         let reader = self.get(key);
         let count =
             reader.fruitless.take().filter(|(_, until, _)| now < *until).map_or(0, |it| it.0);

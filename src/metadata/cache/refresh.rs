@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::{Semaphore, SemaphorePermit, watch};
 
 use super::entry::{Entry, Key};
 use super::state::{Caller, MetadataCache};
@@ -32,7 +32,7 @@ impl MetadataCache {
         let (started, metadata) = loop {
             let turn = async { (turns.acquire().await, self.lookups.acquire().await) };
             // Once its entry has been pushed out of the cache, nobody needs the answer.
-            let turn = tokio::select! {
+            let (own_turn, turn) = tokio::select! {
                 turn = turn => turn,
                 () = done.closed() => return,
             };
@@ -41,8 +41,8 @@ impl MetadataCache {
             };
             let started = (Instant::now(), generation);
             // Boxed, so that the thousands that may be waiting for a turn are small.
-            let metadata = Box::pin(self.look_up(&key, &caller)).await;
-            drop(turn);
+            let metadata = Box::pin(self.look_up(&key, &caller, turn.ok())).await;
+            drop(own_turn);
             if !matches!(metadata, Err(Miss::Unreachable)) || Instant::now() >= give_up {
                 break (started, metadata.ok());
             }
@@ -55,7 +55,7 @@ impl MetadataCache {
             state.readers.note_answer(caller.reader);
         }
         if let Some(Err(cause)) = metadata.as_ref().map(|it| &it.id_policy)
-            && cause.is_refusal()
+            && cause.may_be_about_caller()
         {
             state.readers.note_refusal(now, caller.reader, slot, cause.clone());
         }
@@ -69,14 +69,19 @@ impl MetadataCache {
         }
     }
 
-    async fn look_up(&self, key: &Key, caller: &Caller) -> Result<TargetMetadata, Miss> {
+    async fn look_up(
+        &self,
+        key: &Key,
+        caller: &Caller,
+        turn: Option<SemaphorePermit<'_>>,
+    ) -> Result<TargetMetadata, Miss> {
         let (freshness, templates_changed) = {
             let state = self.state.lock();
             (state.version.freshness(), state.templates_changed)
         };
         let credentials = caller.route.credential_headers();
         let api = Api::new(&self.transport, Some(&credentials));
-        let lookup = Lookup::since(api, &self.sources, freshness, templates_changed);
+        let lookup = Lookup::since(api, &self.sources, freshness, templates_changed).in_turn(turn);
         let rules = self.rules.load_full();
         let (ids, is_steered) = (rules.ids(&key.target), |name: &str| rules.is_steered(name));
         lookup.resolve(&key.target, key.pipeline.as_deref(), ids, is_steered).await

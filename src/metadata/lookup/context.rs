@@ -1,8 +1,10 @@
 //! What the steps of a look-up work with.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::time::Instant;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use tokio::sync::SemaphorePermit;
 
 use super::dump::{Need, SharedDump};
 use crate::metadata::api::{Api, Miss};
@@ -42,7 +44,10 @@ pub struct Lookup<'a> {
     freshness: Freshness,
     /// When a template or a pipeline was last changed through the proxy.
     templates_changed: Instant,
-    pub(super) is_provisional: AtomicBool,
+    /// Set if it has relied on a dump that may be out of date.
+    pub(super) lifetime: Mutex<Option<Duration>>,
+    /// Its place among the look-ups that run at once.
+    turn: Mutex<Option<SemaphorePermit<'a>>>,
 }
 
 impl<'a> Lookup<'a> {
@@ -58,11 +63,27 @@ impl<'a> Lookup<'a> {
         freshness: Freshness,
         templates_changed: Instant,
     ) -> Self {
-        Self { api, sources, freshness, templates_changed, is_provisional: false.into() }
+        Self {
+            api,
+            sources,
+            freshness,
+            templates_changed,
+            lifetime: None.into(),
+            turn: None.into(),
+        }
     }
 
-    /// All templates and pipelines, and whether they are current.
-    pub(super) async fn dump(&self, need: Need) -> Result<(Arc<TemplateCache>, bool), Miss> {
+    pub(in crate::metadata) fn in_turn(self, turn: Option<SemaphorePermit<'a>>) -> Self {
+        Self { turn: turn.into(), ..self }
+    }
+
+    /// All templates and pipelines, and if they may be out of date, how soon to ask again.
+    pub(super) async fn dump(
+        &self,
+        need: Need,
+    ) -> Result<(Arc<TemplateCache>, Option<Duration>), Miss> {
+        // Waiting for a slow dump must not hold up the look-ups that need none.
+        *self.turn.lock() = None;
         let Sources { dump, state, .. } = self.sources;
         dump.get((self.api, state), self.freshness, self.templates_changed, need).await
     }

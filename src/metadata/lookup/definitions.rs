@@ -1,7 +1,5 @@
 //! Reads templates and pipelines: from their own APIs, or else from a dump of the cluster state.
 
-use std::sync::atomic::Ordering::Relaxed;
-
 use http::Method;
 use serde::Deserialize;
 
@@ -28,9 +26,9 @@ impl Lookup<'_> {
         let simulate = |api| simulate_template(api, name);
         match self.sources.templates.call(self.api, simulate).await {
             Err(Miss::Denied(_)) => match self.dump(Need::News).await? {
-                (templates, true) => Ok(templates.definition_for(name)),
+                (templates, None) => Ok(templates.definition_for(name)),
                 // A new name often comes with a new template, which may be for a time series.
-                (_, false) => Err(UnprotectedReason::TemplatesOutdated.into()),
+                (_, Some(_)) => Err(UnprotectedReason::TemplatesOutdated.into()),
             },
             other => other,
         }
@@ -79,11 +77,13 @@ impl Lookup<'_> {
             Err(Miss::Denied(_)) => {}
             other => return other,
         }
-        let (mut all, mut is_current) = self.dump(Need::Recheck).await?;
+        let (mut all, mut lifetime) = self.dump(Need::Recheck).await?;
         if required.iter().any(|name| all.pipeline(name).is_none()) {
-            (all, is_current) = self.dump(Need::News).await?;
+            (all, lifetime) = self.dump(Need::News).await?;
         }
-        self.is_provisional.fetch_or(!is_current, Relaxed);
+        if lifetime.is_some() {
+            *self.lifetime.lock() = lifetime;
+        }
         Ok(names.iter().filter_map(|it| Some((it.clone(), all.pipeline(it)?.clone()))).collect())
     }
 }

@@ -12,17 +12,18 @@ use tokio::sync::Mutex;
 use crate::metadata::api::{Api, Miss, STATE};
 use crate::metadata::pace::{Backoff, TokenBucket};
 use crate::metadata::refusals::Refusals;
-use crate::metadata::version::Freshness;
+use crate::metadata::version::{Freshness, ROUND};
 use crate::targets::{TemplateCache, UnprotectedReason};
 
 /// How often a copy that may be out of date is replaced in any case.
 const PERIOD: Duration = Duration::from_secs(5 * 60);
-/// Dumps before their time. One that finds a change is free.
+/// Dumps before their time. One that finds a change is free, and a quick one counts for a part.
 const EARLY_DUMPS: u32 = 4;
 /// A slower dump shows a large cluster, which many proxies must not ask in the same moment.
 const QUICK: Duration = Duration::from_millis(500);
 /// So they spread their dumps over this many times the excess.
 const SPREAD: f64 = 100.0;
+const LEAST_SHARE: f64 = 0.1;
 /// The UUID keeps the reply from being empty.
 const PATH: &str = "/_cluster/state/metadata?filter_path=metadata.cluster_uuid,metadata.ingest,\
     metadata.templates.*.order,metadata.templates.*.index_patterns,metadata.templates.*.settings,\
@@ -74,14 +75,15 @@ impl Default for SharedDump {
 }
 
 impl SharedDump {
-    /// The copy, and whether it is current. One from before `templates_changed` is known not to be.
+    /// The copy, and if it may be out of date, how soon to ask again. One from before
+    /// `templates_changed` is known to be.
     pub async fn get(
         &self,
         (api, refusals): (Api<'_>, &Refusals),
         freshness: Freshness,
         templates_changed: Instant,
         need: Need,
-    ) -> Result<(Arc<TemplateCache>, bool), Miss> {
+    ) -> Result<(Arc<TemplateCache>, Option<Duration>), Miss> {
         let dumps = &mut *self.0.lock().await;
         let (now, current_from) = (Instant::now(), freshness.current_from);
         let is_known_old = |copy: &Copy| copy.asked < templates_changed;
@@ -107,7 +109,8 @@ impl SharedDump {
             }
         }
         let copy = dumps.latest.as_ref().ok_or_else(|| dumps.miss.clone())?;
-        Ok((copy.templates.clone(), is_current(copy)))
+        let left = copy.doubted.and_then(|at| (at + copy.delay).checked_duration_since(now));
+        Ok((copy.templates.clone(), (!is_current(copy)).then(|| left.unwrap_or(ROUND).min(ROUND))))
     }
 }
 
@@ -120,7 +123,7 @@ impl Dumps {
     fn store(&mut self, asked: Instant, templates: TemplateCache) {
         let was_in_vain = |old: &Copy| asked < old.asked + PERIOD && *old.templates == templates;
         if self.latest.as_ref().is_some_and(was_in_vain) {
-            self.early.take(asked);
+            self.early.take(asked, asked.elapsed().div_duration_f64(QUICK).clamp(LEAST_SHARE, 1.0));
         }
         let spread = asked.elapsed().saturating_sub(QUICK).mul_f64(SPREAD).min(PERIOD);
         let delay = spread.mul_f64(fastrand::f64());

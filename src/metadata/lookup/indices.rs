@@ -142,7 +142,9 @@ async fn from_index_api(api: Api<'_>, target: &str) -> Result<Found, Miss> {
         };
         let indices = Index::candidates(&all, target);
         if let Some(index) = indices.first() {
-            let rolls_over = index.may_back(target) && rolls_over_on_write(api, target).await;
+            // If that is refused, the caller turns to the cluster state, which knows it too.
+            let rolls_over =
+                index.may_roll_over_lazily(target) && rolls_over_on_write(api, target).await?;
             return Ok(Found::Indices { indices, rolls_over });
         }
     }
@@ -150,9 +152,9 @@ async fn from_index_api(api: Api<'_>, target: &str) -> Result<Found, Miss> {
 }
 
 /// Fleet asks for that after it has changed a template.
-async fn rolls_over_on_write(api: Api<'_>, stream: &str) -> bool {
+async fn rolls_over_on_write(api: Api<'_>, stream: &str) -> Result<bool, Miss> {
     let path = format!("/_data_stream/{}?filter_path=*.rollover_on_write", encode(stream));
-    api.get(&path, INDEX).await.is_ok_and(|it| it["data_streams"][0]["rollover_on_write"] == true)
+    Ok(api.get(&path, INDEX).await?["data_streams"][0]["rollover_on_write"] == true)
 }
 
 async fn from_state(api: Api<'_>, target: &str) -> Result<Found, Miss> {

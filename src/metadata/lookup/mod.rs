@@ -10,12 +10,13 @@ mod dump;
 mod indices;
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 pub use self::context::{Lookup, Sources};
 use self::indices::Found;
 pub use self::indices::{expand, layout};
 use super::api::Miss;
+use super::version::ROUND;
 use crate::config::Ids;
 use crate::targets::{AddedRouting, IdPolicy, Takes, UnprotectedReason};
 
@@ -34,8 +35,8 @@ pub struct TargetMetadata {
     pub has_more_indices: bool,
     /// The cluster said that nothing has that name yet.
     pub is_missing: bool,
-    /// It may be out of date even if the cluster does not change.
-    pub is_provisional: bool,
+    /// Set if it has to be looked up again after so long, even if the cluster does not change.
+    pub lifetime: Option<Duration>,
 }
 
 impl TargetMetadata {
@@ -53,13 +54,13 @@ impl TargetMetadata {
             indices: Vec::new(),
             has_more_indices: false,
             is_missing: false,
-            is_provisional: false,
+            lifetime: None,
         }
     }
 
     /// Whether it tells only that some credentials were refused, and nothing about the target.
     pub(super) fn is_refusal(&self) -> bool {
-        self.id_policy.as_ref().is_err_and(UnprotectedReason::is_refusal)
+        self.id_policy.as_ref().is_err_and(UnprotectedReason::may_be_about_caller)
     }
 }
 
@@ -97,7 +98,7 @@ impl Lookup<'_> {
         };
         let unsteered = shards.as_ref().err().cloned();
         let mut causes = takes.as_ref().err().into_iter().chain(&unsteered);
-        let is_provisional = self.is_provisional.load(Relaxed) || causes.any(|it| it.may_pass());
+        let lifetime = self.lifetime.lock().or(causes.any(|it| it.may_pass()).then_some(ROUND));
         Ok(TargetMetadata {
             id_policy: takes
                 .map(|takes| IdPolicy { takes, shards: shards.ok().flatten().map(Arc::new) }),
@@ -106,7 +107,7 @@ impl Lookup<'_> {
             indices: existing.iter().take(MAX_INDICES).map(|it| it.name.clone()).collect(),
             has_more_indices: existing.len() > MAX_INDICES,
             is_missing: matches!(found, Ok(Found::Missing(_))),
-            is_provisional,
+            lifetime,
         })
     }
 

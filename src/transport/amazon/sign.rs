@@ -8,15 +8,16 @@ use aws_sigv4::http_request::{
     PayloadChecksumKind, SignableBody, SignableRequest, SigningSettings, sign,
 };
 use aws_sigv4::sign::v4::SigningParams;
-use http::HeaderValue;
-use http::header::HOST;
+use http::header::{CONTENT_TYPE, HOST};
+use http::{HeaderValue, Response};
+use serde_json::json;
 use tower::BoxError;
 
 use super::Signer;
 use crate::bulk::CallError;
 use crate::config::NodeUrl;
 use crate::transport::call::{Call, Next, Outcome, Sender, ToNode};
-use crate::transport::signature_refusal::SignatureRefusal;
+use crate::transport::signature_refusal::{MISMATCH, SignatureRefusal};
 
 pub async fn call(
     signer: Option<Arc<Signer>>,
@@ -34,12 +35,22 @@ pub async fn call(
     // With its signature, a lent call would look like one with credentials of its own.
     call.sender = Sender::Proxy;
     let mut response = next.run((node.clone(), call)).await?;
-    // A client would drop its documents on this 403, though the next credentials will do.
-    if SignatureRefusal::of_response(&mut response).await == Some(SignatureRefusal::Expired) {
-        signer.chain.note_expired(&credentials);
-        return Err(never_sent("Amazon says that the AWS credentials have expired"));
+    match SignatureRefusal::of_response(&mut response).await {
+        // A client would drop its documents on this 403, though the next credentials will do.
+        Some(SignatureRefusal::Expired) => {
+            signer.chain.note_expired(&credentials);
+            Err(never_sent("Amazon says that the AWS credentials have expired"))
+        }
+        // Amazon's own words quote the proxy's session token.
+        Some(refusal @ SignatureRefusal::Mismatch) => {
+            let message = format!("{MISMATCH} does not match bulkweir's. {}", refusal.remedy());
+            let mut own = Response::new(json!({"message": message}).to_string().into());
+            *own.status_mut() = response.status();
+            own.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+            Ok(own)
+        }
+        _ => Ok(response),
     }
-    Ok(response)
 }
 
 /// Signs no header but `Host` and its own. Gateways change others, and Serverless has refused

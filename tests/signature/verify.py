@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from email.message import Message
 from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Any
 from urllib.parse import parse_qsl
 
 from botocore.auth import SigV4Auth
@@ -23,7 +24,8 @@ KEYS = Credentials("FIXED", "made-up-secret", "made-up/token+=")
 REGION = "eu-west-1"
 PATIENCE = 120
 WRITERS = 4
-FORWARDED = [
+Body = bytes | list[bytes] | None
+FORWARDED: list[tuple[str, str, Body]] = [
     ("GET", "/%3Clogs-%7Bnow%2Fd%7D%3E/_search?q=a%3Ab+c&pretty&a=*", None),
     ("GET", "/a,b*/_doc/%C3%A9%20~+:@", None),
     ("GET", "//t/./../u/_count?b=2&a-b=1&a=3&a=1", None),
@@ -40,15 +42,24 @@ class Call:
     headers: Message
     body: bytes
 
-    def actions(self):
+    def actions(self) -> list[dict[str, Any]]:
         plain = gzip.decompress(self.body) if self.headers["Content-Encoding"] else self.body
         return [json.loads(line)["index"] for line in plain.splitlines()[::2]]
 
 
-class Recorder(BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
+class Recorder(ThreadingHTTPServer):
+    def __init__(self) -> None:
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.calls: list[Call] = []
+        self.has_bulk = threading.Event()
+        self.released = threading.Event()
 
-    def do_GET(self):
+
+class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    server: Recorder
+
+    def do_GET(self) -> None:
         body = self.rfile.read(int(self.headers["Content-Length"] or 0))
         # Unlike `path`, the request line keeps a leading double slash.
         call = Call(self.command, self.requestline.split()[1], self.headers, body)
@@ -68,19 +79,20 @@ class Recorder(BaseHTTPRequestHandler):
 
     do_POST = do_GET
 
-    def log_message(self, *_):
+    def log_message(self, *_: Any) -> None:
         pass
 
 
-def is_rightly_signed(call, service):
+def is_rightly_signed(call: Call, service: str) -> bool:
     """botocore hashes the body itself, and builds the canonical request from what has arrived."""
     given = call.headers["Authorization"]
-    names = re.search(r"SignedHeaders=([^,]+)", given)[1].split(";")
+    signed = re.search(r"SignedHeaders=([^,]+)", given)
+    assert signed, given
     path, _, query = call.target.partition("?")
     request = AWSRequest(
         call.method,
         f"http://{call.headers['Host']}{path}",
-        headers={name: call.headers[name] for name in names},
+        headers={name: call.headers[name] for name in signed[1].split(";")},
         params=parse_qsl(query, keep_blank_values=True),
         data=call.body,
     )
@@ -92,27 +104,27 @@ def is_rightly_signed(call, service):
         f"SignedHeaders={auth.signed_headers(auth.headers_to_sign(request))}, "
         f"Signature={auth.signature(text, request)}"
     )
-    return (
+    return bool(
         given == expected
         and call.headers["X-Amz-Content-SHA256"] == auth.payload(request)
         and call.headers["X-Amz-Security-Token"] == KEYS.token
     )
 
 
-def send(address, method, target, body=None):
+def send(address: str, method: str, target: str, body: Body = None) -> str:
     connection = HTTPConnection(address, timeout=PATIENCE)
     connection.request(method, target, body, {"Content-Type": "application/json"})
     return connection.getresponse().read().decode()
 
 
-def write(address, writer):
+def write(address: str, writer: int) -> None:
     action = json.dumps({"index": {"_index": "t", "_id": str(writer)}})
     source = json.dumps({"text": "word " * 1000})
-    reply = send(address, "POST", "/_bulk", f"{action}\n{source}\n")
+    reply = send(address, "POST", "/_bulk", f"{action}\n{source}\n".encode())
     assert json.loads(reply)["items"][0]["index"]["status"] == 201, reply
 
 
-def drive(address, admin, recorder):
+def drive(address: str, admin: str, recorder: Recorder) -> None:
     """Holds a first batch until the other writers wait, so that they are merged."""
     with ThreadPoolExecutor(WRITERS) as pool:
         writes = [pool.submit(write, address, 0)]
@@ -129,10 +141,8 @@ def drive(address, admin, recorder):
         send(address, *call)
 
 
-def record(binary, service, flags):
-    recorder = ThreadingHTTPServer(("127.0.0.1", 0), Recorder)
-    recorder.calls = []
-    recorder.has_bulk, recorder.released = threading.Event(), threading.Event()
+def record(binary: str, service: str, flags: tuple[str, ...]) -> list[Call]:
+    recorder = Recorder()
     threading.Thread(target=recorder.serve_forever, daemon=True).start()
     # The whole environment, so that the chain finds nothing of this machine's.
     variables = {
@@ -149,17 +159,18 @@ def record(binary, service, flags):
     command += [f"--aws-service={service}", "--lend-credentials"]
     with subprocess.Popen(command, env=variables, stderr=subprocess.PIPE, text=True) as proxy:
         try:
+            assert proxy.stderr
             line = proxy.stderr.readline()
             ready = re.search(r"listen=(\S+) admin=(\S+)", line)
             assert ready, line
-            drive(*ready.groups(), recorder)
+            drive(ready[1], ready[2], recorder)
         finally:
             proxy.kill()
             recorder.shutdown()
     return recorder.calls
 
 
-def verify(binary, service, *flags):
+def verify(binary: str, service: str, *flags: str) -> None:
     calls = record(binary, service, flags)
     for call in calls:
         assert is_rightly_signed(call, service), f"{call.method} {call.target}\n{call.headers}"
@@ -167,8 +178,8 @@ def verify(binary, service, *flags):
     merged = [call for call in calls if "/_bulk" in call.target and len(call.actions()) > 1]
     assert merged, "no batch was merged"
     assert bool(merged[0].headers["Content-Encoding"]) == ("--upstream-gzip" in flags)
-    for change in [{"body": merged[0].body + b"\n"}, {"target": "/other/_bulk"}]:
-        assert not is_rightly_signed(replace(merged[0], **change), service)
+    assert not is_rightly_signed(replace(merged[0], body=merged[0].body + b"\n"), service)
+    assert not is_rightly_signed(replace(merged[0], target="/other/_bulk"), service)
     print(f"{service}: botocore agrees on {len(calls)} calls, {len(merged)} of them merged batches")
 
 

@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 use tokio::task::JoinSet;
 
 use crate::cluster::{Cluster, unique_name};
+use crate::needs::skips;
 use crate::support::{Connection, Proxy, Request, Serve, eventually, ndjson};
 
 const CLIENTS: usize = 15;
@@ -12,6 +13,9 @@ const SHORT_HOLDS: &str = "[[profile]]\nuser_agent = '*'\nhold = '1s'";
 
 #[tokio::test]
 async fn what_a_pipeline_drops_or_fails_is_answered_to_its_own_action() {
+    if skips(&["ingest-common", "lang-painless"]).await {
+        return;
+    }
     let (cluster, name) = (Cluster::shared(), unique_name("ended"));
     let pipeline = json!({"processors": [
         {"drop": {"if": "ctx.n % 3 == 1"}},
@@ -48,6 +52,9 @@ async fn what_a_pipeline_drops_or_fails_is_answered_to_its_own_action() {
 
 #[tokio::test]
 async fn a_pipeline_that_sets_ids_does_not_mix_up_errors() {
+    if skips(&["ingest-common", "lang-painless"]).await {
+        return;
+    }
     let (cluster, name) = (Cluster::shared(), unique_name("renamed"));
     let pipelines = [
         (name.clone(), json!([{"set": {"field": "_id", "value": "{{to}}"}}])),

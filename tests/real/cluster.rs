@@ -84,15 +84,6 @@ impl Cluster {
         Product::Elasticsearch { major: major.expect("a version number") }
     }
 
-    /// If it is not, the suite's output says that `what` was skipped.
-    pub async fn is_opensearch_or_skip(self, what: &str) -> bool {
-        let is_opensearch = self.product().await == Product::OpenSearch;
-        if !is_opensearch {
-            report(&format!("SKIPPED {what}: needs OpenSearch"));
-        }
-        is_opensearch
-    }
-
     pub async fn create_index(self, name: &str, shards: u32) {
         let settings = json!({"settings": {"number_of_shards": shards, "number_of_replicas": 0}});
         self.call(Request::new("PUT", format!("/{name}")).json(&settings)).await;

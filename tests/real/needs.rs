@@ -3,15 +3,26 @@
 use crate::cluster::{Cluster, Product, report};
 
 /// The names that a case may need. Any other is a typo, which would skip it everywhere.
-const KNOWN: [&str; 7] = [
+const KNOWN: [&str; 8] = [
     "opensearch",
     "elasticsearch",
     "ingest-common",
     "lang-painless",
+    "reindex",
     "data-streams",
     "x-pack-security",
     "opensearch-security",
 ];
+
+/// Whether the server under test lacks one of `needs`. The suite's output then says that the
+/// calling test was skipped.
+pub async fn skips(needs: &[&str]) -> bool {
+    let features = Features::of(Cluster::shared()).await;
+    let Some(need) = needs.iter().find(|need| !features.has(need)) else { return false };
+    // The harness names each thread after its test.
+    report(&format!("SKIPPED {}: needs {need}", std::thread::current().name().unwrap_or("a test")));
+    true
+}
 
 /// The server's product, modules and plugins, as it reports them.
 pub struct Features(Vec<String>);

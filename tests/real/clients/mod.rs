@@ -9,6 +9,7 @@ use bulkweir_loadtest::server::Server;
 use serde_json::Value;
 
 use crate::cluster::{Cluster, Node, Port, Product, report};
+use crate::needs::skips;
 use crate::support::{Gateway, Proxy};
 pub use job::install;
 use job::{Driver, Job, Mode, STORED};
@@ -130,10 +131,10 @@ fn page(documents: &[Value], path: &str) -> Outcome {
 
 #[tokio::test]
 async fn opensearch_benchmark() {
-    let cluster = Cluster::shared();
-    if !cluster.is_opensearch_or_skip("opensearch-benchmark").await {
+    if skips(&["opensearch"]).await {
         return;
     }
+    let cluster = Cluster::shared();
     let job = Job::new(cluster, DOCUMENTS).await;
     let proxy = Proxy::start(&cluster.url()).await;
     job.python("benchmark.py", &proxy.url()).await;

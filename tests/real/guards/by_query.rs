@@ -13,6 +13,7 @@ use tokio::time::sleep;
 use super::tasks::{self, GLANCE, Task};
 use super::{filled, guarded, node_count, post, status, total};
 use crate::cluster::{Cluster, report};
+use crate::needs::skips;
 use crate::support::{Gateway, PATIENCE, Proxy, Request, eventually};
 
 /// So many that a throttled task runs until it is cancelled.
@@ -102,6 +103,9 @@ pub async fn crowd() {
 
 #[tokio::test]
 async fn a_restarted_proxy_counts_the_tasks_that_still_run() {
+    if skips(&["reindex"]).await {
+        return;
+    }
     let index = filled("restart", 1, ENDLESS).await;
     let serve = || guarded(&index, "by_query_tasks = 2\nby_query_rate = 10");
     let call = detached(&index, "", &json!({}));
@@ -126,6 +130,9 @@ async fn a_restarted_proxy_counts_the_tasks_that_still_run() {
 
 #[tokio::test]
 async fn a_task_started_around_the_proxy_is_shown_and_takes_a_place() {
+    if skips(&["reindex"]).await {
+        return;
+    }
     let index = filled("around", 1, ENDLESS).await;
     let serve = guarded(&index, "by_query_tasks = 1").env("BULKWEIR_POLL_INTERVAL", "1s");
     let proxy = serve.start().await;
@@ -155,6 +162,9 @@ async fn a_task_started_around_the_proxy_is_shown_and_takes_a_place() {
 
 #[tokio::test]
 async fn a_task_that_is_left_alone_gets_the_whole_rate() {
+    if skips(&["reindex"]).await {
+        return;
+    }
     let index = filled("alone", 1, ENDLESS).await;
     let proxy = guarded(&index, "by_query_tasks = 2\nby_query_rate = 20").start().await;
     let call = detached(&index, "", &json!({}));
@@ -172,6 +182,9 @@ async fn a_task_that_is_left_alone_gets_the_whole_rate() {
 
 #[tokio::test]
 async fn every_kind_of_blocking_call_is_capped_and_throttled() {
+    if skips(&["reindex"]).await {
+        return;
+    }
     fn on(index: &str, call: &str) -> Request {
         post(format!("/{index}/{call}"), &json!({"query": {"match_all": {}}}))
     }
@@ -228,6 +241,9 @@ async fn blocking(kind: &str, result: &str, slices: usize, call: fn(&str) -> Req
 
 #[tokio::test]
 async fn without_a_guard_calls_are_only_counted() {
+    if skips(&["reindex"]).await {
+        return;
+    }
     let index = filled("unguarded", 1, 700).await;
     let gateway = Gateway::start(&Cluster::shared().url());
     let proxy = Proxy::start(&gateway.url()).await;

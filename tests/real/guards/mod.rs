@@ -11,11 +11,15 @@ use std::net::SocketAddr;
 use serde_json::{Value, json};
 
 use crate::cluster::{Cluster, unique_name};
+use crate::needs::skips;
 use crate::support::{Proxy, Request, Serve, ndjson};
 
 /// Both mostly wait, so they share one of the harness's few threads.
 #[tokio::test]
 async fn a_crowd_of_tasks_and_idle_workers_are_tamed() {
+    if skips(&["reindex"]).await {
+        return;
+    }
     tokio::join!(by_query::crowd(), leases::idle_workers());
 }
 

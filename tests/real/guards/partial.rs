@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use super::{filled, guarded, post, total};
 use crate::cluster::{Cluster, report};
+use crate::needs::skips;
 use crate::support::{Reply, Request};
 
 const LEASE: &str = "search_lease = '10m'";
@@ -18,6 +19,9 @@ fn scripted(source: &str) -> Value {
 
 #[tokio::test]
 async fn a_search_that_times_out_is_flagged_or_refused_and_never_leased() {
+    if skips(&["lang-painless"]).await {
+        return;
+    }
     // The node looks at its clock, which ticks every 200 ms, at least every 4,096 documents.
     // Waiting 0.2 ms on each takes long enough on any machine.
     let index = filled("timeout", 1, 6_000).await;
@@ -29,6 +33,9 @@ async fn a_search_that_times_out_is_flagged_or_refused_and_never_leased() {
 
 #[tokio::test]
 async fn a_search_with_a_failed_shard_is_flagged_or_refused_and_never_leased() {
+    if skips(&["lang-painless"]).await {
+        return;
+    }
     // The script runs only on the shard that has the one document.
     let index = filled("failed-shard", 2, 1).await;
     let search = scripted("if (doc['n'].value == 0) { throw new IllegalStateException(); }");

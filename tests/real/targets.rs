@@ -7,6 +7,7 @@ use crate::needs::Features;
 use crate::support::{Gateway, Proxy, Reply, Request, ndjson};
 
 const TIMESTAMP: &str = "2027-01-01T00:00:00Z";
+const HAZARD: &str = "/_ingest/pipeline/$I-hazard";
 
 /// In every text of a case, `$I` stands for a name that is unique to one run.
 #[derive(Clone)]
@@ -65,16 +66,29 @@ impl Case {
         self
     }
 
-    /// `$I-hazard` removes duplicates, unless a document comes with an id.
-    fn with_hazard(self) -> Self {
-        let set = json!({"field": "_id", "value": "key-{{key}}", "override": false});
-        self.pipeline("hazard", json!({"set": set}))
+    /// Adds the pipeline `$I-hazard`, whose body is the server's [`hazard`].
+    fn with_hazard(mut self) -> Self {
+        self.setup.insert(0, (HAZARD.into(), Value::Null));
+        self
     }
 
     fn with(mut self, key: &str, value: impl Into<Value>) -> Self {
         self.metadata[key] = value.into();
         self
     }
+}
+
+/// A pipeline that removes duplicates, unless a document comes with an id. Elastic's test
+/// distribution has one processor, which can only name `_id`, in a branch that is never taken. That
+/// still shows whether the proxy finds the pipeline.
+async fn hazard(cluster: Cluster) -> Value {
+    let processor = if Features::of(cluster).await.has("ingest-common") {
+        json!({"set": {"field": "_id", "value": "key-{{key}}", "override": false}})
+    } else {
+        let on_failure = json!([{"set_security_user": {"field": "_id"}}]);
+        json!({"set_security_user": {"field": "user", "on_failure": on_failure}})
+    };
+    json!({"processors": [processor]})
 }
 
 /// One case, set up under a name of its own.
@@ -88,6 +102,7 @@ impl<'a> Run<'a> {
     async fn set_up(case: &'a Case) -> Self {
         let run = Self { case, cluster: Cluster::shared(), name: unique_name("target") };
         for (path, body) in &case.setup {
+            let body = if path == HAZARD { &hazard(run.cluster).await } else { body };
             let path = run.fill(path);
             if let Some(stream) = path.strip_prefix("/_data_stream/") {
                 run.cluster.create_data_stream(stream).await;
@@ -328,11 +343,8 @@ async fn templates_of_indices_that_do_not_exist_yet() {
 
 #[tokio::test]
 async fn a_rollover_brings_new_facts() {
-    let cases = vec![Case::stream("create", json!({})).with_hazard()];
-    let features = Features::of(Cluster::shared()).await;
-    let cases = features.select("targets rollover", cases, |it| ("new pipeline", &it.needs));
-    let Some(case) = cases.first() else { return };
-    let run = Run::set_up(case).await;
+    let case = Case::stream("create", json!({})).with_hazard();
+    let run = Run::set_up(&case).await;
     let proxy = Proxy::start(&run.cluster.url()).await;
     let is_protected_after_a_write = async |key| {
         run.request(&[key]).send(proxy.addr).await.assert_items(&[201]);

@@ -32,12 +32,15 @@ pub fn missing_primaries(batch: &Batch, reply: &Reply) -> BTreeSet<(u64, String,
     items.iter().flat_map(|it| &it.list).zip(targets).filter_map(found).collect()
 }
 
+/// The index comes from the reason, since Elasticsearch's item names the alias or data stream.
 fn missing_primary(item: &Item) -> Option<(String, u32)> {
     let error =
         ErrorDetail::read(item.error?).filter(|it| it.kind == "unavailable_shards_exception")?;
-    let index = item.index_name()?;
-    let (shard, rest) = error.after(&format!("[{index}]["))?.split_once(']')?;
-    Some((index, shard.parse().ok().filter(|_| rest.starts_with(NO_PRIMARY))?))
+    // Only its start counts, as the rest may quote a document. No index has a space in its name.
+    let reason = error.reason?;
+    let (place, rest) = reason.split_at(reason.find(' ')?);
+    let (index, shard) = place.strip_prefix('[')?.strip_suffix(']')?.rsplit_once("][")?;
+    Some((index.into(), shard.parse().ok().filter(|_| rest.starts_with(NO_PRIMARY))?))
 }
 
 /// The index of an item whose shard was dead before its batch was sent, and that shard.
@@ -74,5 +77,31 @@ pub fn choose_other_id(it: &Sent, item: &Item, attempt: &mut Attempt) {
     if let Some((id, (red, _))) = it.assigned_id().zip(known_dead(item, attempt)) {
         let other = red.other_id(&id, hash((id, attempt.progress.moves)));
         attempt.progress.other_ids.push((it.position, other));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn the_dead_shard_is_the_one_that_the_reason_starts_with() {
+        let quoting =
+            r#"request: [index {[logs][4], source[{"m":"[x][0] primary shard is not active"}]}]"#;
+        for (start, expected) in [
+            ("[logs][1] primary shard is not active Timeout: [1s]", Some(("logs", 1))),
+            ("[.ds-logs-000002][12] primary shard is not active", Some((".ds-logs-000002", 12))),
+            ("[a][3][1] primary shard is not active", Some(("a][3", 1))),
+            ("[logs][1] Not enough active copies to meet shard count of [2]", None),
+            ("primary shard is not active", None),
+        ] {
+            let reason = format!("{start}, {quoting}");
+            let error = json!({"type": "unavailable_shards_exception", "reason": reason});
+            let item = json!({"create": {"_index": "logs", "status": 503, "error": error}});
+            let found = missing_primary(&Item::read(&item.to_string()).unwrap());
+            assert_eq!(found, expected.map(|(index, shard)| (index.into(), shard)), "{start}");
+        }
     }
 }

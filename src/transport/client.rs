@@ -8,6 +8,7 @@ use http::header::{
     AUTHORIZATION, CONTENT_LENGTH, EXPECT, HOST, PROXY_AUTHORIZATION, TRANSFER_ENCODING,
 };
 use http::{HeaderValue, Method, Request, StatusCode};
+use hyper_util::client::legacy::connect::capture_connection;
 use hyper_util::rt::{TokioExecutor, TokioTimer};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
@@ -181,7 +182,16 @@ impl Client {
             }
             None => CallError::NeverSent(cause),
         };
-        match pool.request(request).await {
+        let connection = capture_connection(&mut request);
+        let result = pool.request(request).await;
+        // After a head that it cannot read, such as one over its limit, a node answers 400, keeps
+        // the connection open, and discards all that follows. That would be another client's call.
+        if result.as_ref().is_ok_and(|response| response.status() == StatusCode::BAD_REQUEST)
+            && let Some(connection) = &*connection.connection_metadata()
+        {
+            connection.poison();
+        }
+        match result {
             Ok(response)
                 if proxy.is_some()
                     && response.status() == StatusCode::PROXY_AUTHENTICATION_REQUIRED =>

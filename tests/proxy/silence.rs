@@ -7,6 +7,7 @@ use bulkweir_loadtest::node::{Condition, Fault, Node};
 use http::Method;
 use parking_lot::Mutex;
 use serde_json::json;
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpStream};
 use tokio_util::sync::CancellationToken;
 
@@ -193,5 +194,41 @@ impl Balancer {
     /// The open connections stay open and carry nothing more. New ones work.
     fn forget_connections(&self) {
         std::mem::take(&mut *self.forgotten.lock()).cancel();
+    }
+}
+
+/// Both servers answer a head that is over their limit, and then ignore that connection.
+#[tokio::test]
+async fn a_connection_that_a_long_head_has_left_deaf_is_not_used_again() {
+    let serve = async |stream: TcpStream| -> std::io::Result<()> {
+        let (mut stream, mut head) = (BufReader::new(stream), String::new());
+        while stream.read_line(&mut head).await? > 0 {
+            if !head.ends_with("\r\n\r\n") {
+                continue;
+            }
+            if std::mem::take(&mut head).len() > 8192 {
+                stream
+                    .write_all(b"HTTP/1.1 400 Bad Request\r\nContent-Length: 2\r\n\r\n{}")
+                    .await?;
+                tokio::io::copy(&mut stream, &mut tokio::io::sink()).await?;
+            } else {
+                stream.write_all(b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\n{}").await?;
+            }
+        }
+        Ok(())
+    };
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    tokio::spawn(async move {
+        while let Ok((stream, _)) = listener.accept().await {
+            tokio::spawn(serve(stream));
+        }
+    });
+    let proxy = Serve::upstream(&url).start().await;
+    let call = Request::get("/t/_count");
+    let long = call.clone().header("Cookie", &"a".repeat(9000));
+    for _ in 0..5 {
+        assert_eq!(long.send(proxy.addr).await.status, 400);
+        assert_eq!(call.send(proxy.addr).await.status, 200);
     }
 }

@@ -5,12 +5,17 @@ use std::time::Duration;
 use serde_json::json;
 
 use crate::cluster::{Cluster, Node, Port, unique_name};
+use crate::needs::skips;
 use crate::support::{Request, Serve};
 
 const DOCUMENT: &str = "{\"index\":{}}\n{}\n";
 
 #[tokio::test]
 async fn long_heads_and_bodies_pass_and_two_clusters_are_never_split() {
+    // `GET /` is what tells the proxy which cluster a node is in.
+    if skips(&["rest-root"]).await {
+        return;
+    }
     let node = Node::start(
         Port::RaisedLimits,
         &[
@@ -25,7 +30,9 @@ async fn long_heads_and_bodies_pass_and_two_clusters_are_never_split() {
     let bulk = |query: &str| Request::bulk(format!("/{index}/_bulk{query}"), DOCUMENT);
     let long = "a".repeat(40_000);
     let mut requests = vec![bulk(""); 20];
-    requests.push(bulk("").header("Authorization", &format!("Bearer {long}")));
+    // A secured node would refuse the token.
+    let name = if other.access.login.is_some() { "Cookie" } else { "Authorization" };
+    requests.push(bulk("").header(name, &format!("Bearer {long}")));
     requests.push(bulk(&format!("?_source_excludes={long}")));
     // Blank lines, since the node's heap is small.
     requests.push(bulk("").body([DOCUMENT, &" ".repeat(101 << 20), "\n"].concat()));
@@ -36,6 +43,24 @@ async fn long_heads_and_bodies_pass_and_two_clusters_are_never_split() {
     assert_eq!(node.cluster.hits(&index, json!({})).await.len(), requests.len());
     assert_eq!(Request::new("HEAD", format!("/{index}")).send(other.addr).await.status, 404);
     assert_eq!(proxy.status().await["diagnosis"]["state"], "misconfigured");
+}
+
+#[tokio::test]
+async fn a_head_that_is_too_long_for_the_node_harms_no_later_call() {
+    let (cluster, index) = (Cluster::shared(), unique_name("long-head"));
+    cluster.create_index(&index, 1).await;
+    // With no relay that reads the requests, and with a size that the proxy itself takes.
+    let proxy = Serve::upstream(&cluster.bare_url()).start().await;
+    let bulk = cluster.log_in(Request::bulk(format!("/{index}/_bulk"), DOCUMENT));
+    let count = cluster.log_in(Request::get(format!("/{index}/_count")));
+    for request in [&bulk, &count] {
+        let long = request.clone().header("Cookie", &"a".repeat(100_000));
+        let refusal = long.send(proxy.addr).await;
+        assert!(refusal.text().contains("too_long_http_header_exception"), "{refusal:?}");
+        assert_eq!(count.send(proxy.addr).await.status, 200);
+        bulk.send(proxy.addr).await.assert_items(&[201]);
+    }
+    cluster.delete(&index).await;
 }
 
 #[tokio::test]

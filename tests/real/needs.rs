@@ -3,13 +3,14 @@
 use crate::cluster::{Cluster, Product, report};
 
 /// The names that a case may need. Any other is a typo, which would skip it everywhere.
-const KNOWN: [&str; 8] = [
+const KNOWN: [&str; 9] = [
     "opensearch",
     "elasticsearch",
     "ingest-common",
     "lang-painless",
     "reindex",
     "data-streams",
+    "rest-root",
     "x-pack-security",
     "opensearch-security",
 ];
@@ -36,8 +37,8 @@ impl Features {
         // A security module may be installed and turned off.
         names.retain(|name| cluster.access.login.is_some() || !name.ends_with("-security"));
         match cluster.product().await {
-            // It has the data stream APIs in its core.
-            Product::OpenSearch => names.extend(["opensearch", "data-streams"]),
+            // It has the data stream APIs and `GET /` in its core.
+            Product::OpenSearch => names.extend(["opensearch", "data-streams", "rest-root"]),
             Product::Elasticsearch { .. } => names.push("elasticsearch"),
         }
         Self(names.into_iter().map(str::to_owned).collect())

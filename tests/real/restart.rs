@@ -23,7 +23,8 @@ async fn acknowledged_writes_outlive_a_crash_and_the_proxy_resumes() {
     node.restart();
     write("after").await;
 
-    let hits = cluster.hits("kept", json!({"sort": "_id"})).await;
-    let ids: Vec<_> = hits.iter().map(|hit| &hit["_id"]).collect();
+    let hits = cluster.hits("kept", json!({})).await;
+    let mut ids: Vec<_> = hits.iter().map(|hit| hit["_id"].as_str().unwrap()).collect();
+    ids.sort_unstable();
     assert_eq!(ids, ["after", "before"]);
 }

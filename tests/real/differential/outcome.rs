@@ -93,8 +93,16 @@ impl Outcome {
     }
 
     pub fn repeats(&self, direct: &Self) -> bool {
-        let (Ok(ours), Ok(theirs)) = (&self.answer, &direct.answer) else {
-            return false;
+        let (ours, theirs) = match (&self.answer, &direct.answer) {
+            (Ok(ours), Ok(theirs)) => (ours, theirs),
+            // OpenSearch's security plugin hangs up on a path that it cannot decode. The proxy can
+            // only say that it does not know what became of the call.
+            (Ok(ours), Err(Failure::NoReply)) => {
+                return ours.status == 502
+                    && self.body.contains("bulkweir_unknown_outcome_exception")
+                    && self.documents == direct.documents;
+            }
+            _ => return false,
         };
         // The proxy shows no id to a client that may not write, where OpenSearch shows its own.
         let forbidden = format!(r#""_id":"{UNSTORED_ID}","status":403"#);

@@ -44,13 +44,8 @@ impl<'a> Api<'a> {
         Ok(self.call(Method::GET, path, what).await?.1)
     }
 
-    pub(super) async fn read<T: serde::de::DeserializeOwned>(
-        self,
-        path: &str,
-        what: &'static str,
-    ) -> Result<T, Miss> {
-        Ok(serde_json::from_value(self.get(path, what).await?)
-            .map_err(|_| UnprotectedReason::Unreadable(what))?)
+    pub(super) async fn read<T: serde::de::DeserializeOwned>(self, path: &str, what: &'static str) -> Result<T, Miss> {
+        Ok(serde_json::from_value(self.get(path, what).await?).map_err(|_| UnprotectedReason::Unreadable(what))?)
     }
 
     /// Succeeds for a JSON object under a 200 or a 404. `what` names the thing read, for errors.

@@ -70,6 +70,12 @@ pub async fn check(
     for warning in &settings.gateways.proxies.warnings {
         report(Ok(format!("{warning}.")))?;
     }
+    for pattern in settings.rules.with_content_ids() {
+        report(Ok(format!(
+            "{pattern:?} gets ids from content: identical documents become one, even if they are \
+             sent on purpose."
+        )))?;
+    }
     let mut usable = None;
     let mut clusters = Vec::new();
     for node in &settings.upstream.nodes {
@@ -205,6 +211,11 @@ async fn resolve(settings: &Settings, transport: &Transport, name: &str) -> Find
         return Err(format!("The cluster did not answer the look-up of {name:?}."));
     };
     let id_policy = match &metadata.id_policy {
+        Ok(it) if it.is_from_content => {
+            "gets ids from content, so no retry or replay duplicates a \
+            document. Identical documents become one, even if they are sent on purpose"
+                .into()
+        }
         Ok(it) if it.takes == Takes::IdsOnCreate => {
             "is append-only, so only `create` actions are protected from duplicates".into()
         }
@@ -223,6 +234,7 @@ fn describe_steering(metadata: &TargetMetadata, is_steered: bool) -> String {
         return "It cannot be steered, since that needs ids from the proxy.".into();
     };
     match (id_policy.shards.as_ref().map(|map| map.shards()), &metadata.unsteered) {
+        _ if id_policy.is_from_content => "It cannot be steered, since its ids are fixed.".into(),
         (_, Some(cause)) => format!("It cannot be steered: {cause}."),
         (None, _) if metadata.indices.is_empty() => {
             "It does not exist yet, so its template was read. It can be steered once it exists."

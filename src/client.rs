@@ -10,12 +10,15 @@ use crate::bulk::{Actions, Digest, Op};
 
 /// Long enough to retry a rejection that merging caused, and shorter than a client's timeout.
 const HALF_CLOSED_HOLD: Duration = Duration::from_millis(500);
+pub const RESEND_WINDOW: Duration = Duration::from_secs(10 * 60);
 
 #[derive(Debug)]
 pub struct Client {
     /// Supplied by the client, so it proves nothing and is never trusted with another's data.
     pub name: Box<str>,
     pub key: Digest,
+    /// Whose re-sends it may be: its name and its user or key id, but not its password.
+    pub sender: Digest,
     pub profile: Profile,
     /// Set by the client's connection, possibly after its request has been queued.
     pub is_half_closed: Option<Arc<AtomicBool>>,
@@ -26,9 +29,14 @@ impl Client {
         Self {
             name: name.into(),
             key: Digest::of([name.as_bytes()]),
+            sender: Digest::of([name.as_bytes()]),
             profile,
             is_half_closed: None,
         }
+    }
+
+    pub fn with_user(self, user: &str) -> Self {
+        Self { sender: Digest::of([self.name.as_bytes(), user.as_bytes()]), ..self }
     }
 
     /// The hold for a request that the cluster has refused. It is short after a half-close, since
@@ -50,6 +58,8 @@ pub struct Profile {
     pub splits_batches: bool,
     /// The client drops a request that gets any error, but keeps one whose connection closes.
     pub drops_refusals: bool,
+    /// How long ids are kept for its re-sends. It has to outlast the longest back-off.
+    pub resend_window: Duration,
 }
 
 /// What a client does about an item that has failed for a passing reason, inside a 200.
@@ -84,6 +94,7 @@ impl Default for Profile {
             item_errors: ItemErrors::Retries,
             splits_batches: false,
             drops_refusals: false,
+            resend_window: RESEND_WINDOW,
         }
     }
 }

@@ -20,6 +20,7 @@ mod reload;
 pub mod request;
 mod server;
 pub mod stats;
+pub mod store;
 pub mod targets;
 mod transport;
 
@@ -41,6 +42,7 @@ use crate::observe::{Admin, Exposition, Watch};
 use crate::open_files::ConnectionLimits;
 use crate::reload::{Reloader, Reloads};
 use crate::server::{Handshakes, Listener, Proxy, WhenFull};
+use crate::store::DirectoryError;
 use crate::transport::Transport;
 
 /// A drain has three steps, which end well within Kubernetes' default grace period of 30 s.
@@ -52,6 +54,8 @@ const DRAIN_REPLIES: Duration = Duration::from_millis(1500);
 pub enum StartError {
     #[error("cannot use the setting `{name}`, {address}: {cause}")]
     Bind { name: &'static str, address: SocketAddr, cause: std::io::Error },
+    #[error("cannot use the setting `data_dir`: {0}")]
+    DataDirectory(#[from] DirectoryError),
     #[error(transparent)]
     Keys(#[from] KeyError),
     #[error("cannot read the limit on open files: {0}")]
@@ -80,7 +84,7 @@ pub async fn serve(
     let clients = bind("listen", settings.listen, (limits.clients, WhenFull::Wait))?;
     let operators = bind("admin", settings.admin, (limits.admin, WhenFull::CloseOldest))?;
     let rules = Arc::new(ArcSwap::new(settings.rules.clone()));
-    let ingest = Ingest::start(&settings, rules.clone(), upstream.clone(), memory);
+    let ingest = Ingest::start(&settings, rules.clone(), upstream.clone(), memory)?;
     let tasks = Tasks::start(&settings, rules, upstream.clone());
     let proxy = Arc::new(Proxy::new(&settings, ingest.clone(), tasks.clone()));
     let watch = Watch::start(&settings, ingest.clone(), tasks, proxy.header_churn.clone());
@@ -107,6 +111,9 @@ pub async fn serve(
         () = clients.serve(handshakes, &stop, |peer| proxy.clone().connect(peer)) => info!("drained"),
         () = drain => warn!("closing the connections that are still busy"),
         () = operators.serve(None, &never, |_| pages.clone()) => {}
+    }
+    if let Some(journal) = &ingest.journal {
+        journal.close();
     }
     Ok(())
 }

@@ -122,6 +122,12 @@ impl Action {
         self.start as usize..self.end as usize
     }
 
+    /// Its source line in `body`, with the newline.
+    pub fn source<'a>(&self, body: &'a [u8]) -> &'a [u8] {
+        let action = &body[self.span()];
+        memchr::memchr(b'\n', action).map_or(&[], |end| &action[end + 1..])
+    }
+
     /// A position in [`Actions::targets`].
     pub fn target(&self) -> usize {
         self.target as usize

@@ -46,6 +46,7 @@ pub struct Endpoint {
     pub path_and_query: String,
     pub default_index: Option<String>,
     pub pipeline: Option<String>,
+    pub routing: Option<String>,
     /// `refresh=wait_for`, which may never return.
     pub waits_for_refresh: bool,
     /// Any `refresh` but `false`. Some servers bound their wait for it by `timeout`.
@@ -118,6 +119,7 @@ pub(super) fn read_bulk(path: &str, index: Option<&str>, query: &str) -> Option<
         match name {
             "index" => endpoint.default_index = Some(value),
             "pipeline" => endpoint.pipeline = Some(value),
+            "routing" => endpoint.routing = Some(value),
             "refresh" => {
                 (endpoint.refreshes, endpoint.waits_for_refresh) =
                     (value != "false", value == "wait_for")

@@ -191,6 +191,11 @@ pub(super) fn read_update_body(line: &[u8], is_versioned: bool) -> Option<Update
     is_valid.then_some(UpdateBody { effect, returns_source: fields.source.is_some() })
 }
 
+/// The routing that the action at the start of `bytes` asks for.
+pub fn routing_of(bytes: &[u8]) -> Option<Cow<'_, str>> {
+    read_action_line(&bytes[..memchr::memchr(b'\n', bytes)?])?.routing
+}
+
 /// The exact id and routing of an action, for decisions that a hash must not make.
 #[derive(Debug, Eq, PartialEq)]
 pub struct Document<'a> {

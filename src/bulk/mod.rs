@@ -35,7 +35,7 @@ pub use self::headers::{Harmless, is_credential, is_signed, remove_hop_by_hop};
 pub use self::inflate::{
     Encoding, InflateError, Inflated, Inflater, has_zlib_header, inflate_start,
 };
-pub use self::metadata::Document;
+pub use self::metadata::{Document, routing_of};
 pub use self::read::{Unreadable, count_lines, first_target, read_actions};
 pub use self::render::{Shape, created_item, error_body, error_object, failed_item};
 pub use self::reply::{ErrorDetail, FastPath, Item, Items, Reply, split_fast_path};

@@ -144,6 +144,9 @@ pub struct Layer {
     /// The most that a request's URL and headers may take
     #[arg(long, value_name = "SIZE", default_value = "128KiB")]
     pub max_header_size: Size,
+    /// Where to keep a journal of ids, so that a restart makes no duplicates [default: nothing is written]
+    #[arg(long, value_name = "DIR")]
+    pub data_dir: Option<File>,
     /// Threads that serve clients [default: one for every four cores, from 1 to 4]
     #[arg(long, value_name = "COUNT")]
     pub threads: Option<Count>,

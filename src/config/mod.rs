@@ -15,6 +15,7 @@ mod values;
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -61,6 +62,7 @@ pub struct Settings {
     pub poll_interval: Option<Duration>,
     pub max_connections: usize,
     pub max_head_bytes: usize,
+    pub data_dir: Option<PathBuf>,
     pub threads: usize,
     pub log: LevelFilter,
     pub rules: Arc<Rules>,
@@ -128,6 +130,7 @@ impl Settings {
             poll_interval: Some(layer.poll_interval.0).filter(|it| !it.is_zero()),
             max_connections: layer.max_connections.0,
             max_head_bytes,
+            data_dir: layer.data_dir.as_ref().map(|it| it.0.clone()),
             threads,
             log: layer.log.0,
             rules: Arc::new(Rules {

@@ -9,7 +9,7 @@ use wildmatch::WildMatchPattern;
 
 use super::values::{Pattern, Refusal, Span};
 use crate::client::ItemErrors::{self, Drops, DropsForCreate, Reports, Retries, Retries429};
-use crate::client::Profile;
+use crate::client::{Profile, RESEND_WINDOW};
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
@@ -18,10 +18,15 @@ pub struct ProfileRule {
     hold: Option<Span>,
     refusal: Option<Refusal>,
     drops_item_errors: Option<bool>,
+    resend_window: Option<Span>,
 }
 
 const TOO_MANY: StatusCode = StatusCode::TOO_MANY_REQUESTS;
 const UNAVAILABLE: StatusCode = StatusCode::SERVICE_UNAVAILABLE;
+/// Re-send windows. Fluent Bit backs off for up to 2,000 s, rsyslog for 1,800 s, and Fluentd for as
+/// long as the outage has lasted.
+const HOUR: Duration = Duration::from_secs(60 * 60);
+const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 
 /// User-Agents, and how those clients handle errors under their default settings. Each hold ends a
 /// little before that client's timeout.
@@ -30,14 +35,21 @@ const BUILT_IN: [(&[&str], Profile); 14] = [
     (&["Elastic-*beat*", "Elastic-Agent*"], profile(80, TOO_MANY, Retries)),
     (&["*OpenTelemetry*", "otelcol*"], profile(80, TOO_MANY, Retries429)),
     (&["Vector/*"], profile(50, TOO_MANY, Drops)),
-    (&["Fluent-Bit*"], profile(600, TOO_MANY, Drops)),
-    (&["rsyslog*"], Profile { drops_refusals: true, ..profile(600, TOO_MANY, Drops) }),
+    (&["Fluent-Bit*"], Profile { resend_window: HOUR, ..profile(600, TOO_MANY, Drops) }),
+    (
+        &["rsyslog*"],
+        Profile { drops_refusals: true, resend_window: HOUR, ..profile(600, TOO_MANY, Drops) },
+    ),
     (&["syslog-ng*"], profile(8, TOO_MANY, Drops)),
     (&["elastic-web-crawler*"], profile(8, TOO_MANY, Retries)),
     // Fluentd goes by the name of its Ruby client.
     (
         &["elastic*-ruby/*", "opensearch-ruby/*"],
-        Profile { splits_batches: true, ..profile(4, TOO_MANY, DropsForCreate) },
+        Profile {
+            splits_batches: true,
+            resend_window: DAY,
+            ..profile(4, TOO_MANY, DropsForCreate)
+        },
     ),
     (&["elasticsearch-py/*"], profile(8, TOO_MANY, Reports)),
     (&["opensearch-py/*"], profile(8, UNAVAILABLE, Reports)),
@@ -52,7 +64,14 @@ const BUILT_IN: [(&[&str], Profile); 14] = [
 
 const fn profile(hold_seconds: u64, refusal: StatusCode, item_errors: ItemErrors) -> Profile {
     let hold = Duration::from_secs(hold_seconds);
-    Profile { hold, refusal, item_errors, splits_batches: false, drops_refusals: false }
+    Profile {
+        hold,
+        refusal,
+        item_errors,
+        splits_batches: false,
+        drops_refusals: false,
+        resend_window: RESEND_WINDOW,
+    }
 }
 
 static PROFILES: LazyLock<Vec<(Pattern, Profile)>> = LazyLock::new(|| {
@@ -79,5 +98,6 @@ pub fn profile_for(rules: &[ProfileRule], user_agent: &str) -> Profile {
         },
         splits_batches: base.splits_batches,
         drops_refusals: base.drops_refusals && rule.refusal.is_none(),
+        resend_window: rule.resend_window.as_ref().map_or(base.resend_window, |it| it.0),
     }
 }

@@ -39,6 +39,8 @@ pub enum Ids {
     #[default]
     Auto,
     Always,
+    /// From a hash of the source, unless a look-up shows that the index cannot take them.
+    Content,
     Never,
 }
 
@@ -92,6 +94,12 @@ impl Rules {
 
     pub fn ids(&self, target: &str) -> Ids {
         self.first(target, |rule| rule.ids).unwrap_or_default()
+    }
+
+    /// The patterns of the rules with `ids = "content"`.
+    pub fn with_content_ids(&self) -> impl Iterator<Item = String> {
+        let rules = self.index.iter().filter(|rule| rule.ids == Some(Ids::Content));
+        rules.map(|rule| rule.pattern.0.pattern())
     }
 
     pub fn is_steered(&self, target: &str) -> bool {

@@ -87,11 +87,19 @@ pub struct Terms {
     /// Set if the batch carries a `timeout` of the proxy's.
     pub short_timeout: Option<Duration>,
     pub dead_shards: Option<Arc<DeadShards>>,
+    /// No earlier attempt at its actions was found in an index that has rolled over.
+    pub has_ruled_out_copies: bool,
 }
 
 impl Terms {
     pub fn new(sent_at: Instant) -> Self {
-        Self { sent_at, sent_since_unix: Duration::ZERO, short_timeout: None, dead_shards: None }
+        Self {
+            sent_at,
+            sent_since_unix: Duration::ZERO,
+            short_timeout: None,
+            dead_shards: None,
+            has_ruled_out_copies: false,
+        }
     }
 }
 
@@ -128,6 +136,10 @@ impl Batch {
             && !self.progress.iter().flatten().any(|it| it.waits_for_shards);
         let timeout = if has_dead_shard { DEAD_SHARD_TIMEOUT } else { SHORT_TIMEOUT };
         self.terms.short_timeout = (helps && is_allowed).then_some(timeout);
+    }
+
+    pub fn rule_out_copies(&mut self) {
+        self.terms.has_ruled_out_copies = true;
     }
 
     pub fn id(&self) -> BatchId {

@@ -102,6 +102,10 @@ impl Counters {
         match (&response, &finished.progress) {
             (None, _) => self.actions[outcome].increment(actions as u64),
             _ if finished.is_all_stored() => count(ActionOutcome::Stored, actions),
+            _ if finished.is_given_up() => {
+                let states = finished.without_outcomes().states;
+                states.iter().for_each(|it| count(it.outcome_so_far(), 1))
+            }
             (Some(Response::Relayed(_)), _) if !finished.payload.is_passthrough() => {
                 count(ActionOutcome::Refused, actions)
             }

@@ -27,11 +27,11 @@ use self::capacity::{Capacity, PoolKey, Repeat};
 pub use self::counters::Counters;
 use self::finished::End;
 pub use self::finished::Finished;
-pub use self::ids::{Epoch, IdAssigner};
+pub use self::ids::{Doubt, Epoch, IdAssigner, Late};
 use self::progress::Progress;
 use self::requests::{Request, RequestState, Requests};
+pub use self::retry::{Found, Report, TargetFeedback, classify, classify_found};
 use self::retry::{Next, RequestResult};
-pub use self::retry::{Report, TargetFeedback, classify};
 use self::scheduler::{Scheduler, Selection};
 use self::verdict::{UnknownCause, Verdict};
 use crate::client::Cap;
@@ -48,6 +48,7 @@ pub struct Engine<W> {
     scheduler: Scheduler,
     capacity: Capacity,
     answers: VecDeque<(W, Finished)>,
+    late: Vec<Late>,
     /// Requests that are gone, and progress that has been replaced.
     garbage: (Vec<Request<W>>, Vec<Arc<Progress>>),
     /// As last given out, and whether they have changed since.
@@ -64,6 +65,7 @@ impl<W> Engine<W> {
             scheduler: Scheduler::default(),
             capacity: Capacity::new(now, limits),
             answers: VecDeque::new(),
+            late: Vec::new(),
             garbage: Default::default(),
             troubled_targets: Default::default(),
             next_sweep: None,
@@ -118,6 +120,15 @@ impl<W> Engine<W> {
         self.requests.cancel(id).inspect(|_| self.remove(now, id))
     }
 
+    /// A new request repeats actions of an overdue one, whose client may thus have left unseen. The
+    /// old one is refused, and returned so that its ids can be remembered at once.
+    pub fn handle_resend(&mut self, now: Instant, id: RequestId) -> Option<Finished> {
+        let (waiter, finished) = self.requests.give_up(id)?;
+        self.answers.push_back((waiter, finished.clone()));
+        self.remove(now, id);
+        Some(finished)
+    }
+
     /// A batch has its reply, and it will take a while to make a report of that.
     pub fn handle_reply(&mut self, batch: BatchId) {
         self.capacity.note_reply(batch);
@@ -139,8 +150,19 @@ impl<W> Engine<W> {
             }
             // Once a request has been repeated, its earlier attempt counts only if it stored all.
             if self.requests.state(id).is_none() || (!is_latest && progress.is_some()) {
-                self.garbage.1.extend(progress);
+                self.garbage.1.extend(progress.clone());
                 if self.requests.state(id).is_none() {
+                    let payload = self.requests.payload(id).clone();
+                    let end = match next {
+                        Next::Answer(response) => End::Answered(response),
+                        _ => End::Cancelled { was_in_flight: false },
+                    };
+                    self.late.push(Late::Outcome(Finished {
+                        payload,
+                        progress,
+                        end,
+                        was_overdue: false,
+                    }));
                     self.remove(now, id);
                 }
                 continue;
@@ -182,6 +204,15 @@ impl<W> Engine<W> {
 
     fn sweep(&mut self, now: Instant) {
         for id in self.requests.ids().collect::<Vec<_>>() {
+            // With the margin, a client whose timeout equals its hold is still recognised.
+            if self.requests.take_overdue(now, id, 2 * SWEEP_INTERVAL) {
+                let payload = self.requests.payload(id).clone();
+                // Its success would count as delivered, even if the client had left by then.
+                if payload.ids.hides_leaving && self.handle_resend(now, id).is_some() {
+                    continue;
+                }
+                self.late.push(Late::Request(id, payload));
+            }
             self.try_expire(now, id);
         }
         for Repeat { request: id, batch, is_mixed } in self.capacity.find_stalls(now) {
@@ -249,6 +280,11 @@ impl<W> Engine<W> {
 
     pub fn poll_answer(&mut self) -> Option<(W, Finished)> {
         self.answers.pop_front()
+    }
+
+    /// For [`IdAssigner::note_late`], which must have them before the next batch is sent.
+    pub fn poll_late(&mut self) -> Vec<Late> {
+        std::mem::take(&mut self.late)
     }
 
     /// What the engine has done with. Freeing it takes time for each action, so the driver drops

@@ -9,7 +9,7 @@ use http::StatusCode;
 use super::Ingest;
 use super::deliver::deliver;
 use crate::bulk::{CallError, Reply};
-use crate::engine::{Batch, Report, TargetFeedback, classify};
+use crate::engine::{Batch, Report, TargetFeedback, classify, classify_found};
 use crate::memory::{ALLOWANCE_PER_ACTION, Memory};
 use crate::offload::run_heavy;
 use crate::request::Payload;
@@ -21,6 +21,21 @@ impl Ingest {
         for index in self.ids.steer(&mut batch) {
             self.red_indices.note_written(started, &index, &batch.first().route);
         }
+        self.write_journal();
+        let doubts = self.ids.doubts(started, &batch);
+        if !doubts.is_empty() {
+            let search = Box::pin(self.rollovers.search(&batch.first().route, &doubts));
+            let search = self.abandon.run_until_cancelled(search).await.unwrap_or_default();
+            if !search.found.is_empty() {
+                let work = batch.actions() * ALLOWANCE_PER_ACTION;
+                let report = run_heavy(work, move || classify_found(batch, &search.found)).await;
+                return self.drive(|engine, now| engine.handle_report(now, report));
+            }
+            if search.is_conclusive {
+                batch.rule_out_copies();
+            }
+        }
+        drop(doubts);
         self.counters.record_batch(&batch);
         let result = self.abandon.run_until_cancelled(deliver(&self.upstream, &batch)).await;
         let mut result = result.unwrap_or(Err(CallError::ShutDown));

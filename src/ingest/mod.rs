@@ -4,6 +4,7 @@ mod attempt;
 mod batch_log;
 mod deliver;
 mod red_indices;
+mod rollovers;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -18,6 +19,7 @@ use tokio_util::sync::CancellationToken;
 
 use self::batch_log::BatchLog;
 use self::red_indices::RedIndices;
+use self::rollovers::Rollovers;
 use crate::bulk::{Digest, Op};
 use crate::config::{Rules, Settings};
 use crate::engine::{Counters, Engine, Epoch, Finished, IdAssigner, RequestId};
@@ -26,11 +28,16 @@ use crate::metadata::{MetadataCache, Write};
 use crate::offload::run_heavy;
 use crate::request::{Kind, Payload, Response, UNREAD_TARGET};
 use crate::stats::{RequestStats, Snapshot, StatsTable};
+use crate::store::{DirectoryError, Journal};
 use crate::targets::{AddedRouting, Change, Deletion, RecentWrites};
 use crate::transport::Transport;
 
 const MAX_LOOKUP_WAIT: Duration = Duration::from_secs(15);
 const ID_EXPIRY_INTERVAL: Duration = Duration::from_secs(10);
+const JOURNAL_INTERVAL: Duration = Duration::from_secs(1);
+/// The attempts of the process before this one may still be running for so long. A re-send that came
+/// sooner could find its first copy before that is on disk.
+const SETTLE_TIME: Duration = Duration::from_secs(2);
 
 type Waiter = oneshot::Sender<Finished>;
 
@@ -39,6 +46,12 @@ pub struct Ingest {
     timer_moved: Notify,
     ids: Arc<IdAssigner>,
     red_indices: Arc<RedIndices>,
+    rollovers: Rollovers,
+    pub journal: Option<Arc<Journal>>,
+    /// Until when a request waits if it may borrow an id from the journal.
+    settled_at: Option<Instant>,
+    /// Held while an overdue request's ids are neither with it nor in the table.
+    handing_over: Mutex<()>,
     counters: Counters,
     answered: AtomicU64,
     /// Ends the attempts that are under way, at the end of a drain.
@@ -61,28 +74,36 @@ struct State {
 }
 
 impl Ingest {
+    /// Fails only if another process has the data directory.
     pub fn start(
         settings: &Settings,
         rules: Arc<ArcSwap<Rules>>,
         upstream: Arc<Transport>,
         memory: Memory,
-    ) -> Arc<Self> {
+    ) -> Result<Arc<Self>, DirectoryError> {
+        let open = |path| Journal::open(path, IdAssigner::capacity(&settings.limits));
+        let (journal, notes) = settings.data_dir.as_deref().map(open).transpose()?.unzip();
         let since_unix = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         let epoch = Epoch { instant: Instant::now(), since_unix };
         // The standard hasher's keys come from the operating system's random source.
         let seed = std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), ());
         let engine = Engine::new(epoch.instant, &settings.limits, seed);
-        let ids = Arc::new(IdAssigner::new(&settings.limits, epoch, seed));
+        let ids = Arc::new(IdAssigner::new(&settings.limits, epoch, seed, notes));
+        let cache = MetadataCache::new(rules.clone(), upstream.clone());
         let ingest = Arc::new(Self {
             state: Mutex::new(State { engine, alarm: None }),
             timer_moved: Notify::new(),
             red_indices: RedIndices::new(upstream.clone(), ids.clone()),
+            rollovers: Rollovers::new(upstream.clone(), cache.clone()),
+            journal: journal.map(Arc::new),
+            settled_at: (ids.remembered() > 0).then(|| epoch.instant + SETTLE_TIME),
+            handing_over: Mutex::default(),
             ids,
             counters: Counters::default(),
             answered: 0.into(),
             abandon: CancellationToken::new(),
             runtime: Handle::current(),
-            cache: MetadataCache::new(rules.clone(), upstream.clone()),
+            cache,
             rules,
             upstream,
             log: BatchLog::new(),
@@ -92,7 +113,10 @@ impl Ingest {
         });
         tokio::spawn(ingest.clone().run_timer());
         tokio::spawn(ingest.clone().expire_ids());
-        ingest
+        if let Some(journal) = &ingest.journal {
+            tokio::spawn(maintain(journal.clone()));
+        }
+        Ok(ingest)
     }
 
     /// Dropping the future, or the receipt before it is confirmed, means that the client has left.
@@ -103,8 +127,16 @@ impl Ingest {
     ) -> Option<(Receipt<'_>, Response)> {
         payload.stats = self.request_stats(arrived, &payload);
         self.look_up(&mut payload).await;
+        if let Some(at) = self.settled_at.filter(|at| arrived < *at)
+            && self.ids.backlog_for(&payload).is_some()
+        {
+            Box::pin(tokio::time::sleep_until(at.into())).await;
+        }
+        if let Some(cost) = self.ids.overdue_cost(&payload) {
+            payload = Box::pin(self.take_over(payload, cost)).await;
+        }
         let work = payload.actions.list.len() * ALLOWANCE_PER_ACTION;
-        let (cost, ingest) = (work.max(self.ids.resend_cost(&payload).unwrap_or(0)), self.clone());
+        let (cost, ingest) = (work.max(self.ids.cost(&payload)), self.clone());
         let prepare = move || {
             ingest.ids.prepare(arrived, &mut payload);
             payload
@@ -131,6 +163,20 @@ impl Ingest {
         let response = run_heavy(work, conclude).await?;
         receipt.has_items = matches!(response, Response::Items { .. });
         Some((receipt, response))
+    }
+
+    /// Refuses the overdue requests that this one repeats, so that it can borrow their ids.
+    async fn take_over(self: &Arc<Self>, payload: Box<Payload>, cost: usize) -> Box<Payload> {
+        let ids = self.ids.clone();
+        let (overdue, payload) =
+            run_heavy(cost, move || (ids.find_overdue(&payload), payload)).await;
+        for id in overdue {
+            let _handing_over = self.handing_over.lock();
+            if let Some(finished) = self.drive(|engine, now| engine.handle_resend(now, id)) {
+                self.remember_ids(&finished.into(), false);
+            }
+        }
+        payload
     }
 
     /// Finds out which of the request's targets take ids, and what routing the cluster adds.
@@ -200,7 +246,7 @@ impl Ingest {
         if change.deletion != Deletion::None {
             let own = self.cache.known_as(|name| change.concerns(name));
             let others = self.cache.known_as(|name| change.deletes_for_others(name));
-            let is_gone = move |owner: Digest, target: &str| match owner == credentials {
+            let is_gone = move |owner, target: &str| match owner == Some(credentials) {
                 true => {
                     change.has_unknown_indices || change.concerns(target) || own.contains(target)
                 }
@@ -208,6 +254,7 @@ impl Ingest {
             };
             let ingest = self.clone();
             _ = tokio::task::spawn_blocking(move || ingest.ids.forget(now, is_gone)).await;
+            self.write_journal();
         }
     }
 
@@ -224,6 +271,9 @@ impl Ingest {
         let State { engine, alarm } = &mut *state;
         let now = Instant::now();
         let result = call(engine, now);
+        let late = engine.poll_late();
+        let has_late = !late.is_empty();
+        self.ids.note_late(late);
         // The cluster gets its next batch before the clients get their answers.
         while let Some(batch) = engine.poll_batch(now) {
             self.runtime.spawn(self.clone().attempt(batch));
@@ -241,14 +291,30 @@ impl Ingest {
         }
         let _garbage = engine.take_garbage();
         drop(state);
+        if has_late && self.ids.has_outcomes() {
+            self.update_ids();
+        }
         result
     }
 
     /// Keeps the ids that the client's re-send would need.
     fn remember_ids(self: &Arc<Self>, finished: &Arc<Finished>, got_items: bool) {
-        if self.ids.remember(finished, got_items) {
-            let ingest = self.clone();
-            self.runtime.spawn_blocking(move || ingest.ids.update(Instant::now()));
+        let is_pending = self.ids.remember(Instant::now(), finished, got_items);
+        self.write_journal();
+        if is_pending {
+            self.update_ids();
+        }
+    }
+
+    fn update_ids(&self) {
+        let ids = self.ids.clone();
+        self.runtime.spawn_blocking(move || ids.update(Instant::now()));
+    }
+
+    /// A write to the page cache takes microseconds, so it is made on the calling thread.
+    fn write_journal(&self) {
+        if let Some(journal) = &self.journal {
+            journal.append(|| self.ids.take_records());
         }
     }
 
@@ -290,6 +356,14 @@ impl Ingest {
             let (ingest, work) = (self.clone(), self.ids.remembered() * ALLOWANCE_PER_ACTION);
             run_heavy(work, move || ingest.ids.update(Instant::now())).await;
         }
+    }
+}
+
+async fn maintain(journal: Arc<Journal>) {
+    loop {
+        tokio::time::sleep(JOURNAL_INTERVAL).await;
+        let journal = journal.clone();
+        _ = tokio::task::spawn_blocking(move || journal.maintain()).await;
     }
 }
 

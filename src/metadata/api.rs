@@ -3,8 +3,10 @@
 use std::io::{self, BufReader, Read};
 use std::time::Duration;
 
+use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt};
-use http::{HeaderMap, Method};
+use http::header::CONTENT_TYPE;
+use http::{HeaderMap, HeaderValue, Method};
 use http_body_util::BodyExt;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
@@ -18,7 +20,7 @@ use crate::bulk::{CallError, Digest, is_throttled};
 use crate::message::Body;
 use crate::offload::run_heavy;
 use crate::targets::UnprotectedReason;
-use crate::transport::{Call, Sender, Transport};
+use crate::transport::{Call, RequestBody, Sender, Transport};
 
 /// What errors call it.
 pub(super) const STATE: &str = "the cluster state";
@@ -66,10 +68,16 @@ impl<'a> Api<'a> {
         Self { transport, client: client.filter(|_| !transport.has_own_login()) }
     }
 
+    /// With the client's credentials, even if the proxy has a login.
+    pub fn of_client(transport: &'a Transport, client: &'a HeaderMap) -> Self {
+        Self { transport, client: Some(client) }
+    }
+
     /// Tells one caller's credentials from another's.
     pub(super) fn caller(self) -> Digest {
         let headers = self.client.into_iter().flatten();
-        Digest::of(headers.flat_map(|(name, value)| [name.as_ref(), value.as_bytes()]))
+        let parts = headers.flat_map(|(name, value)| [name.as_ref(), value.as_bytes()]);
+        Digest::of(parts.chain(self.client.map(|_| &b"a client's"[..])))
     }
 
     /// For small replies of no fixed shape.
@@ -83,7 +91,8 @@ impl<'a> Api<'a> {
         path: &str,
         what: &'static str,
     ) -> Result<Value, Miss> {
-        let found = self.request(method, path, what, MAX_UNTYPED_BYTES).await?;
+        let found =
+            self.request(Call { method, ..Call::own(path) }, what, MAX_UNTYPED_BYTES).await?;
         Ok(Value::Object(found.unwrap_or_default()))
     }
 
@@ -103,21 +112,35 @@ impl<'a> Api<'a> {
         path: &str,
         what: &'static str,
     ) -> Result<Result<T, NotFound>, Miss> {
-        self.request(method, path, what, u64::MAX).await
+        self.request(Call { method, ..Call::own(path) }, what, u64::MAX).await
+    }
+
+    /// For a read that takes a JSON body, and whose reply is small.
+    pub(super) async fn post<T: DeserializeOwned + Send + 'static>(
+        self,
+        path: &str,
+        body: Vec<u8>,
+        what: &'static str,
+    ) -> Result<T, Miss> {
+        let body = Bytes::from(body);
+        let body = RequestBody::replayable(body.len(), move || std::iter::once(body.clone()));
+        let mut call = Call { method: Method::POST, body, ..Call::own(path) };
+        call.headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        let reply = self.request(call, what, MAX_UNTYPED_BYTES).await?;
+        Ok(reply.map_err(|_| UnprotectedReason::Unreadable(what))?)
     }
 
     /// `what` names the thing read, for errors.
     async fn request<T: DeserializeOwned + Send + 'static>(
         self,
-        method: Method,
-        path: &str,
+        mut call: Call,
         what: &'static str,
         max_bytes: u64,
     ) -> Result<Result<T, NotFound>, Miss> {
-        let mut call = Call { method, waits_for_peers: true, ..Call::own(path) };
+        call.waits_for_peers = true;
         if let Some(client) = self.client {
             call.sender = Sender::Client;
-            call.headers = client.clone();
+            call.headers.extend(client.clone());
         }
         let deadline = Instant::now() + CALL_TIMEOUT;
         let exchange = async {

@@ -2,6 +2,7 @@
 
 mod api;
 mod cache;
+pub mod copies;
 mod lookup;
 pub mod monitor;
 mod pace;
@@ -12,8 +13,8 @@ mod version;
 
 pub use self::api::{Api, Miss};
 pub use self::cache::{MetadataCache, Write};
-pub use self::lookup::{Lookup, Sources, TargetMetadata, layout};
+pub use self::lookup::{Lookup, Sources, TargetMetadata, expand, layout};
 pub use self::monitor::{HANDLED, Listed, Listing, NodeLoad, QUEUES, TASKS, TaskKind, WRITES};
-pub use self::refusals::Refusals;
+pub use self::refusals::{LEAST_REFUSAL_MEMORY, Refusals};
 pub use self::status::TargetStatus;
 pub use self::version::VERSION;

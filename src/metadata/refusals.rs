@@ -15,7 +15,7 @@ const MAX_CREDENTIALS: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
 /// The key of a refusal that holds for every caller.
 const EVERYONE: Option<Digest> = None;
 /// For look-ups.
-pub(super) const LEAST_REFUSAL_MEMORY: Duration = Duration::from_secs(30);
+pub const LEAST_REFUSAL_MEMORY: Duration = Duration::from_secs(30);
 const MEMORY_PER_CALLER: Duration = Duration::from_secs(2);
 
 pub struct Refusals {

@@ -10,6 +10,7 @@ use crate::guards::TasksStatus;
 use crate::memory::MemoryUsage;
 use crate::metadata::{NodeLoad, TargetStatus};
 use crate::stats::{AccountStatus, TroubleCause};
+use crate::store::JournalStatus;
 use crate::transport::NodeStatus;
 
 #[derive(Serialize)]
@@ -23,6 +24,8 @@ pub struct Status {
     pub waiting_requests: usize,
     pub oldest_wait_seconds: f64,
     pub memory: MemoryUsage,
+    /// `None` without a data directory.
+    pub journal: Option<JournalStatus>,
     /// How often each has changed between one client's requests.
     pub splitting_headers: BTreeMap<String, u64>,
     pub targets: Vec<TargetStatus>,

@@ -88,6 +88,7 @@ impl Watch {
             waiting_requests: snapshot.waiting().count(),
             oldest_wait_seconds: snapshot.oldest_wait().as_secs_f64(),
             memory,
+            journal: self.ingest.journal.as_ref().map(|it| it.status()),
             splitting_headers: self.header_churn.headers(),
             targets: self.ingest.cache.targets(),
             accounts,

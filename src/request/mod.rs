@@ -2,9 +2,11 @@
 #![deny(clippy::disallowed_methods)]
 
 mod payload;
+mod record;
 mod response;
 
 pub use self::payload::{
-    AssignedId, Kind, Original, Payload, Presence, Steered, UNREAD_TARGET, hash,
+    AssignedId, FirstSend, Kind, Original, Payload, Presence, Steered, UNREAD_TARGET, hash,
 };
+pub use self::record::{Note, NotedId, Record};
 pub use self::response::Response;

@@ -1,7 +1,7 @@
 //! A write request: its bytes, its kind and its ids. Its bytes do not change once the engine has it.
 
 use std::hash::BuildHasher;
-use std::sync::atomic::{AtomicU8, AtomicU16, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU16, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
@@ -12,7 +12,7 @@ use http::{HeaderName, HeaderValue, Method};
 use crate::bulk::{Action, Actions, Digest, ID_LEN, Id, Identity, Op, Route, Target};
 use crate::client::{Client, Share};
 use crate::stats::RequestStats;
-use crate::targets::{AddedRouting, IdBlock, IdPolicy, ShardSelection};
+use crate::targets::{AddedRouting, IdBlock, IdPolicy, ShardSelection, WriteIndices};
 
 /// The most targets of one request whose health is kept apart. It bounds the work under the
 /// engine's lock.
@@ -99,10 +99,19 @@ pub struct AssignedIds {
     pub borrowed: Vec<(usize, AssignedId)>,
     /// New ids for the other actions.
     pub block: Option<IdBlock>,
-    /// The [`AssignedId::order_key`] of the new ids, for each target.
+    /// The [`FirstSend::order_key`] of the new ids, for each target.
     pub order_keys: Arc<[u64]>,
     /// The hashes by which its actions are looked for among earlier sends, with their positions.
+    /// Without a journal, only those that may well be found have one.
     pub fingerprints: Vec<(usize, Digest)>,
+    /// For each action, if some target has `ids = "content"`.
+    pub from_content: Box<[Id]>,
+    /// [`FirstSend::hides_leaving`] holds for one of the borrowed ids.
+    pub hides_leaving: bool,
+    /// The serial number of its note in the journal.
+    pub note: AtomicU64,
+    /// Its ids have been put aside for a re-send, which must not happen twice.
+    pub is_remembered: AtomicBool,
     /// The most shards that a steered target has, or 0 if none is steered.
     pub steered_shards: usize,
     /// Steering sets an id's last two characters once the first batch is known. Whoever needs an
@@ -113,11 +122,18 @@ pub struct AssignedIds {
     moved: OnceLock<Box<[AtomicU16]>>,
 }
 
-#[derive(Clone, Copy)]
 pub struct AssignedId {
     pub id: Id,
+    pub first_send: Arc<FirstSend>,
+}
+
+/// What a re-send needs to know of the earlier sends of its action.
+pub struct FirstSend {
     /// Stands for the request that first had the id, and the target. A re-send waits on it.
     pub order_key: u64,
+    pub indices: WriteIndices,
+    /// The client has re-sent while its first connection seemed open, so its leaving cannot be seen.
+    pub hides_leaving: bool,
 }
 
 #[derive(Default)]
@@ -192,6 +208,7 @@ impl Payload {
             tracing_headers,
             stats: self.stats.clone(),
             was_inflated: self.was_inflated,
+            ids: AssignedIds { note: self.ids.note.load(Relaxed).into(), ..Default::default() },
             ..Self::new(self.client.clone(), route.into(), Kind::PassthroughSingle, body, actions)
         })
     }
@@ -255,14 +272,32 @@ impl Payload {
         &self.actions.targets[action.target()]
     }
 
-    pub fn borrowed_id(&self, position: usize) -> Option<AssignedId> {
+    pub fn borrowed_id(&self, position: usize) -> Option<&AssignedId> {
         let found = self.ids.borrowed.binary_search_by_key(&position, |(position, _)| *position);
-        found.ok().map(|found| self.ids.borrowed[found].1)
+        found.ok().map(|found| &self.ids.borrowed[found].1)
     }
 
     /// Whether [`Self::id`] has an id for this action, without the cost of making it.
     pub fn has_id(&self, position: usize) -> bool {
         self.takes_new_id(&self.actions.list[position]) || self.borrowed_id(position).is_some()
+    }
+
+    /// Whether the id of this action, if it gets one, is a hash of its source.
+    pub fn has_content_id(&self, action: &Action) -> bool {
+        self.id_policies.get(action.target()).is_some_and(|it| it.is_from_content)
+    }
+
+    /// Whether any target that takes ids can change its write index.
+    pub fn may_roll_over(&self) -> bool {
+        self.id_policies.iter().any(|it| it.write_indices.may_roll_over())
+    }
+
+    /// Where this request's attempts at an action, and those of its earlier sends, may land.
+    pub fn write_indices(&self, position: usize) -> WriteIndices {
+        let policy = self.id_policies.get(self.actions.list[position].target());
+        let unknown = WriteIndices::UNKNOWN;
+        let own = policy.map_or(&unknown, |it| &it.write_indices);
+        self.borrowed_id(position).map_or_else(|| own.clone(), |it| it.first_send.indices.and(own))
     }
 
     fn takes_new_id(&self, action: &Action) -> bool {
@@ -291,8 +326,11 @@ impl Payload {
     fn first_id(&self, position: usize) -> Option<Id> {
         let action = &self.actions.list[position];
         self.borrowed_id(position).map(|it| it.id).or_else(|| {
-            let mut id =
-                self.ids.block.as_ref().filter(|_| self.takes_new_id(action))?.id(position);
+            let block = self.ids.block.as_ref().filter(|_| self.takes_new_id(action))?;
+            if self.has_content_id(action) {
+                return Some(self.ids.from_content[position]);
+            }
+            let mut id = block.id(position);
             let Steered { selections, offset } = self.ids.steering.get_or_init(Steered::default);
             if let Some(Some(selection)) = selections.get(action.target()) {
                 selection.bend(&mut id, offset + position);

@@ -95,10 +95,14 @@ impl Callers {
         };
         let route = route.filter(|_| !is_signed(headers)).map(Arc::new);
         let agent = text(headers, &USER_AGENT).unwrap_or_else(|| unnamed_agent(headers).into());
+        let user = user_or_key_id(headers);
         let name = text(headers, &CLIENT_HEADER)
-            .or_else(|| user_or_key_id(headers))
+            .or(user.clone())
             .unwrap_or_else(|| format!("{} {agent}", self.peer.ip));
         let mut client = Client::new(name.trim_end(), rules.profile(&agent));
+        if let Some(user) = &user {
+            client = client.with_user(user);
+        }
         client.is_half_closed = Some(self.peer.is_half_closed.clone());
         let credentials =
             route.as_ref().map_or_else(|| harmless.credentials(headers), |it| it.credentials);

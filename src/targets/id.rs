@@ -52,6 +52,16 @@ impl IdBlock {
     }
 }
 
+/// The id for `ids = "content"`: the first 120 bits of the source's BLAKE3 hash, in base64url.
+/// Stored documents have such ids, so this must never change.
+pub fn content_id(source: &[u8]) -> Id {
+    let (hash, mut id) = (blake3::hash(source.trim_ascii()), [0; ID_LEN]);
+    for (text, [a, b, c]) in id.chunks_mut(4).zip(hash.as_bytes().as_chunks().0) {
+        encode(text, u32::from_be_bytes([0, *a, *b, *c]).into());
+    }
+    id
+}
+
 /// When one of our ids was made, since the Unix epoch.
 pub fn minted_at(id: &Id) -> Duration {
     let digit = |character| ALPHABET.iter().position(|it| it == character).unwrap_or(0) as u64;
@@ -90,6 +100,12 @@ mod tests {
         let decoded = ids.map(|id| URL_SAFE_NO_PAD.decode(id).unwrap());
         assert!(decoded.is_sorted_by(|a, b| a < b));
         assert_eq!(minted_at(&ids[4]), Duration::from_millis(1_800_000_000_005));
+    }
+
+    #[test]
+    fn a_content_id_is_the_start_of_a_standard_hash() {
+        let expected = URL_SAFE_NO_PAD.encode(&blake3::hash(b"{}").as_bytes()[..15]);
+        assert_eq!([content_id(b"{}\n"), content_id(b"{}\r\n")], [expected.as_bytes(); 2]);
     }
 
     #[test]

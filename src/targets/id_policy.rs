@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::steering::ShardMap;
+use super::write_indices::WriteIndices;
 use crate::bulk::Op;
 
 /// Which id-less actions may be given an id.
@@ -20,6 +21,9 @@ pub struct IdPolicy {
     pub takes: Takes,
     /// Present if the target is steered.
     pub shards: Option<Arc<ShardMap>>,
+    /// Ids are hashes of the sources.
+    pub is_from_content: bool,
+    pub write_indices: WriteIndices,
 }
 
 /// A routing value that the cluster adds to a write. Only the `Location` header shows it.

@@ -41,6 +41,14 @@ impl UnprotectedReason {
         matches!(self, Self::Forbidden(_) | Self::Unauthenticated | Self::NotOffered(_))
     }
 
+    /// Whether it is known that ids from the proxy would be refused or of no use.
+    pub fn is_about_index(&self) -> bool {
+        matches!(
+            self,
+            Self::TimeSeries | Self::UnknownMode(_) | Self::ShardIgnoresId | Self::RequiresRouting
+        )
+    }
+
     /// Whether it may go away without any change to an index, a template or a pipeline.
     pub fn may_pass(&self) -> bool {
         self.is_refusal() || matches!(self, Self::Unreadable(_) | Self::TemplatesOutdated)

@@ -25,6 +25,7 @@ struct Load<'a> {
 impl IdAssigner {
     /// Selects the shards for a batch's new ids, and how long it waits for a dead one. Call it
     /// before the batch's URL and body are made. Returns the red indices that it writes to.
+    /// The ids are then fixed, so they are noted for the journal.
     pub fn steer(&self, batch: &mut Batch) -> Vec<Box<str>> {
         for (entry, progress) in batch.entries.iter().zip(&batch.progress) {
             progress.iter().for_each(|it| it.move_ids(&entry.payload));
@@ -42,6 +43,12 @@ impl IdAssigner {
         let payloads: Vec<_> =
             payloads.filter(|it| it.needs_steering() || !red.is_empty()).collect();
         self.select_shards(&payloads, batch.spread, &dead);
+        if let Some(outbox) = &self.outbox {
+            for (entry, progress) in batch.entries.iter().zip(&batch.progress) {
+                let has_moved_ids = progress.as_ref().is_some_and(|it| !it.other_ids.is_empty());
+                outbox.note_attempt(batch.terms.sent_since_unix, &entry.payload, has_moved_ids);
+            }
+        }
         red
     }
 

@@ -43,6 +43,10 @@ pub struct Request<W> {
     settled_at: Option<Instant>,
     /// When it was first sent again to tell its items apart.
     matching_since: Option<Instant>,
+    /// It has been found to have outlived its hold.
+    is_overdue: bool,
+    /// Some action has been sent without the id that it had.
+    has_lost_ids: bool,
 }
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -86,6 +90,8 @@ impl<W> Requests<W> {
             attempts_out: 0,
             settled_at: None,
             matching_since: None,
+            is_overdue: false,
+            has_lost_ids: false,
         })
     }
 
@@ -183,6 +189,7 @@ impl<W> Requests<W> {
         // If its client leaves now, the ids that it is about to get have to be remembered.
         let keeps_progress =
             may_be_repeated || request.progress.as_ref().is_some_and(|it| !it.other_ids.is_empty());
+        request.has_lost_ids |= request.progress.as_ref().is_some_and(|it| !it.next_keeps_ids);
         request.state = RequestState::InFlight;
         request.attempts_out += 1;
         let progress =
@@ -257,6 +264,34 @@ impl<W> Requests<W> {
 
     /// `None` if the request has been answered already.
     pub fn cancel(&mut self, id: RequestId) -> Option<Finished> {
+        Some(self.abandon(id, |was_in_flight| End::Cancelled { was_in_flight })?.1)
+    }
+
+    /// Tells, once, that a request with ids of the proxy's is still open within `margin` of
+    /// the end of its hold.
+    pub fn take_overdue(&mut self, now: Instant, id: RequestId, margin: Duration) -> bool {
+        let Request { waiter, payload, arrived, is_overdue, .. } = &mut self.table[id];
+        let is_news = !*is_overdue
+            && now + margin >= *arrived + payload.client.profile.hold
+            && waiter.is_some()
+            && payload.ids.block.is_some();
+        *is_overdue |= is_news;
+        is_news
+    }
+
+    /// Ends an overdue request as if its client had left. `None` if that client, should it still be
+    /// there, could not send all of it again at no harm.
+    pub fn give_up(&mut self, id: RequestId) -> Option<(W, Finished)> {
+        self.state(id)?;
+        let request = &self.table[id];
+        let is_untried = request.attempts_out == 0 && request.progress.is_none();
+        let is_repeatable = request.payload.is_repeatable == Some(true) && !request.has_lost_ids;
+        (is_untried || is_repeatable).then_some(())?;
+        self.abandon(id, |was_in_flight| End::GivenUp { was_in_flight })
+    }
+
+    /// `end` is told whether the request is in flight.
+    fn abandon(&mut self, id: RequestId, end: fn(bool) -> End) -> Option<(W, Finished)> {
         let was_in_flight = self.state(id)? == RequestState::InFlight;
         self.payload(id).presence.set(Presence::Left);
         let leaders = self.order.leaders(id).filter_map(|it| self.table.get(it));
@@ -266,15 +301,23 @@ impl<W> Requests<W> {
         if was_in_flight {
             self.hold_own_ids(id);
         }
-        Some(self.finish(id, End::Cancelled { was_in_flight })?.1)
+        self.finish(id, end(was_in_flight))
     }
 
     /// Takes the request's client from it, if it still has one.
     pub fn finish(&mut self, id: RequestId, end: End) -> Option<(W, Finished)> {
-        let Request { waiter, payload, progress, .. } = &mut self.table[id];
+        let Request { waiter, payload, progress, is_overdue, .. } = &mut self.table[id];
         let finished = |waiter| {
             payload.presence.set(Presence::Answered);
-            (waiter, Finished { payload: payload.clone(), progress: progress.take(), end })
+            (
+                waiter,
+                Finished {
+                    payload: payload.clone(),
+                    progress: progress.take(),
+                    end,
+                    was_overdue: *is_overdue,
+                },
+            )
         };
         waiter.take().map(finished)
     }

@@ -51,9 +51,8 @@ pub fn decide(batch: Batch, reply: &Reply, items: &Items) -> Report {
     for part in sent.chunk_by(|a, b| a.part == b.part) {
         let entry = &batch.entries[part[0].part];
         if entry.is_repeat {
-            report
-                .repeated_documents
-                .push((entry.request, part.iter().flat_map(order_keys).collect()));
+            let keys = |it: &Sent| it.order_keys(it.item.and_then(Item::index_name).as_deref());
+            report.repeated_documents.push((entry.request, part.iter().flat_map(keys).collect()));
         }
     }
     report.note_targets(sent.iter().filter_map(target_result));
@@ -102,15 +101,6 @@ fn verdict_for(it: &Sent, item: &Item, attempt: &Attempt, has_timed_out: bool) -
         }
         verdict => verdict,
     }
-}
-
-/// The keys of a document with the proxy's id, under its target's name and its index's.
-fn order_keys(it: &Sent) -> Vec<u64> {
-    let Some(id) = it.assigned_id() else { return Vec::new() };
-    let id = Identity::hash_of(&String::from_utf8_lossy(&id));
-    let index = it.item.and_then(Item::index_name);
-    let names = [&*it.payload.target_of(it.action()).name].into_iter().chain(index.as_deref());
-    names.map(|name| it.payload.order_key(name, id)).collect()
 }
 
 fn has_no_primary(item: &Item) -> bool {
@@ -166,7 +156,8 @@ fn finding(it: &Sent, item: &Item, attempt: &Attempt) -> Option<Finding> {
     }
     let is_repeat = attempt.progress.states[position].maybe_written
         || it.payload.borrowed_id(position).is_some();
-    if !is_repeat || item.result != Some("created") {
+    let is_known_new = attempt.terms.has_ruled_out_copies || it.payload.has_content_id(it.action());
+    if !is_repeat || is_known_new || item.result != Some("created") {
         return None;
     }
     let minted = minted_at(&it.payload.id(position)?);

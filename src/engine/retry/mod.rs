@@ -4,6 +4,7 @@
 mod attempt;
 mod dead_shard;
 mod decisions;
+mod found;
 mod itemised;
 mod matching;
 mod report;
@@ -16,6 +17,7 @@ use std::sync::Arc;
 use http::StatusCode;
 
 pub use self::dead_shard::missing_primaries;
+pub use self::found::{Found, classify_found};
 pub use self::report::{Next, Report, RequestResult, TargetFeedback, TargetResult};
 pub use self::shape::choose_shape;
 use super::batch::{Batch, BatchEntry};

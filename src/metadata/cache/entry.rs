@@ -80,6 +80,9 @@ impl Entry {
                 Some("it is append-only, so only `create` actions are protected".into()),
                 Some("have the shipper send `create`"),
             ),
+            Ok(IdPolicy { is_from_content: true, .. }) => {
+                (Some("its ids come from content, so identical documents become one".into()), None)
+            }
             Ok(_) => (unsteered.map(|cause| format!("not steered: {cause}")), None),
         };
         TargetStatus {

@@ -23,11 +23,11 @@ use self::entry::{Entry, Key, PATIENCE, Wait};
 pub use self::state::MetadataCache;
 use self::state::{Caller, State};
 use super::api::Api;
-use super::lookup::{TargetMetadata, expand};
+use super::lookup::{Lookup, TargetMetadata, expand};
 use super::status::TargetStatus;
 use crate::bulk::{Action, Actions, Digest, Identity, Route, Target};
 use crate::config::Ids;
-use crate::targets::{AddedRouting, Change, Finding, IdPolicy, UnprotectedReason};
+use crate::targets::{AddedRouting, Change, Finding, IdPolicy, UnprotectedReason, WriteIndices};
 
 /// No index has a longer name, even in date math, and no pipeline in practice.
 const MAX_NAME_BYTES: usize = 512;
@@ -179,7 +179,7 @@ impl MetadataCache {
     fn needs_cluster(&self, target: &str) -> bool {
         let rules = self.rules.load();
         match rules.ids(target) {
-            Ids::Auto => true,
+            Ids::Auto | Ids::Content => true,
             Ids::Always => rules.is_steered(target),
             Ids::Never => false,
         }
@@ -199,8 +199,8 @@ impl MetadataCache {
         let State { entries, readers, .. } = &mut *self.state.lock();
         let Some(entry) = entries.peek(slot) else { return };
         match finding {
-            // With `always`, a pipeline that replaces some ids is the operator's choice.
-            Finding::ReplacedId if self.rules.load().ids(&target.name) == Ids::Always => {}
+            // With `always` or `content`, a pipeline that replaces some ids is the operator's choice.
+            Finding::ReplacedId if self.rules.load().ids(&target.name) != Ids::Auto => {}
             Finding::ReplacedId | Finding::RefusedId => {
                 entry.note_rejection(now);
                 self.warn_if_unprotected(entry);
@@ -217,6 +217,20 @@ impl MetadataCache {
                 }
             }
         }
+    }
+
+    /// Where writes to a target land as far as is known now, and with which routing.
+    pub fn write_indices(&self, route: &Route, target: &Target) -> (WriteIndices, AddedRouting) {
+        let mut state = self.state.lock();
+        let metadata = state.entries.peek(self.slot(route, target)).map(|entry| &entry.metadata);
+        let id_policy = metadata.and_then(|it| it.id_policy.as_ref().ok());
+        let indices = id_policy.map_or(WriteIndices::UNKNOWN, |it| it.write_indices.clone());
+        (indices, metadata.map(|it| it.routing.clone()).unwrap_or_default())
+    }
+
+    /// Asks the cluster afresh whether `target` has moved on from `index`, which still exists.
+    pub async fn has_rolled_over(&self, api: Api<'_>, target: &str, index: &str) -> bool {
+        Lookup::new(api, &self.sources).has_rolled_over(target, index).await
     }
 
     /// Adds the indices behind the aliases that `change` may name. `credentials` are those that made it.

@@ -7,7 +7,7 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 use super::context::Lookup;
 use crate::metadata::api::{Api, Miss, NotFound, STATE, encode};
 use crate::targets::{
-    Described, Index, Members, SETTINGS, ShardMap, StateIndices, UnprotectedReason,
+    Described, Index, Members, SETTINGS, ShardMap, StateIndices, UnprotectedReason, WriteIndices,
 };
 
 const INDEX: &str = "the index";
@@ -41,6 +41,18 @@ impl Found {
         match self {
             Self::Indices { indices, .. } => indices,
             Self::Missing(_) => &[],
+        }
+    }
+
+    pub fn write_indices(&self, target: &str) -> WriteIndices {
+        match self {
+            Self::Indices { indices, rolls_over } => {
+                let others = indices.iter().map(|it| &*it.name).filter(|name| *name != target);
+                WriteIndices::new(others, *rolls_over)
+            }
+            Self::Missing(name) if name != target => WriteIndices::new([&**name], false),
+            // It may become a data stream.
+            Self::Missing(_) => WriteIndices::UNKNOWN,
         }
     }
 

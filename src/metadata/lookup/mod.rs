@@ -17,7 +17,7 @@ use self::indices::Found;
 pub use self::indices::{expand, layout};
 use super::api::Miss;
 use crate::config::Ids;
-use crate::targets::{AddedRouting, IdPolicy, Takes, UnprotectedReason};
+use crate::targets::{AddedRouting, IdPolicy, Takes, UnprotectedReason, WriteIndices};
 
 const MAX_INDICES: usize = 16;
 
@@ -42,7 +42,12 @@ impl TargetMetadata {
     /// What holds for a target of which nothing is known, for that `cause`.
     pub(super) fn unknown(ids: Ids, cause: UnprotectedReason) -> Self {
         let id_policy = match ids {
-            Ids::Always => Ok(IdPolicy { takes: Takes::Ids, shards: None }),
+            Ids::Always | Ids::Content => Ok(IdPolicy {
+                takes: Takes::Ids,
+                shards: None,
+                is_from_content: ids == Ids::Content,
+                write_indices: WriteIndices::UNKNOWN,
+            }),
             Ids::Never => Err(UnprotectedReason::SwitchedOff),
             Ids::Auto => Err(cause),
         };
@@ -74,13 +79,18 @@ impl Lookup<'_> {
     ) -> Result<TargetMetadata, Miss> {
         let found = match ids {
             Ids::Never => Err(UnprotectedReason::SwitchedOff),
-            Ids::Always | Ids::Auto => answered(self.find(target).await)?,
+            Ids::Always | Ids::Auto | Ids::Content => answered(self.find(target).await)?,
         };
         let takes = match &found {
             _ if ids == Ids::Always => Ok(Takes::Ids),
             Ok(found) => answered(self.takes(target, found, pipeline).await)?,
             Err(reason) => Err(reason.clone()),
         };
+        let is_from_content = ids == Ids::Content;
+        let takes = takes.or_else(|cause| match is_from_content && !cause.is_about_index() {
+            true => Ok(Takes::Ids),
+            false => Err(cause),
+        });
         let existing = found.as_ref().map_or(&[][..], Found::existing);
         let routing = match (&takes, existing.last().and_then(|it| it.alias_routing.as_deref())) {
             (Err(UnprotectedReason::Pipeline { may_route: true, .. }), _) => {
@@ -91,16 +101,23 @@ impl Lookup<'_> {
         };
         let is_steered = is_steered(target) || existing.iter().any(|it| is_steered(&it.name));
         let shards = match &found {
-            _ if !is_steered || takes.is_err() => Ok(None),
+            _ if !is_steered || is_from_content || takes.is_err() => Ok(None),
             Ok(_) => answered(self.shard_map(target, existing).await)?,
             Err(reason) => Err(reason.clone()),
         };
         let unsteered = shards.as_ref().err().cloned();
         let mut causes = takes.as_ref().err().into_iter().chain(&unsteered);
         let is_provisional = self.is_provisional.load(Relaxed) || causes.any(|it| it.may_pass());
+        let write_indices =
+            found.as_ref().map_or(WriteIndices::UNKNOWN, |it| it.write_indices(target));
+        let shards = shards.ok().flatten().map(Arc::new);
         Ok(TargetMetadata {
-            id_policy: takes
-                .map(|takes| IdPolicy { takes, shards: shards.ok().flatten().map(Arc::new) }),
+            id_policy: takes.map(|takes| IdPolicy {
+                takes,
+                shards,
+                is_from_content,
+                write_indices,
+            }),
             unsteered,
             routing,
             indices: existing.iter().take(MAX_INDICES).map(|it| it.name.clone()).collect(),
@@ -108,6 +125,18 @@ impl Lookup<'_> {
             is_missing: matches!(found, Ok(Found::Missing(_))),
             is_provisional,
         })
+    }
+
+    /// Whether `index` still exists, and `target` is known to write elsewhere by now.
+    pub(super) async fn has_rolled_over(&self, target: &str, index: &str) -> bool {
+        let has_left = match self.find(target).await {
+            Ok(Found::Indices { indices, rolls_over }) => {
+                rolls_over || indices.iter().all(|it| it.name != index)
+            }
+            Ok(Found::Missing(_)) => target.starts_with('<'),
+            Err(_) => false,
+        };
+        has_left && matches!(self.find(index).await, Ok(Found::Indices { .. }))
     }
 
     /// Which actions may be given ids. `pipeline` is the one that the client asked for.

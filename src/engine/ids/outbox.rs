@@ -1,0 +1,85 @@
+//! Decides what the journal is told and in which order. The driver takes the records and writes them.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use super::fingerprint::Fingerprinter;
+use crate::bulk::Id;
+use crate::request::{Note, NotedId, Payload, Record};
+
+/// In place of a serial number, for a request that has no note.
+const NONE: u64 = 0;
+/// The same, for one that has ended. A late attempt must not note ids that have been acknowledged.
+const ENDED: u64 = u64::MAX;
+
+/// The records, and the latest serial number.
+pub struct Outbox(Mutex<(Vec<Record>, u64)>);
+
+impl Outbox {
+    pub fn new(last_serial: u64) -> Self {
+        Self((Vec::new(), last_serial).into())
+    }
+
+    /// Notes all ids of a request that is about to be sent, unless they are as they were last time.
+    pub fn note_attempt(&self, since_unix: Duration, payload: &Payload, has_moved_ids: bool) {
+        if has_moved_ids || payload.ids.note.load(Relaxed) == NONE {
+            let positions = payload.ids.fingerprints.iter().map(|(position, _)| *position);
+            self.replace(payload, note(since_unix, payload, positions), false);
+        }
+    }
+
+    /// Leaves only the ids at `positions` of a request that has ended.
+    pub fn note_end(
+        &self,
+        since_unix: Duration,
+        payload: &Payload,
+        positions: impl Iterator<Item = usize>,
+    ) {
+        self.replace(payload, note(since_unix, payload, positions), true);
+    }
+
+    fn replace(&self, payload: &Payload, note: Option<Note>, has_ended: bool) {
+        let (records, last_serial) = &mut *self.0.lock();
+        let old = payload.ids.note.load(Relaxed);
+        if old == ENDED {
+            return;
+        }
+        let mut new = NONE;
+        if let Some(note) = note {
+            *last_serial += 1;
+            new = *last_serial;
+            records.push(Record::Note(Note { serial: new, ..note }));
+        }
+        records.extend((old != NONE).then_some(Record::Strike(old)));
+        payload.ids.note.store(if has_ended { ENDED } else { new }, Relaxed);
+    }
+
+    pub fn forget(&self, ids: Vec<Id>) {
+        self.0.lock().0.extend((!ids.is_empty()).then_some(Record::Forget(ids)));
+    }
+
+    pub fn take(&self) -> Vec<Record> {
+        std::mem::take(&mut self.0.lock().0)
+    }
+}
+
+fn note(now: Duration, payload: &Payload, positions: impl Iterator<Item = usize>) -> Option<Note> {
+    let (mut targets, mut places, mut fingerprints) = (Vec::new(), BTreeMap::new(), None);
+    let noted = |position| {
+        let (id, action) = (payload.id(position)?, &payload.actions.list[position]);
+        let lender = payload.borrowed_id(position).map(|it| it.first_send.order_key);
+        let target = *places.entry((action.target(), lender)).or_insert_with(|| {
+            targets.push((payload.target_of(action).name.clone(), payload.write_indices(position)));
+            targets.len() as u32 - 1
+        });
+        let fingerprints = fingerprints.get_or_insert_with(|| Fingerprinter::new(payload));
+        let fingerprint = fingerprints.of(position);
+        Some(NotedId { fingerprint, id, target, is_borrowed: lender.is_some() })
+    };
+    let ids: Vec<_> = positions.filter_map(noted).collect();
+    let (sender, expires) = (payload.client.sender, now + payload.client.profile.resend_window);
+    (!ids.is_empty()).then_some(Note { serial: NONE, sender, expires, targets, ids })
+}

@@ -27,6 +27,8 @@ const UNAVAILABLE: StatusCode = StatusCode::SERVICE_UNAVAILABLE;
 /// long as the outage has lasted.
 const HOUR: Duration = Duration::from_secs(60 * 60);
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
+/// A longer one would overflow the clock.
+const LONGEST_WINDOW: Duration = DAY.saturating_mul(365);
 
 /// User-Agents, and how those clients handle errors under their default settings. Each hold ends a
 /// little before that client's timeout.
@@ -98,6 +100,9 @@ pub fn profile_for(rules: &[ProfileRule], user_agent: &str) -> Profile {
         },
         splits_batches: base.splits_batches,
         drops_refusals: base.drops_refusals && rule.refusal.is_none(),
-        resend_window: rule.resend_window.as_ref().map_or(base.resend_window, |it| it.0),
+        resend_window: rule
+            .resend_window
+            .as_ref()
+            .map_or(base.resend_window, |it| it.0.min(LONGEST_WINDOW)),
     }
 }

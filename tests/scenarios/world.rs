@@ -131,7 +131,8 @@ impl World {
         let epoch = Epoch { instant: now, since_unix: Duration::from_secs(1_800_000_000) };
         let seeds: Vec<_> = (0..setup.proxies).map(|_| rng.u64(..)).collect();
         let engines = seeds.iter().map(|seed| Engine::new(now, &setup.limits, *seed)).collect();
-        let ids = seeds.iter().map(|seed| IdAssigner::new(&setup.limits, epoch, *seed)).collect();
+        let ids =
+            seeds.iter().map(|seed| IdAssigner::new(&setup.limits, epoch, *seed, None)).collect();
         let members = setup
             .groups
             .iter()
@@ -147,7 +148,7 @@ impl World {
             node: Model::new(setup.node.clone(), setup.seed),
             is_reachable: true,
             setup: setup.clone(),
-            protection: IdPolicy { takes: Takes::Ids, shards },
+            protection: IdPolicy { takes: Takes::Ids, shards, ..IdPolicy::default() },
             engines,
             ids,
             due: (0..writers.len())

@@ -128,6 +128,7 @@ impl Call<'_> {
                 self.catalog.delete(name).map(|()| acknowledged())?
             }
             ("GET", ["_alias", name]) => self.on_index("GET", name, &["_alias"])?,
+            ("GET" | "POST", ["_mget"]) => ok(search::get_many(self.catalog, &self.body()?)),
             ("POST", ["_aliases"]) => self.change_aliases(&self.body()?["actions"])?,
             ("GET" | "POST", ["_search", "scroll"]) => {
                 search::next_page(self.catalog, &self.body()?)?

@@ -57,6 +57,21 @@ pub(super) fn get(
     ))
 }
 
+/// `_mget`, without sources.
+pub(super) fn get_many(catalog: &Catalog, body: &Value) -> Value {
+    let get = |doc: &Value| {
+        let (name, id) = (&doc["_index"], &doc["_id"]);
+        let index = catalog.indices.get(name.as_str().unwrap_or_default());
+        match index.map(|it| it.get(id.as_str().unwrap_or_default(), doc["routing"].as_str())) {
+            Some(found) => json!({"_index": name, "_id": id, "found": found.is_some()}),
+            None => {
+                json!({"_index": name, "_id": id, "error": {"type": "index_not_found_exception"}})
+            }
+        }
+    };
+    json!({"docs": body["docs"].as_array().into_iter().flatten().map(get).collect::<Vec<_>>()})
+}
+
 pub(super) fn first_page(
     catalog: &Catalog,
     name: &str,

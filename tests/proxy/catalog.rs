@@ -119,14 +119,15 @@ async fn a_rollover_behind_the_proxys_back_is_noticed_in_the_next_reply() {
 }
 
 #[tokio::test]
-async fn a_repeat_is_counted_as_a_possible_copy_only_across_a_rollover() {
-    let rig = Rig::start().await;
+async fn a_repeat_that_may_not_read_is_counted_as_a_possible_copy_only_across_a_rollover() {
+    let rig = Rig::on(Settings { security: true, ..elasticsearch() }, "").await;
+    let write = create_in(STREAM).header("Authorization", &Role::Fleet.authorization());
     rig.node.push_fault(Fault::CloseUnwritten);
-    rig.send(&create_in(STREAM)).await.assert_items(&[201]);
+    rig.send(&write).await.assert_items(&[201]);
     assert_eq!(rig.proxy.metric(REPEATS).await, 0.0);
 
     let lost_late = Fault::All(vec![Fault::Close, Fault::HoldReply]);
-    let pending = rig.stall(lost_late, &create_in(STREAM)).await;
+    let pending = rig.stall(lost_late, &write).await;
     rig.set_up(Method::POST, &format!("/{STREAM}/_rollover"), json!({}));
     rig.node.release();
     pending.reply().await.assert_items(&[201]);

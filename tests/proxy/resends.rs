@@ -1,5 +1,7 @@
 //! A client that leaves, or is told "unknown", and sends the same actions again.
 
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
 use bulkweir_loadtest::node::Fault;
 use serde_json::json;
 
@@ -11,7 +13,7 @@ const BORROWED: &str = "bulkweir_borrowed_ids_total";
 const REMEMBERED: &str = "bulkweir_remembered_ids";
 
 /// The node stores the request, and its client leaves before the reply.
-async fn abandon(rig: &Rig, request: &Request) {
+pub async fn abandon(rig: &Rig, request: &Request) {
     let pending = rig.stall(Fault::HoldReply, request).await;
     rig.leave(pending).await;
     rig.node.release();
@@ -101,15 +103,17 @@ async fn identical_documents_that_are_sent_on_purpose_stay_distinct() {
 }
 
 #[tokio::test]
-async fn ids_are_lent_only_to_the_same_client_with_the_same_credentials() {
+async fn ids_are_lent_only_to_the_same_client_and_user_whatever_the_password_and_other_headers() {
     let rig = Rig::start().await;
-    let request = |client, tenant| {
-        documents("a", 1).header("X-Bulkweir-Client", client).header("X-Tenant", tenant)
+    let request = |client, login: &str, trip: usize| {
+        let authorization = format!("Basic {}", STANDARD.encode(login));
+        let request = documents("a", 1).header("X-Bulkweir-Client", client);
+        request.header("Authorization", &authorization).header("X-Trip", &trip.to_string())
     };
-    abandon(&rig, &request("a", "1")).await;
-    for (client, tenant, stored) in [("b", "1", 2), ("a", "2", 3), ("a", "1", 3)] {
-        rig.send(&request(client, tenant)).await.assert_items(&[201]);
-        assert_eq!(rig.node.count("t"), stored, "{client} {tenant}");
+    abandon(&rig, &request("a", "u:old", 0)).await;
+    for (client, login, stored) in [("b", "u:old", 2), ("a", "v:old", 3), ("a", "u:new", 3)] {
+        rig.send(&request(client, login, stored as usize)).await.assert_items(&[201]);
+        assert_eq!(rig.node.count("t"), stored, "{client} {login}");
     }
 }
 

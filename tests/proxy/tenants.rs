@@ -12,7 +12,7 @@ use crate::support::{Request, Serve};
 const REMEMBERED: &str = "bulkweir_remembered_ids";
 
 fn of(tenant: &str, request: Request) -> Request {
-    request.header("X-Tenant", tenant)
+    request.header("X-Tenant", tenant).header("X-Bulkweir-Client", tenant)
 }
 
 fn look_ups_of_t(rig: &Rig) -> usize {

@@ -21,7 +21,7 @@ pub const OVERSIZED_BYTES: usize = 2500;
 pub const FORBIDDEN_MARK: &str = "forbidden";
 
 /// A delete has no source, so tags go into a number that means nothing to the node.
-const TAG_KEY: &str = r#""retry_on_conflict":"#;
+pub const TAG_KEY: &str = r#""retry_on_conflict":"#;
 static TAGS: LazyLock<Finder> = LazyLock::new(|| Finder::new(TAG_KEY));
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]

@@ -66,7 +66,7 @@ pub fn id_policy(target: &str) -> IdPolicy {
     };
     let shards =
         ShardMap::new(target, STEERED_SHARDS, STEERED_SHARDS).filter(|_| target == STEERED);
-    IdPolicy { takes, shards: shards.map(Arc::new) }
+    IdPolicy { takes, shards: shards.map(Arc::new), ..IdPolicy::default() }
 }
 
 pub fn takes_own_ids(target: &str) -> bool {

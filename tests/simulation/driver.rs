@@ -7,16 +7,20 @@ use std::time::{Duration, Instant};
 
 use bulkweir::bulk::{self, CallError};
 use bulkweir::config::Limits;
-use bulkweir::engine::{Batch, Counters, Engine, Epoch, Finished, IdAssigner, RequestId, classify};
-use bulkweir::request::{Payload, Response};
+use bulkweir::engine::{
+    Batch, Counters, Doubt, Engine, Epoch, Finished, Found, IdAssigner, RequestId, classify,
+    classify_found,
+};
+use bulkweir::request::{Note, Payload, Record, Response};
 use bulkweir::stats::Snapshot;
+use bulkweir::store::journal::format::Frame;
+use bulkweir::store::journal::replay::Replay;
 use bulkweir_loadtest::message::{Outcome, Reply, Request};
 use bulkweir_loadtest::node::{self, Fault, Model};
 use http::StatusCode;
 
 use crate::metrics::Metrics;
 
-const ID_LIFETIME: Duration = Duration::from_secs(10 * 60);
 const CONNECT_TIME: Duration = Duration::from_millis(1);
 
 /// What goes wrong with one batch.
@@ -97,6 +101,14 @@ pub struct Driver<W> {
     pub node: Model,
     pub trips: Vec<Trip>,
     pub metrics: Metrics,
+    /// The bytes of the journal, if there is one.
+    pub journal: Option<Vec<u8>>,
+    /// The proxy may look for documents in old indices.
+    pub may_read: bool,
+    /// How many documents were not sent again, since they were known to be stored.
+    pub found: usize,
+    limits: Limits,
+    epoch: Epoch,
     ids: IdAssigner,
     counters: Counters,
     ids_expire: Option<Instant>,
@@ -116,13 +128,69 @@ impl<W> Driver<W> {
         let epoch = Epoch { instant: now, since_unix: Duration::from_secs(1_800_000_000) };
         let metrics = Metrics::default();
         let (ids, counters) = ::metrics::with_local_recorder(&metrics, || {
-            (IdAssigner::new(limits, epoch, seed), Counters::default())
+            (IdAssigner::new(limits, epoch, seed, None), Counters::default())
         });
         let (engine, trips, out) = (Engine::new(now, limits, seed), Vec::new(), BTreeMap::new());
-        Self { engine, node, trips, metrics, ids, counters, ids_expire: None, attempt_timeout, out }
+        Self {
+            engine,
+            node,
+            trips,
+            metrics,
+            journal: None,
+            may_read: true,
+            found: 0,
+            limits: limits.clone(),
+            epoch,
+            ids,
+            counters,
+            ids_expire: None,
+            attempt_timeout,
+            out,
+        }
+    }
+
+    /// A new process takes over, with `journal`. The node goes on with what it has been sent.
+    pub fn restart(&mut self, now: Instant, seed: u64, journal: Option<Vec<u8>>) {
+        self.epoch = Epoch { instant: now, since_unix: self.since_unix(now) };
+        self.journal = journal;
+        self.compact_journal(now);
+        self.ids = IdAssigner::new(&self.limits, self.epoch, seed, self.notes(now));
+        self.engine = Engine::new(now, &self.limits, seed);
+        self.out.clear();
+    }
+
+    fn since_unix(&self, now: Instant) -> Duration {
+        self.epoch.since_unix + (now - self.epoch.instant)
+    }
+
+    fn notes(&self, now: Instant) -> Option<Vec<Note>> {
+        let (mut bytes, mut replay) = (&self.journal.as_ref()?[..], Replay::default());
+        while let Some(Frame::Record(record)) = Frame::read(&mut bytes).unwrap() {
+            replay.apply(record);
+        }
+        Some(replay.finish(self.since_unix(now), IdAssigner::capacity(&self.limits)))
+    }
+
+    pub fn compact_journal(&mut self, now: Instant) {
+        let notes = self.notes(now).unwrap_or_default();
+        self.journal.iter_mut().for_each(Vec::clear);
+        self.append(notes.into_iter().map(Record::Note).collect());
+    }
+
+    fn append(&mut self, records: Vec<Record>) {
+        if let Some(journal) = &mut self.journal {
+            records.into_iter().for_each(|record| Frame::Record(record).encode(journal));
+        }
     }
 
     pub fn write(&mut self, now: Instant, mut payload: Payload, waiter: W) -> RequestId {
+        if self.ids.overdue_cost(&payload).is_some() {
+            for id in self.ids.find_overdue(&payload) {
+                if let Some(finished) = self.engine.handle_resend(now, id) {
+                    self.remember(now, &finished.into(), false);
+                }
+            }
+        }
         self.ids.assign(now, &mut payload);
         self.counters.record_request(&payload);
         self.engine.handle_request(now, now, payload, waiter)
@@ -148,10 +216,12 @@ impl<W> Driver<W> {
     }
 
     fn remember(&mut self, now: Instant, finished: &Arc<Finished>, got_items: bool) {
-        if self.ids.remember(finished, got_items) {
+        if self.ids.remember(now, finished, got_items) {
             self.ids.update(now);
-            self.ids_expire = Some(now + ID_LIFETIME);
+            let expires = now + finished.payload.client.profile.resend_window;
+            self.ids_expire = self.ids_expire.max(Some(expires));
         }
+        self.append(self.ids.take_records());
     }
 
     pub fn snapshot(&self, now: Instant) -> Snapshot {
@@ -173,6 +243,7 @@ impl<W> Driver<W> {
             self.engine.handle_timeout(now);
         }
         loop {
+            self.ids.note_late(self.engine.poll_late());
             while let Some(batch) = self.engine.poll_batch(now) {
                 self.send(now, batch, &mut mishap);
             }
@@ -188,6 +259,13 @@ impl<W> Driver<W> {
         mishap: impl FnOnce(&Request) -> Option<Mishap>,
     ) {
         self.ids.steer(&mut batch);
+        self.append(self.ids.take_records());
+        let found: Found =
+            self.ids.doubts(now, &batch).iter().filter_map(|it| self.find(it)).collect();
+        if !found.is_empty() {
+            self.found += found.len();
+            return self.engine.handle_report(now, classify_found(batch, &found));
+        }
         self.counters.record_batch(&batch);
         let (route, (announced, pieces)) = (&batch.first().route, batch.body());
         let request = Request {
@@ -212,6 +290,16 @@ impl<W> Driver<W> {
         let deadline = now + if is_sent { self.attempt_timeout } else { CONNECT_TIME };
         self.out.insert(self.trips.len(), (batch, deadline));
         self.trips.push(Trip { request, requests, actions, sent: now, at_node, back: None });
+    }
+
+    /// Where a first copy is, as far as the role lets the proxy know.
+    fn find(&self, doubt: &Doubt) -> Option<((usize, usize), Arc<str>)> {
+        let id = str::from_utf8(&doubt.id).unwrap();
+        let index = match self.may_read {
+            true => self.node.document(&doubt.target().name, id).map(|document| document.index),
+            false => doubt.stored_in.clone(),
+        };
+        Some(((doubt.part, doubt.position), index?))
     }
 
     fn next_return(&mut self, now: Instant) -> Option<(usize, Return)> {

@@ -11,6 +11,7 @@ mod driver;
 mod faults;
 mod history;
 mod metrics;
+mod once;
 mod seeds;
 mod shippers;
 mod told;

@@ -206,3 +206,6 @@ impl Writer {
         if self.is_closed { self.file.sync_data() } else { Ok(()) }
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -41,6 +41,14 @@ impl UnprotectedReason {
         matches!(self, Self::Forbidden(_) | Self::Unauthenticated | Self::NotOffered(_))
     }
 
+    /// Whether it is known that ids from the proxy would be refused or of no use.
+    pub fn is_about_index(&self) -> bool {
+        matches!(
+            self,
+            Self::TimeSeries | Self::UnknownMode(_) | Self::ShardIgnoresId | Self::RequiresRouting
+        )
+    }
+
     /// Whether other credentials might get an answer. A gateway can refuse with any status.
     pub fn may_be_about_caller(&self) -> bool {
         self.is_refusal() || matches!(self, Self::Unreadable(_))

@@ -171,6 +171,7 @@ fn needed(request: &Request) -> (Privilege, &'static str) {
         ["_data_stream", ..] if reads => (Privilege::ViewIndex, "indices:admin/data_stream/get"),
         [_, "_settings", ..] if reads => (Privilege::ViewIndex, "indices:monitor/settings/get"),
         [_, "_search_shards"] => (Privilege::ViewIndex, "indices:admin/shards/search_shards"),
+        ["_mget"] => (Privilege::Everything, "indices:data/read/mget"),
         [_] | [_, "_alias" | "_mapping"] | ["_alias", _] if reads => {
             (Privilege::ViewIndex, "indices:admin/get")
         }

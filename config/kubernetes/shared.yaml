@@ -64,6 +64,9 @@ spec:
           env:
             - name: BULKWEIR_CONFIG
               value: /etc/bulkweir/settings/bulkweir.toml
+            # Below the volume, since the proxy has to own it to make it private.
+            - name: BULKWEIR_DATA_DIR
+              value: /var/lib/bulkweir/data
           ports:
             - name: https
               containerPort: 9201
@@ -101,6 +104,8 @@ spec:
               drop: [ALL]
           # Whole directories: a file mounted by subPath is never updated.
           volumeMounts:
+            - name: data
+              mountPath: /var/lib/bulkweir
             - name: settings
               mountPath: /etc/bulkweir/settings
               readOnly: true
@@ -111,6 +116,10 @@ spec:
               mountPath: /etc/bulkweir/tls
               readOnly: true
       volumes:
+        # It outlasts a restart of the container, but not the pod.
+        - name: data
+          emptyDir:
+            sizeLimit: 256Mi
         - name: settings
           configMap:
             name: bulkweir

@@ -45,6 +45,9 @@ spec:
             # Or every pod of a fleet would ask the cluster for its statistics.
             - name: BULKWEIR_POLL_INTERVAL
               value: 0s
+            # Below the volume, since the proxy has to own it to make it private.
+            - name: BULKWEIR_DATA_DIR
+              value: /var/lib/bulkweir/data
           ports:
             - name: admin
               containerPort: 9202
@@ -69,6 +72,8 @@ spec:
             capabilities:
               drop: [ALL]
           volumeMounts:
+            - name: data
+              mountPath: /var/lib/bulkweir
             - name: cluster
               mountPath: /etc/bulkweir/cluster
               readOnly: true
@@ -80,6 +85,10 @@ spec:
             - name: ELASTICSEARCH_URL
               value: http://127.0.0.1:9201
       volumes:
+        # It outlasts a restart of the container, but not the pod.
+        - name: data
+          emptyDir:
+            sizeLimit: 256Mi
         - name: cluster
           secret:
             secretName: crawler-cluster

@@ -123,7 +123,7 @@ impl<W> Engine<W> {
     /// A new request repeats actions of an overdue one, whose client may thus have left unseen. The
     /// old one is refused, and returned so that its ids can be remembered at once.
     pub fn handle_resend(&mut self, now: Instant, id: RequestId) -> Option<Finished> {
-        let (waiter, finished) = self.requests.give_up(id)?;
+        let (waiter, finished) = self.requests.give_up(now, id)?;
         self.answers.push_back((waiter, finished.clone()));
         self.remove(now, id);
         Some(finished)
@@ -204,14 +204,17 @@ impl<W> Engine<W> {
 
     fn sweep(&mut self, now: Instant) {
         for id in self.requests.ids().collect::<Vec<_>>() {
-            // With the margin, a client whose timeout equals its hold is still recognised.
+            // Early, so that a re-send which comes at the very end of the hold finds it.
             if self.requests.take_overdue(now, id, 2 * SWEEP_INTERVAL) {
-                let payload = self.requests.payload(id).clone();
-                // Its success would count as delivered, even if the client had left by then.
-                if payload.ids.hides_leaving && self.handle_resend(now, id).is_some() {
-                    continue;
-                }
-                self.late.push(Late::Request(id, payload));
+                self.late.push(Late::Request(id, self.requests.payload(id).clone()));
+            }
+            // Its success would count as delivered, even if the client had left by then. One that
+            // is being served is left to finish, or a slow request might never.
+            if self.requests.state(id) == Some(RequestState::Blocked)
+                && self.requests.payload(id).ids.hides_leaving
+                && self.handle_resend(now, id).is_some()
+            {
+                continue;
             }
             self.try_expire(now, id);
         }

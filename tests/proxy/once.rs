@@ -1,5 +1,7 @@
 //! Re-sends and repeats that meet a gateway which hides a leaving, a rollover, or ids from content.
 
+use std::time::Duration;
+
 use bulkweir_loadtest::node::{Fault, Role, Settings};
 use http::Method;
 use serde_json::json;
@@ -13,9 +15,8 @@ const STREAM: &str = "logs-app-default";
 const CONTENT: &str = "[[index]]\npattern = '*'\nids = 'content'\n";
 
 /// Returns once a request of the client `hasty` that has just arrived has outlived its hold.
-async fn until_overdue(rig: &Rig) {
-    let waited = async || rig.proxy.status().await["oldest_wait_seconds"].as_f64() > Some(0.5);
-    eventually("the hold is over", waited).await;
+async fn until_overdue() {
+    tokio::time::sleep(Duration::from_millis(500)).await;
 }
 
 fn roll_over(rig: &Rig, name: &str) {
@@ -36,7 +37,7 @@ async fn a_resend_takes_the_ids_of_an_open_request_that_has_outlived_its_hold() 
     assert!(rig.gives_ids(&documents("first", 1)).await);
     let request = documents("a", 3).agent("hasty");
     let hidden = rig.stall(Fault::HoldReply, &request).await;
-    until_overdue(&rig).await;
+    until_overdue().await;
     // A part is enough. This one is refused at its own hold, since its client hides its leaving too.
     let reply = rig.send(&documents("a", 2).agent("hasty")).await;
     reply.items().iter().for_each(assert_unknown);
@@ -54,7 +55,7 @@ async fn a_twin_within_the_hold_or_from_another_client_refuses_nobody() {
         let rig = Rig::with(HOLDS).await;
         assert!(rig.gives_ids(&documents("first", 1)).await);
         let first = rig.stall(Fault::HoldReply, &documents("a", 2).agent(first_agent)).await;
-        until_overdue(&rig).await;
+        until_overdue().await;
         let twin = rig.submit(&documents("a", 2).agent(twin_agent)).await;
         rig.node.release();
         first.reply().await.assert_items(&[201; 2]);
@@ -70,7 +71,7 @@ async fn an_open_request_whose_script_may_have_run_keeps_its_ids() {
     let document = || [json!({"index": {}}), json!({"n": 1})];
     let scripted = bulk([document(), increment()].concat()).agent("hasty");
     let first = rig.stall(Fault::HoldReply, &scripted).await;
-    until_overdue(&rig).await;
+    until_overdue().await;
     let _twin = rig.submit(&bulk(document()).agent("hasty")).await;
     rig.node.release();
     assert_eq!(first.reply().await.json()["errors"], false);

@@ -32,7 +32,7 @@ impl Host {
         let (certificate, key) = (identity.cert.pem(), identity.signing_key.serialize_pem());
         let block = manifest.lines().skip_while(|line| !line.ends_with(".toml: |")).skip(1);
         let toml = block.take_while(|line| *line != "---").collect::<Vec<_>>().join("\n");
-        for directory in values(manifest, "mountPath: ") {
+        for directory in values(manifest, "mountPath: ").filter(|it| it.starts_with("/etc/")) {
             for (name, text) in [
                 ("ca.crt", &*certificate),
                 ("tls.crt", &certificate),

@@ -15,6 +15,7 @@ mod isolation;
 mod limits;
 mod needs;
 mod nodes;
+mod once;
 mod pressure;
 mod restart;
 mod roles;

@@ -296,7 +296,7 @@ impl<W> Driver<W> {
     fn find(&self, doubt: &Doubt) -> Option<((usize, usize), Arc<str>)> {
         let id = str::from_utf8(&doubt.id).unwrap();
         let index = match self.may_read {
-            true => self.node.document(&doubt.target().name, id).map(|document| document.index),
+            true => self.node.document(&doubt.target().name, id).map(|it| it.index.into()),
             false => doubt.stored_in.clone(),
         };
         Some(((doubt.part, doubt.position), index?))

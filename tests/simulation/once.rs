@@ -103,6 +103,31 @@ fn twins_are_never_lost_and_copies_come_only_from_the_edges() {
     seeds::explore(1500, |rng, findings| World::new(rng.fork(), findings).run());
 }
 
+#[test]
+fn a_chunk_of_fluent_bits_is_known_after_its_longest_back_off() {
+    let mut findings = Findings::default();
+    let mut world = World::new(Rng::with_seed(1), &mut findings);
+    let profile = Settings::from_layer(Default::default()).unwrap().rules.profile("Fluent-Bit");
+    world.shippers[0].client = Arc::new(Client::new("Fluent Bit", profile));
+    let chunk = [PLAIN, STEERED].map(|target| Document { tag: 1, target });
+    for (state, is_stored) in [(IndexState::Blocked, false), (IndexState::Healthy, true)] {
+        let (payload, driver) = (world.payload(0, &chunk), &mut world.driver);
+        driver.node.set_index_state(world.now, STEERED, state);
+        driver.write(world.now, payload, 0);
+        let answer = loop {
+            driver.advance(world.now, |_| None);
+            match driver.poll_answer() {
+                Some((_, answer)) => break answer,
+                None => world.now = world.now.max(driver.poll_timeout().unwrap()),
+            }
+        };
+        driver.deliver(world.now, &answer, true);
+        assert_eq!(Told::read(&answer).claim(0, false) == Claim::Stored, is_stored);
+        assert_eq!(driver.node.count(PLAIN), 1);
+        world.now += Duration::from_secs(2000);
+    }
+}
+
 fn write_index(rollovers: usize) -> String {
     format!("{ROLLING}-{:06}", rollovers + 1)
 }
@@ -230,7 +255,7 @@ impl<'a> World<'a> {
                 self.documents_left = 0;
                 self.faults.heal(now, node);
                 for rollovers in 0..=self.rollovers {
-                    node.set_index_state(now, &write_index(rollovers), IndexState::Normal);
+                    node.set_index_state(now, &write_index(rollovers), IndexState::Healthy);
                 }
             }
         }

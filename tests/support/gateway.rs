@@ -2,6 +2,7 @@
 //! for clients that talk only to Elasticsearch.
 
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use bulkweir_loadtest::client::Endpoint;
 use bulkweir_loadtest::message::{Outcome, Reply, Request};
@@ -25,6 +26,7 @@ struct Relay {
 #[derive(Default)]
 struct State {
     drops_next_reply: bool,
+    holds_replies: bool,
     fails: Option<fn(&str) -> bool>,
     poses_as_elasticsearch: bool,
     root_status: Option<u16>,
@@ -62,6 +64,11 @@ impl Gateway {
     /// The next bulk is written, and then its connection closes.
     pub fn drop_next_reply(&self) {
         self.relay.state.lock().unwrap().drops_next_reply = true;
+    }
+
+    /// While set, the node's replies to bulks are kept back.
+    pub fn hold_replies(&self, holds: bool) {
+        self.relay.state.lock().unwrap().holds_replies = holds;
     }
 
     /// The calls whose path and query `fails` accepts get 503.
@@ -122,12 +129,15 @@ impl Relay {
                 reply.headers.insert(CONTENT_TYPE, vendor_type);
             }
         }
-        let mut state = self.state.lock().unwrap();
         if request.is_bulk() {
-            state.bulk_replies.push(reply.clone());
-            if std::mem::take(&mut state.drops_next_reply) {
-                return Outcome::Close;
+            self.state.lock().unwrap().bulk_replies.push(reply.clone());
+            while self.state.lock().unwrap().holds_replies {
+                tokio::time::sleep(Duration::from_millis(5)).await;
             }
+        }
+        let mut state = self.state.lock().unwrap();
+        if request.is_bulk() && std::mem::take(&mut state.drops_next_reply) {
+            return Outcome::Close;
         }
         if let Some((encoding, compress)) = state.encoding
             && !reply.headers.contains_key(CONTENT_ENCODING)

@@ -279,14 +279,15 @@ impl<W> Requests<W> {
         is_news
     }
 
-    /// Ends an overdue request as if its client had left. `None` if that client, should it still be
+    /// Ends a request as if its client had left. `None` within its hold, or if that client, should it still be
     /// there, could not send all of it again at no harm.
-    pub fn give_up(&mut self, id: RequestId) -> Option<(W, Finished)> {
+    pub fn give_up(&mut self, now: Instant, id: RequestId) -> Option<(W, Finished)> {
         self.state(id)?;
         let request = &self.table[id];
         let is_untried = request.attempts_out == 0 && request.progress.is_none();
         let is_repeatable = request.payload.is_repeatable == Some(true) && !request.has_lost_ids;
-        (is_untried || is_repeatable).then_some(())?;
+        let is_over = now >= request.arrived + request.payload.client.profile.hold;
+        (is_over && (is_untried || is_repeatable)).then_some(())?;
         self.abandon(id, |was_in_flight| End::GivenUp { was_in_flight })
     }
 

@@ -212,8 +212,8 @@ async fn resolve(settings: &Settings, transport: &Transport, name: &str) -> Find
     };
     let id_policy = match &metadata.id_policy {
         Ok(it) if it.is_from_content => {
-            "gets ids from content, so no retry or replay duplicates a \
-            document. Identical documents become one, even if they are sent on purpose"
+            "gets ids from content, so a replay into the same index makes no \
+            second copy. Identical documents become one, even if they are sent on purpose"
                 .into()
         }
         Ok(it) if it.takes == Takes::IdsOnCreate => {

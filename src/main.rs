@@ -16,6 +16,7 @@ use tracing_subscriber::prelude::*;
 
 /// How many lines may wait for the reader of the log.
 const LOG_LINES: usize = 4096;
+const SIGXFSZ: i32 = 25;
 const FLUSH_TIMEOUT: Duration = Duration::from_millis(400);
 
 /// Each request makes hyper allocate a new read buffer, which the system allocator is slow at.
@@ -91,6 +92,8 @@ fn serve(flags: ArgMatches) -> anyhow::Result<ExitCode> {
                 stop.cancel();
             });
         }
+        // Past a limit on the size of files, the journal's write is to fail, and not the process.
+        let _ignored = signal(SignalKind::from_raw(SIGXFSZ))?;
         let (mut hangups, (reload, reloads)) = (signal(SignalKind::hangup())?, mpsc::channel(1));
         tokio::spawn(async move {
             while hangups.recv().await.is_some() && reload.send(load(&flags)).await.is_ok() {}

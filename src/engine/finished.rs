@@ -62,6 +62,10 @@ impl Finished {
         matches!(self.end, End::GivenUp { .. })
     }
 
+    pub(super) fn was_interrupted(&self) -> bool {
+        matches!(self.end, End::GivenUp { was_in_flight: true })
+    }
+
     /// Its progress, if nothing were known but which actions may be stored.
     pub(super) fn without_outcomes(&self) -> Progress {
         let mut progress = Progress::new(&self.payload);

@@ -81,7 +81,10 @@ impl Ingest {
         upstream: Arc<Transport>,
         memory: Memory,
     ) -> Result<Arc<Self>, DirectoryError> {
-        let open = |path| Journal::open(path, IdAssigner::capacity(&settings.limits));
+        // The journal has the ids of the open requests too.
+        let max_ids =
+            IdAssigner::capacity(&settings.limits) + settings.request_memory / ALLOWANCE_PER_ACTION;
+        let open = |path| Journal::open(path, max_ids);
         let (journal, notes) = settings.data_dir.as_deref().map(open).transpose()?.unzip();
         let since_unix = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         let epoch = Epoch { instant: Instant::now(), since_unix };
@@ -169,7 +172,7 @@ impl Ingest {
     async fn take_over(self: &Arc<Self>, payload: Box<Payload>, cost: usize) -> Box<Payload> {
         let ids = self.ids.clone();
         let (overdue, payload) =
-            run_heavy(cost, move || (ids.find_overdue(&payload), payload)).await;
+            run_heavy(cost, move || (ids.find_overdue(Instant::now(), &payload), payload)).await;
         for id in overdue {
             let _handing_over = self.handing_over.lock();
             if let Some(finished) = self.drive(|engine, now| engine.handle_resend(now, id)) {
@@ -246,14 +249,19 @@ impl Ingest {
         if change.deletion != Deletion::None {
             let own = self.cache.known_as(|name| change.concerns(name));
             let others = self.cache.known_as(|name| change.deletes_for_others(name));
-            let is_gone = move |owner, target: &str| match owner == Some(credentials) {
-                true => {
-                    change.may_delete_anywhere() || change.concerns(target) || own.contains(target)
-                }
-                false => change.deletes_for_others(target) || others.contains(target),
+            let ids = self.ids.clone();
+            let forget = move || {
+                ids.forget(now, |owner, target| match owner == Some(credentials) {
+                    true => {
+                        change.may_delete_anywhere()
+                            || change.concerns(target)
+                            || own.contains(target)
+                    }
+                    false => change.deletes_for_others(target) || others.contains(target),
+                });
+                ids.forget_outcomes(now, |index| change.may_have_deleted_from(index));
             };
-            let ingest = self.clone();
-            _ = tokio::task::spawn_blocking(move || ingest.ids.forget(now, is_gone)).await;
+            _ = tokio::task::spawn_blocking(forget).await;
             self.write_journal();
         }
     }
@@ -299,7 +307,7 @@ impl Ingest {
 
     /// Keeps the ids that the client's re-send would need.
     fn remember_ids(self: &Arc<Self>, finished: &Arc<Finished>, got_items: bool) {
-        let is_pending = self.ids.remember(Instant::now(), finished, got_items);
+        let is_pending = self.ids.remember(finished, got_items);
         self.write_journal();
         if is_pending {
             self.update_ids();
@@ -311,10 +319,12 @@ impl Ingest {
         self.runtime.spawn_blocking(move || ids.update(Instant::now()));
     }
 
-    /// A write to the page cache takes microseconds, so it is made on the calling thread.
+    /// A write to the page cache takes less time than handing it to another thread would.
     fn write_journal(&self) {
         if let Some(journal) = &self.journal {
-            journal.append(|| self.ids.take_records());
+            journal.append(|| {
+                self.ids.take_records(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default())
+            });
         }
     }
 

@@ -1,8 +1,9 @@
-//! Asks the cluster whether it has certain documents. The answer needs no refresh.
+//! Asks the cluster whether it has certain documents, and what is needed to rely on that.
 
 use serde::{Deserialize, Serialize};
 
-use super::api::{Api, Miss};
+use super::api::{Api, Miss, STATE, encode};
+use super::version::VERSION;
 use crate::targets::UnprotectedReason;
 
 const PATH: &str = "/_mget?_source=false&filter_path=docs._id,docs.found,docs.error.type";
@@ -37,7 +38,8 @@ struct Error {
     r#type: String,
 }
 
-/// For each address, whether a document is there, or `None` if its shard could not say.
+/// For each address, whether a document is there, or `None` if its shard could not say. The answer
+/// needs no refresh.
 pub async fn exist(api: Api<'_>, addresses: &[Address<'_>]) -> Result<Vec<Option<bool>>, Miss> {
     let mut all = Vec::with_capacity(addresses.len());
     for asked in addresses.chunks(PER_CALL) {
@@ -55,4 +57,18 @@ pub async fn exist(api: Api<'_>, addresses: &[Address<'_>]) -> Result<Vec<Option
         }
     }
     Ok(all)
+}
+
+/// Whether `alias` has left `index` by a rollover, and not by being moved.
+pub async fn was_rolled_over(api: Api<'_>, index: &str, alias: &str) -> bool {
+    let filter = "metadata.indices.*.rollover_info";
+    let path = format!("/_cluster/state/metadata/{}?filter_path={filter}", encode(index));
+    let state = api.get(&path, STATE).await.unwrap_or_default();
+    state["metadata"]["indices"][index]["rollover_info"][alias].is_object()
+}
+
+/// Whether the cluster is seen to accept the credentials. A refusal may be a gateway's, and proves nothing.
+pub async fn is_accepted(api: Api<'_>) -> bool {
+    let state = api.get(&format!("{VERSION}?{}", api.local()), STATE).await;
+    state.is_ok_and(|state| state["version"].is_number())
 }

@@ -108,6 +108,8 @@ pub struct AssignedIds {
     pub from_content: Box<[Id]>,
     /// [`FirstSend::hides_leaving`] holds for one of the borrowed ids.
     pub hides_leaving: bool,
+    /// The most [`FirstSend::interruptions`] among them.
+    pub interruptions: u8,
     /// The serial number of its note in the journal.
     pub note: AtomicU64,
     /// Its ids have been put aside for a re-send, which must not happen twice.
@@ -132,8 +134,12 @@ pub struct FirstSend {
     /// Stands for the request that first had the id, and the target. A re-send waits on it.
     pub order_key: u64,
     pub indices: WriteIndices,
+    /// `None` if the id is from the journal, which holds nothing about passwords.
+    pub credentials: Option<Digest>,
     /// The client has re-sent while its first connection seemed open, so its leaving cannot be seen.
     pub hides_leaving: bool,
+    /// How many of its sends were given up while they were in flight.
+    pub interruptions: u8,
 }
 
 #[derive(Default)]

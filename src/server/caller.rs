@@ -16,6 +16,7 @@ use crate::client::Client;
 use crate::config::Rules;
 
 const CLIENT_HEADER: HeaderName = HeaderName::from_static("x-bulkweir-client");
+const RUN_AS_HEADERS: [&str; 2] = ["es-security-runas-user", "opendistro_security_impersonate_as"];
 const MAX_NAME_CHARS: usize = 200;
 
 /// The far end of a connection.
@@ -101,7 +102,8 @@ impl Callers {
             .unwrap_or_else(|| format!("{} {agent}", self.peer.ip));
         let mut client = Client::new(name.trim_end(), rules.profile(&agent));
         if let Some(user) = &user {
-            client = client.with_user(user);
+            let acts_for = RUN_AS_HEADERS.iter().find_map(|name| headers.get(*name));
+            client = client.with_user(user, acts_for.map_or(&[], |it| it.as_bytes()));
         }
         client.is_half_closed = Some(self.peer.is_half_closed.clone());
         let credentials =

@@ -110,6 +110,10 @@ impl Change {
         self.has_unknown_indices && self.deletion == Deletion::Running
     }
 
+    pub fn may_have_deleted_from(&self, index: &str) -> bool {
+        self.has_unknown_indices || self.concerns(index)
+    }
+
     /// Whether the deletion ends other tenants' remembered ids too. A wildcard matches only what
     /// its caller may delete, so it says little about them, and once a deletion is done a re-send
     /// is stored under its old id as well as under a new one.

@@ -146,7 +146,7 @@ impl Index {
     /// have no date, and it has no lazy rollovers.
     pub fn may_roll_over_lazily(&self, name: &str) -> bool {
         let has_date = self.name.rsplit_once('-').is_some_and(|(rest, _)| !rest.ends_with(name));
-        has_date && backing(&self.name).is_some_and(|(stream, _)| stream == name)
+        has_date && is_backing_index(&self.name, name)
     }
 
     /// The indices that may take the writes to `target`. The cluster state does not say which index
@@ -176,6 +176,11 @@ impl Index {
         };
         all.0.iter().filter(|member| Some(rank(member)) == best).map(read).collect()
     }
+}
+
+/// Whether `index` is named like a backing index of `stream`.
+pub fn is_backing_index(index: &str, stream: &str) -> bool {
+    backing(index).is_some_and(|(name, _)| name == stream)
 }
 
 /// The data stream and the generation in `.ds-{stream}-{generation}`. Elasticsearch puts a date

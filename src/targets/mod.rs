@@ -23,7 +23,7 @@ pub use self::definition::{Definition, SETTINGS};
 pub use self::finding::Finding;
 pub use self::id::{IdBlock, Minter, content_id, minted_at};
 pub use self::id_policy::{AddedRouting, IdPolicy, Takes};
-pub use self::index::{Described, Index, StateIndices};
+pub use self::index::{Described, Index, StateIndices, is_backing_index};
 pub use self::pipeline::{MAX_PIPELINES, Pipeline};
 pub use self::reason::UnprotectedReason;
 pub use self::recent::{RecentWrites, Scope};

@@ -76,7 +76,10 @@ impl UnprotectedReason {
                 "none is needed if the pipeline derives `_id` from the document; otherwise a \
                  re-send can make a second copy, as it can direct"
             }
-            Self::Forbidden(_) | Self::Unauthenticated => {
+            Self::Unauthenticated => {
+                "correct the password or key of the proxy, or else of the client"
+            }
+            Self::Forbidden(_) => {
                 "give the proxy or the client credentials with the cluster privilege `monitor`"
             }
             Self::NotOffered(_) => {

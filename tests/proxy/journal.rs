@@ -95,23 +95,33 @@ async fn the_directory_is_private_locked_and_holds_no_document_or_secret() {
 
 #[tokio::test]
 async fn a_damaged_journal_is_not_believed() {
-    let (mut rig, directory) = rig_on(elasticsearch()).await;
-    let request = documents("a", 1);
-    rig.send(&request).await.assert_items(&[201]);
-    rig.proxy.kill();
     // The last byte is the strike's. Without the strike, the twin would get the same id.
-    let (path, mut bytes) =
-        segments(&directory).pop().map(|it| (it.clone(), fs::read(it).unwrap())).unwrap();
-    *bytes.last_mut().unwrap() ^= 1;
-    fs::write(path, bytes).unwrap();
+    let damages: [fn(&mut Vec<u8>); 2] = [|it| *it.last_mut().unwrap() ^= 1, |it| _ = it.pop()];
+    for damage in damages {
+        let (mut rig, directory) = rig_on(elasticsearch()).await;
+        let request = documents("a", 1);
+        rig.send(&request).await.assert_items(&[201]);
+        rig.proxy.kill();
+        let path = segments(&directory).pop().unwrap();
+        let mut bytes = fs::read(&path).unwrap();
+        damage(&mut bytes);
+        fs::write(path, bytes).unwrap();
 
-    crash(&mut rig, &directory).await;
-    rig.proxy.until_logged("damaged").await;
-    rig.send(&request).await.assert_items(&[201]);
-    assert_eq!(
-        (rig.node.count("t"), &rig.proxy.status().await["journal"]["state"]),
-        (2, &json!("on"))
-    );
+        crash(&mut rig, &directory).await;
+        rig.proxy.until_logged("damaged").await;
+        rig.send(&request).await.assert_items(&[201]);
+        assert_eq!(rig.node.count("t"), 2);
+        assert_eq!(rig.proxy.status().await["journal"]["state"], "on");
+    }
+}
+
+#[tokio::test]
+async fn a_directory_that_is_deleted_is_made_again() {
+    let (rig, directory) = rig_on(elasticsearch()).await;
+    fs::remove_dir_all(&directory).unwrap();
+    rig.proxy.until_logged("without a journal").await;
+    rig.proxy.until_metric("bulkweir_journal_up", |up| up == 1.0).await;
+    assert_eq!(segments(&directory).len(), 1);
 }
 
 #[tokio::test]
@@ -137,8 +147,7 @@ async fn a_directory_that_cannot_be_used_is_left_alone_and_stops_no_write() {
 #[tokio::test]
 async fn a_journal_that_runs_out_of_room_stops_no_write_and_lends_no_acknowledged_id() {
     let (node, directory) = (Node::start(elasticsearch()).unwrap(), tempdir().unwrap());
-    let limited =
-        serve(&node, directory.path()).under_shell("trap '' XFSZ; ulimit -f 1; exec \"$@\"");
+    let limited = serve(&node, directory.path()).under_shell("ulimit -f 1; exec \"$@\"");
     let mut rig = Rig { proxy: limited.start().await, node };
     let request = documents("a", 1);
     for _ in 0..20 {

@@ -2,14 +2,15 @@
 
 use std::time::Duration;
 
-use bulkweir_loadtest::node::{Fault, Role, Settings};
+use bulkweir_loadtest::node::{Fault, Node, Role, Settings};
+use futures_util::future::join_all;
 use http::Method;
 use serde_json::json;
 
 use crate::bodies::{bulk, create_in, documents, increment};
 use crate::resends::abandon;
 use crate::rig::{HOLDS, Rig, assert_unknown, elasticsearch};
-use crate::support::{Request, Serve, eventually};
+use crate::support::{Gateway, Proxy, Request, Serve, eventually};
 
 const STREAM: &str = "logs-app-default";
 const CONTENT: &str = "[[index]]\npattern = '*'\nids = 'content'\n";
@@ -132,7 +133,7 @@ async fn a_confirmed_document_whose_stream_was_deleted_behind_the_proxys_back_is
 }
 
 #[tokio::test]
-async fn a_wrong_password_is_refused_even_for_a_document_that_is_stored() {
+async fn nobody_else_is_answered_for_a_document_that_is_stored() {
     let node = secured().await.node;
     let serve = Serve::upstream(&node.url()).args(["--username", "admin"]);
     let rig = Rig { proxy: serve.env("BULKWEIR_PASSWORD", "simulated").start().await, node };
@@ -141,10 +142,98 @@ async fn a_wrong_password_is_refused_even_for_a_document_that_is_stored() {
     abandon(&rig, &request).await;
     roll_over(&rig, STREAM);
 
+    // Twice, since the first try hands the id back.
     let filebeat_wrong = create_in(STREAM).header("Authorization", "Basic ZmlsZWJlYXQ6d3Jvbmc=");
-    assert_eq!(rig.send(&filebeat_wrong).await.status, 401);
+    for _ in 0..2 {
+        assert_eq!(rig.send(&filebeat_wrong).await.status, 401);
+    }
     rig.send(&request).await.assert_items(&[201]);
     assert_eq!(rig.node.count(STREAM), 1);
+}
+
+#[tokio::test]
+async fn a_token_that_names_no_user_gets_no_answer_without_a_write() {
+    let rig = Rig::start().await;
+    rig.put(&format!("/_data_stream/{STREAM}"), json!({}));
+    abandon(&rig, &create_in(STREAM).header("Authorization", "Bearer a")).await;
+    rig.node.push_fault(Fault::error(403, "security_exception", "no"));
+    assert_eq!(rig.send(&create_in(STREAM).header("Authorization", "Bearer b")).await.status, 403);
+}
+
+#[tokio::test]
+async fn an_alias_that_has_been_moved_gets_its_documents_again() {
+    for role in [Role::Admin, Role::Fleet] {
+        let rig = secured().await;
+        rig.put("/blue", json!({"aliases": {"alias": {}}}));
+        rig.put("/green", json!({}));
+        let request = of(role, create_in("alias"));
+        abandon(&rig, &request).await;
+        let on = |index| json!({"index": index, "alias": "alias"});
+        let actions = json!({"actions": [{"remove": on("blue")}, {"add": on("green")}]});
+        rig.set_up(Method::POST, "/_aliases", actions);
+        rig.send(&request).await.assert_items(&[201]);
+        assert_eq!(rig.node.count("green"), 1, "{role:?}");
+    }
+}
+
+#[tokio::test]
+async fn a_copy_is_found_in_an_index_that_the_proxy_never_heard_of() {
+    let rig = Rig::on(Settings { busy: true, ..elasticsearch() }, "").await;
+    rig.put(&format!("/_data_stream/{STREAM}"), json!({}));
+    assert!(rig.gives_ids(&create_in(STREAM)).await);
+    roll_over(&rig, STREAM);
+    let lost = Fault::All(vec![Fault::Close, Fault::HoldReply]);
+    let pending = rig.stall(lost, &create_in(STREAM)).await;
+    roll_over(&rig, STREAM);
+    rig.node.release();
+    pending.reply().await.assert_items(&[201]);
+    assert_eq!(rig.node.count(STREAM), 2);
+}
+
+#[tokio::test]
+async fn a_confirmed_copy_counts_though_the_search_fails_and_another_index_is_deleted() {
+    let node = Node::start(elasticsearch()).unwrap();
+    let gateway = Gateway::start(&node.url());
+    gateway.fail_calls(Some(|target| target.starts_with("/_mget")));
+    let rig = Rig { proxy: Proxy::start(&gateway.url()).await, node };
+    rig.put(&format!("/_data_stream/{STREAM}"), json!({}));
+    rig.put("/other", json!({}));
+    abandon(&rig, &create_in(STREAM)).await;
+    roll_over(&rig, STREAM);
+    assert_eq!(rig.send(&Request::new("DELETE", "/other")).await.status, 200);
+    rig.send(&create_in(STREAM)).await.assert_items(&[201]);
+    assert_eq!(rig.node.count(STREAM), 1);
+}
+
+#[tokio::test]
+async fn one_shared_line_refuses_nobody() {
+    let rig = Rig::with(HOLDS).await;
+    assert!(rig.gives_ids(&documents("first", 1)).await);
+    let request =
+        |own| bulk(["beat", own].map(|n| [json!({"index": {}}), json!({"n": n})]).concat());
+    let first = rig.stall(Fault::HoldReply, &request("a").agent("hasty")).await;
+    until_overdue().await;
+    let _second = rig.submit(&request("b").agent("hasty")).await;
+    rig.node.release();
+    first.reply().await.assert_items(&[201; 2]);
+}
+
+#[tokio::test]
+async fn identical_requests_to_a_cluster_that_is_slower_than_their_hold_all_succeed_in_the_end() {
+    let latency = Duration::from_millis(400);
+    let rig = Rig::on(Settings { latency, ..elasticsearch() }, HOLDS).await;
+    rig.put("/t", json!({}));
+    assert!(rig.gives_ids(&documents("first", 1)).await);
+    let request = documents("a", 2).agent("hasty");
+    let worker = async |number| {
+        tokio::time::sleep(latency * number / 3).await;
+        for _ in 0..2 {
+            eventually("it succeeds", async || rig.send(&request).await.json()["errors"] == false)
+                .await;
+        }
+    };
+    join_all((0..4).map(worker)).await;
+    assert!(rig.node.count("t") > 4 * 2 * 2);
 }
 
 #[tokio::test]

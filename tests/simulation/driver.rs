@@ -168,7 +168,7 @@ impl<W> Driver<W> {
         while let Some(Frame::Record(record)) = Frame::read(&mut bytes).unwrap() {
             replay.apply(record);
         }
-        Some(replay.finish(self.since_unix(now), IdAssigner::capacity(&self.limits)))
+        Some(replay.finish(self.since_unix(now), usize::MAX))
     }
 
     pub fn compact_journal(&mut self, now: Instant) {
@@ -185,7 +185,7 @@ impl<W> Driver<W> {
 
     pub fn write(&mut self, now: Instant, mut payload: Payload, waiter: W) -> RequestId {
         if self.ids.overdue_cost(&payload).is_some() {
-            for id in self.ids.find_overdue(&payload) {
+            for id in self.ids.find_overdue(now, &payload) {
                 if let Some(finished) = self.engine.handle_resend(now, id) {
                     self.remember(now, &finished.into(), false);
                 }
@@ -216,12 +216,12 @@ impl<W> Driver<W> {
     }
 
     fn remember(&mut self, now: Instant, finished: &Arc<Finished>, got_items: bool) {
-        if self.ids.remember(now, finished, got_items) {
+        if self.ids.remember(finished, got_items) {
             self.ids.update(now);
             let expires = now + finished.payload.client.profile.resend_window;
             self.ids_expire = self.ids_expire.max(Some(expires));
         }
-        self.append(self.ids.take_records());
+        self.append(self.ids.take_records(self.since_unix(now)));
     }
 
     pub fn snapshot(&self, now: Instant) -> Snapshot {
@@ -259,7 +259,7 @@ impl<W> Driver<W> {
         mishap: impl FnOnce(&Request) -> Option<Mishap>,
     ) {
         self.ids.steer(&mut batch);
-        self.append(self.ids.take_records());
+        self.append(self.ids.take_records(self.since_unix(now)));
         let found: Found =
             self.ids.doubts(now, &batch).iter().filter_map(|it| self.find(it)).collect();
         if !found.is_empty() {

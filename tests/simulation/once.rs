@@ -77,6 +77,8 @@ struct Ledger {
     documents: BTreeMap<Tag, usize>,
     /// Every success that the proxy took for delivered.
     delivered: Vec<(Tag, String)>,
+    /// How often each has been sent again beside an open request.
+    resends: BTreeMap<Tag, usize>,
     /// How many further copies the documented edges allow.
     excused: BTreeMap<Tag, usize>,
 }
@@ -309,10 +311,24 @@ impl<'a> World<'a> {
         }
         let (now, hold) = (self.now, self.shippers[shipper].client.profile.hold);
         for call in self.calls.values_mut().filter(|it| it.has_left && it.answer.is_none()) {
-            let is_repeated = |old: &Document| {
-                self.ledger.documents[&old.tag] == 1 && documents.iter().any(|it| it.tag == old.tag)
-            };
-            call.is_resent |= now >= call.arrived + hold && call.documents.iter().any(is_repeated);
+            let has = |all: &[Document], one: &Document| all.iter().any(|it| it.tag == one.tag);
+            let shared: Vec<_> = call.documents.iter().filter(|it| has(&documents, it)).collect();
+            let is_clear = now >= call.arrived + hold
+                && (shared.len() == call.documents.len()
+                    || documents.iter().all(|it| has(&call.documents, it)))
+                && shared.iter().all(|it| self.ledger.documents[&it.tag] == 1)
+                && shared
+                    .iter()
+                    .all(|it| self.ledger.resends.get(&it.tag).is_none_or(|it| *it < 3))
+                && shared.iter().all(|it| !self.ledger.excused.contains_key(&it.tag));
+            call.is_resent |= is_clear && !shared.is_empty();
+            for document in shared {
+                *self.ledger.resends.entry(document.tag).or_default() += 1;
+                // A few shared actions, or those of twins, do not show that a client has left.
+                if !is_clear {
+                    self.ledger.excuse(document.tag);
+                }
+            }
         }
         let payload = self.payload(shipper, &documents);
         self.serial += 1;

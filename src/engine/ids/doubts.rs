@@ -17,6 +17,8 @@ pub struct Doubt {
     pub id: Id,
     /// Where the earlier attempts would have landed.
     pub indices: WriteIndices,
+    /// The request has the credentials with which the id was first sent.
+    pub has_same_credentials: bool,
     /// Set if the cluster has confirmed one of them, after its client had left.
     pub stored_in: Option<Arc<str>>,
 }
@@ -43,8 +45,18 @@ pub fn find(batch: &Batch) -> Vec<Doubt> {
                 && indices.may_roll_over()
                 && let Some(id) = payload.id(position)
             {
+                let has_same_credentials = (payload.borrowed_id(position))
+                    .is_none_or(|it| it.first_send.credentials == Some(payload.route.credentials));
                 let payload = payload.clone();
-                doubts.push(Doubt { part, payload, position, id, indices, stored_in: None });
+                doubts.push(Doubt {
+                    part,
+                    payload,
+                    position,
+                    id,
+                    indices,
+                    has_same_credentials,
+                    stored_in: None,
+                });
             }
         }
     }

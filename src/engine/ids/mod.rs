@@ -26,7 +26,7 @@ use self::resends::ResendTable;
 use super::batch::{Batch, RequestId};
 use super::counters::counter;
 use super::finished::Finished;
-use crate::bulk::{Action, Digest};
+use crate::bulk::{Action, Digest, Id};
 use crate::config::Limits;
 use crate::request::{Note, Payload, Record, hash};
 use crate::targets::{DeadShards, Minter, ShardMap, Steering, content_id};
@@ -100,7 +100,10 @@ impl IdAssigner {
             let expires = epoch.instant + note.expires.saturating_sub(epoch.since_unix);
             table.restore(note, expires);
         }
-        table.evict();
+        let evicted = table.evict();
+        if let Some(outbox) = &outbox {
+            outbox.forget(evicted);
+        }
         let (senders, remembered) = (table.senders().collect(), table.len());
         Self {
             epoch,
@@ -142,9 +145,17 @@ impl IdAssigner {
     }
 
     /// The overdue requests that a new one repeats. Each is for [`super::Engine::handle_resend`].
-    pub fn find_overdue(&self, payload: &Payload) -> Vec<RequestId> {
-        let overdue = self.pending.lock().overdue.of(payload.client.sender).to_vec();
-        repeated_by(payload, &overdue)
+    pub fn find_overdue(&self, now: Instant, payload: &Payload) -> Vec<RequestId> {
+        let sender = payload.client.sender;
+        let overdue = self.pending.lock().overdue.of(sender).to_vec();
+        let mut remembered = self.fingerprints(now, payload);
+        match self.table.lock().of(sender) {
+            Some(entries) => remembered.retain(|(_, fingerprint)| entries.has(*fingerprint)),
+            None => remembered.clear(),
+        }
+        let is_remembered =
+            |position| remembered.binary_search_by_key(&position, |it| it.0).is_ok();
+        repeated_by(payload, &overdue, is_remembered)
     }
 
     /// If there are ids that the request could borrow, the bytes of those that have yet to be hashed.
@@ -247,17 +258,19 @@ impl IdAssigner {
         let first_sends = || payload.ids.borrowed.iter().map(|(_, id)| &id.first_send);
         let order_keys = first_sends().map(|it| it.order_key);
         payload.order_keys = order_keys.chain(payload.order_keys.iter().copied()).collect();
+        let interruptions = first_sends().map(|it| it.interruptions).max();
         payload.ids.hides_leaving = first_sends().any(|it| it.hides_leaving);
+        payload.ids.interruptions = interruptions.unwrap_or(0);
     }
 
     /// Keeps the ids whose success the client has not heard of, for its re-send. `got_items` tells
     /// whether a response with items is about to reach it. If this returns true, [`Self::update`] is due.
-    pub fn remember(&self, now: Instant, finished: &Arc<Finished>, got_items: bool) -> bool {
+    pub fn remember(&self, finished: &Arc<Finished>, got_items: bool) -> bool {
         let payload = &finished.payload;
         finished.progress.iter().for_each(|it| it.move_ids(payload));
         if let Some(outbox) = &self.outbox {
             let left = finished.unacknowledged(got_items);
-            outbox.note_end(self.epoch.since_unix_at(now), payload, left);
+            outbox.note_end(payload, left);
         }
         if finished.unacknowledged(got_items).next().is_none() && !finished.was_overdue {
             return false;
@@ -282,8 +295,10 @@ impl IdAssigner {
 
     /// What the journal has yet to be told. Those of [`Self::steer`] must be written before the batch
     /// is sent, and those of [`Self::remember`] before the client is answered.
-    pub fn take_records(&self) -> Vec<Record> {
-        self.outbox.as_ref().map(Outbox::take).unwrap_or_default()
+    ///
+    /// `since_unix` is the time by the calendar, which a later process will go by.
+    pub fn take_records(&self, since_unix: Duration) -> Vec<Record> {
+        self.outbox.as_ref().map(|outbox| outbox.take(since_unix)).unwrap_or_default()
     }
 
     /// Puts pending ids into the table, and drops those that have expired.
@@ -294,7 +309,15 @@ impl IdAssigner {
     /// Documents of these targets have been deleted, so their ids prove nothing any more. `is_gone`
     /// gets the credentials that an id was used with, if they are known, and its target.
     pub fn forget(&self, now: Instant, is_gone: impl Fn(Option<Digest>, &str) -> bool) {
-        let ids = self.with_table(now, |table| table.forget(is_gone));
+        self.with_table(now, |table| self.strike(table.forget(is_gone)));
+    }
+
+    /// Drops what the cluster has confirmed about the indices that `may_have_lost_documents`.
+    pub fn forget_outcomes(&self, now: Instant, may_have_lost_documents: impl Fn(&str) -> bool) {
+        self.with_table(now, |table| table.forget_outcomes(may_have_lost_documents));
+    }
+
+    fn strike(&self, ids: Vec<Id>) {
         if let Some(outbox) = &self.outbox {
             outbox.forget(ids);
         }
@@ -317,7 +340,9 @@ impl IdAssigner {
             (pending.requests.clone(), std::mem::take(&mut pending.outcomes))
         };
         for (finished, got_items) in &requests {
-            self.evicted.increment(table.remember(now, finished, *got_items) as u64);
+            let evicted = table.remember(now, finished, *got_items);
+            self.evicted.increment(evicted.len() as u64);
+            self.strike(evicted);
         }
         let unheard = requests.iter().filter(|(it, got_items)| !got_items || it.is_given_up());
         unheard.map(|(it, _)| it).chain(&outcomes).for_each(|it| table.note_stored(it));

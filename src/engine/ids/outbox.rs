@@ -24,21 +24,16 @@ impl Outbox {
     }
 
     /// Notes all ids of a request that is about to be sent, unless they are as they were last time.
-    pub fn note_attempt(&self, since_unix: Duration, payload: &Payload, has_moved_ids: bool) {
+    pub fn note_attempt(&self, payload: &Payload, has_moved_ids: bool) {
         if has_moved_ids || payload.ids.note.load(Relaxed) == NONE {
             let positions = payload.ids.fingerprints.iter().map(|(position, _)| *position);
-            self.replace(payload, note(since_unix, payload, positions), false);
+            self.replace(payload, note(payload, positions), false);
         }
     }
 
     /// Leaves only the ids at `positions` of a request that has ended.
-    pub fn note_end(
-        &self,
-        since_unix: Duration,
-        payload: &Payload,
-        positions: impl Iterator<Item = usize>,
-    ) {
-        self.replace(payload, note(since_unix, payload, positions), true);
+    pub fn note_end(&self, payload: &Payload, positions: impl Iterator<Item = usize>) {
+        self.replace(payload, note(payload, positions), true);
     }
 
     fn replace(&self, payload: &Payload, note: Option<Note>, has_ended: bool) {
@@ -47,13 +42,14 @@ impl Outbox {
         if old == ENDED {
             return;
         }
+        // The strike goes first, so that no part of the journal has an id in both notes.
+        records.extend((old != NONE).then_some(Record::Strike(old)));
         let mut new = NONE;
         if let Some(note) = note {
             *last_serial += 1;
             new = *last_serial;
             records.push(Record::Note(Note { serial: new, ..note }));
         }
-        records.extend((old != NONE).then_some(Record::Strike(old)));
         payload.ids.note.store(if has_ended { ENDED } else { new }, Relaxed);
     }
 
@@ -61,12 +57,19 @@ impl Outbox {
         self.0.lock().0.extend((!ids.is_empty()).then_some(Record::Forget(ids)));
     }
 
-    pub fn take(&self) -> Vec<Record> {
-        std::mem::take(&mut self.0.lock().0)
+    pub fn take(&self, since_unix: Duration) -> Vec<Record> {
+        let mut records = std::mem::take(&mut self.0.lock().0);
+        for record in &mut records {
+            if let Record::Note(note) = record {
+                note.expires += since_unix;
+            }
+        }
+        records
     }
 }
 
-fn note(now: Duration, payload: &Payload, positions: impl Iterator<Item = usize>) -> Option<Note> {
+/// Until it is taken, its `expires` counts from zero.
+fn note(payload: &Payload, positions: impl Iterator<Item = usize>) -> Option<Note> {
     let (mut targets, mut places, mut fingerprints) = (Vec::new(), BTreeMap::new(), None);
     let noted = |position| {
         let (id, action) = (payload.id(position)?, &payload.actions.list[position]);
@@ -80,6 +83,6 @@ fn note(now: Duration, payload: &Payload, positions: impl Iterator<Item = usize>
         Some(NotedId { fingerprint, id, target, is_borrowed: lender.is_some() })
     };
     let ids: Vec<_> = positions.filter_map(noted).collect();
-    let (sender, expires) = (payload.client.sender, now + payload.client.profile.resend_window);
+    let (sender, expires) = (payload.client.sender, payload.client.profile.resend_window);
     (!ids.is_empty()).then_some(Note { serial: NONE, sender, expires, targets, ids })
 }

@@ -49,18 +49,38 @@ impl OverdueTable {
     }
 }
 
-/// Those of `overdue` of which `payload` repeats an action. For each action that is only the oldest.
+/// Those of `overdue` that `payload` repeats. For each action that is only the oldest, and none if
+/// the action `is_remembered`. A request may share a line with another by chance, so the shared
+/// actions must be most of either one.
+///
 /// A false match would refuse a request that may be refused anyway, so tags are proof enough.
-pub fn repeated_by(payload: &Payload, overdue: &[Arc<Overdue>]) -> Vec<RequestId> {
+pub fn repeated_by(
+    payload: &Payload,
+    overdue: &[Arc<Overdue>],
+    is_remembered: impl Fn(usize) -> bool,
+) -> Vec<RequestId> {
     let place = |payload: &Payload, position: usize| {
         tag(payload, position) ^ payload.target_of(&payload.actions.list[position]).key()
     };
-    let mut unmatched: HashSet<_> = candidates(payload).map(|it| place(payload, it)).collect();
-    let is_repeated = |it: &&Arc<Overdue>| {
-        let Some(earlier) = it.payload.upgrade() else { return false };
+    let own: HashSet<_> = candidates(payload).map(|it| place(payload, it)).collect();
+    let mut unmatched = own.clone();
+    for position in candidates(payload).filter(|it| is_remembered(*it)) {
+        unmatched.remove(&place(payload, position));
+    }
+    let mut matches = Vec::new();
+    for it in overdue {
+        let Some(earlier) = it.payload.upgrade() else { continue };
         let with_ids = || candidates(&earlier).filter(|position| earlier.has_id(*position));
         let tags = it.tags.get_or_init(|| with_ids().map(|it| place(&earlier, it)).collect());
-        tags.iter().filter(|tag| unmatched.remove(tag)).count() > 0
-    };
-    overdue.iter().filter(is_repeated).map(|it| it.request).collect()
+        if tags.iter().filter(|tag| unmatched.remove(tag)).count() > 0 {
+            let shared = tags.iter().filter(|tag| own.contains(tag)).count();
+            matches.push((it.request, 2 * shared > tags.len()));
+        }
+        if unmatched.is_empty() {
+            break;
+        }
+    }
+    let is_mostly_resent = 2 * unmatched.len() < own.len();
+    matches.retain(|(_, is_mostly_repeated)| is_mostly_resent || *is_mostly_repeated);
+    matches.into_iter().map(|(request, _)| request).collect()
 }

@@ -50,6 +50,10 @@ impl SenderEntries {
         self.tags.contains_key(&tag)
     }
 
+    pub fn has(&self, fingerprint: Digest) -> bool {
+        self.by_fingerprint.range((fingerprint, 0)..=(fingerprint, u64::MAX)).next().is_some()
+    }
+
     /// Takes out an id that an earlier send of the action used.
     pub fn take(&mut self, fingerprint: Digest) -> Option<AssignedId> {
         let range = (fingerprint, 0)..=(fingerprint, u64::MAX);
@@ -76,10 +80,10 @@ impl SenderEntries {
         Some(entry)
     }
 
-    /// Drops the oldest entry if it `is_due`, and tells whether it did.
-    fn drop_oldest(&mut self, is_due: impl Fn(&Entry) -> bool) -> bool {
-        let due = self.by_age.first_key_value().filter(|(_, entry)| is_due(entry));
-        due.map(|(serial, _)| *serial).and_then(|serial| self.remove(serial)).is_some()
+    /// Drops the oldest entry if it `is_due`, and returns its id.
+    fn drop_oldest(&mut self, is_due: impl Fn(&Entry) -> bool) -> Option<Id> {
+        let (&serial, _) = self.by_age.first_key_value().filter(|(_, entry)| is_due(entry))?;
+        Some(self.remove(serial)?.id)
     }
 }
 
@@ -117,8 +121,8 @@ impl ResendTable {
         self.senders.get_mut(&sender)
     }
 
-    /// Keeps the ids that the client has not heard of. Returns how many entries had to make room.
-    pub fn remember(&mut self, now: Instant, finished: &Finished, got_items: bool) -> usize {
+    /// Keeps the ids that the client has not heard of. Returns those that had to make room.
+    pub fn remember(&mut self, now: Instant, finished: &Finished, got_items: bool) -> Vec<Id> {
         let payload @ Payload { actions, client, .. } = &*finished.payload;
         let entries = self.senders.entry(client.sender).or_default();
         let mut fingerprints = Fingerprinter::new(payload);
@@ -130,14 +134,22 @@ impl ResendTable {
             let own_key = || payload.ids.order_keys[target];
             let order_key = borrowed.map_or_else(own_key, |it| it.first_send.order_key);
             let place = places.entry((target, order_key)).or_insert_with(|| {
-                let hides_leaving = finished.is_given_up()
-                    || borrowed.is_some_and(|it| it.first_send.hides_leaving);
-                let indices = payload.write_indices(position);
+                let first = borrowed.map(|it| &*it.first_send);
+                let first_send = FirstSend {
+                    order_key,
+                    indices: payload.write_indices(position),
+                    credentials: first.map_or(Some(payload.route.credentials), |it| it.credentials),
+                    hides_leaving: finished.is_given_up()
+                        || first.is_some_and(|it| it.hides_leaving),
+                    interruptions: first
+                        .map_or(0, |it| it.interruptions)
+                        .saturating_add(finished.was_interrupted().into()),
+                };
                 Arc::new(Place {
                     credentials: Some(payload.route.credentials),
                     target: actions.targets[target].name.clone(),
                     expires: now + client.profile.resend_window,
-                    first_send: FirstSend { order_key, indices, hides_leaving }.into(),
+                    first_send: first_send.into(),
                 })
             });
             let (fingerprint, place) = (fingerprints.of(position), place.clone());
@@ -152,7 +164,9 @@ impl ResendTable {
     pub fn restore(&mut self, note: Note, expires: Instant) {
         let place = |(target, indices)| {
             let order_key = hash((note.serial, &target));
-            let first_send = FirstSend { order_key, indices, hides_leaving: false }.into();
+            let (credentials, hides_leaving, interruptions) = Default::default();
+            let first_send =
+                FirstSend { order_key, indices, credentials, hides_leaving, interruptions }.into();
             Arc::new(Place { credentials: None, target, expires, first_send })
         };
         let places: Vec<_> = note.targets.into_iter().map(place).collect();
@@ -178,32 +192,36 @@ impl ResendTable {
     }
 
     /// The sender with the most entries pays, so that one's flood cannot push out another's.
-    pub fn evict(&mut self) -> usize {
-        let excess = self.len().saturating_sub(self.capacity);
-        let mut left = excess;
-        while left > 0
+    pub fn evict(&mut self) -> Vec<Id> {
+        let (excess, mut evicted) = (self.len().saturating_sub(self.capacity), Vec::new());
+        while evicted.len() < excess
             && let Some(entries) =
                 self.senders.values_mut().max_by_key(|entries| entries.by_age.len())
         {
-            let share = left.min(entries.by_age.len().div_ceil(2));
-            (0..share).for_each(|_| _ = entries.drop_oldest(|_| true));
+            let share = (excess - evicted.len()).min(entries.by_age.len().div_ceil(2));
+            evicted.extend((0..share).filter_map(|_| entries.drop_oldest(|_| true)));
             entries.tags.shrink_to(2 * entries.tags.len());
-            left -= share;
         }
-        excess
+        evicted
     }
 
     pub fn expire(&mut self, now: Instant) {
         for entries in self.senders.values_mut() {
-            while entries.drop_oldest(|entry| entry.place.expires <= now) {}
+            while entries.drop_oldest(|entry| entry.place.expires <= now).is_some() {}
             entries.tags.shrink_to(4 * entries.tags.len());
+        }
+    }
+
+    /// Even where an id stays, its document may have been deleted.
+    pub fn forget_outcomes(&mut self, may_have_lost_documents: impl Fn(&str) -> bool) {
+        let doubtful = self.stored.iter().filter(|(_, index)| may_have_lost_documents(index));
+        for id in doubtful.map(|(id, _)| *id).collect::<Vec<_>>() {
+            self.stored.pop(&id);
         }
     }
 
     /// Returns the ids that it has dropped.
     pub fn forget(&mut self, is_gone: impl Fn(Option<Digest>, &str) -> bool) -> Vec<Id> {
-        // Even where an id stays, its document may have been deleted.
-        self.stored.clear();
         let mut ids = Vec::new();
         for entries in self.senders.values_mut() {
             let is_gone = |(_, it): &(_, &Entry)| is_gone(it.place.credentials, &it.place.target);

@@ -46,7 +46,7 @@ impl IdAssigner {
         if let Some(outbox) = &self.outbox {
             for (entry, progress) in batch.entries.iter().zip(&batch.progress) {
                 let has_moved_ids = progress.as_ref().is_some_and(|it| !it.other_ids.is_empty());
-                outbox.note_attempt(batch.terms.sent_since_unix, &entry.payload, has_moved_ids);
+                outbox.note_attempt(&entry.payload, has_moved_ids);
             }
         }
         red

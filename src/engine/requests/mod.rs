@@ -24,6 +24,8 @@ const SETTLE_TIME: Duration = Duration::from_secs(2);
 const CLUSTERS_TIMEOUT: Duration = Duration::from_secs(60);
 /// The most time that goes into finding out which of a request's own items is whose.
 const MAX_MATCHING_TIME: Duration = Duration::from_secs(5);
+/// Or identical requests that are sent on purpose to a slow cluster could end each other for ever.
+const MAX_INTERRUPTIONS: u8 = 3;
 
 pub struct Request<W> {
     /// `None` once the client has been answered or has left.
@@ -287,7 +289,9 @@ impl<W> Requests<W> {
         let is_untried = request.attempts_out == 0 && request.progress.is_none();
         let is_repeatable = request.payload.is_repeatable == Some(true) && !request.has_lost_ids;
         let is_over = now >= request.arrived + request.payload.client.profile.hold;
-        (is_over && (is_untried || is_repeatable)).then_some(())?;
+        let is_spared = request.state == RequestState::InFlight
+            && request.payload.ids.interruptions >= MAX_INTERRUPTIONS;
+        (is_over && !is_spared && (is_untried || is_repeatable)).then_some(())?;
         self.abandon(id, |was_in_flight| End::GivenUp { was_in_flight })
     }
 

@@ -3,7 +3,7 @@
 //! A frame is `length: u32, !length: u32, crc32(body): u32, body`, little-endian. The body's first
 //! byte tells its kind.
 
-use std::io::{self, Read};
+use std::io::{self, BufRead, Read};
 use std::time::Duration;
 
 use bytes::{Buf, BufMut};
@@ -63,21 +63,24 @@ impl Frame {
         }
     }
 
-    /// The next frame, or `None` at the end. A frame that is cut off counts as the end: its writer
-    /// was killed before it had acted on it.
-    pub fn read(source: &mut impl Read) -> io::Result<Option<Self>> {
+    /// The next frame, or `None` at the end. A frame that is cut off is damage, since it may be a
+    /// strike that was once whole.
+    pub fn read(source: &mut impl BufRead) -> io::Result<Option<Self>> {
+        if source.fill_buf()?.is_empty() {
+            return Ok(None);
+        }
         let mut next = |bytes: usize| {
             let mut buffer = Vec::with_capacity(bytes.min(1 << 20));
             source.take(bytes as u64).read_to_end(&mut buffer)?;
-            io::Result::Ok((buffer.len() == bytes).then_some(buffer))
+            (buffer.len() == bytes).then_some(buffer).ok_or_else(|| damaged("it is cut off"))
         };
-        let Some(head) = next(HEAD_BYTES)? else { return Ok(None) };
+        let head = next(HEAD_BYTES)?;
         let mut head = &head[..];
         let [length, inverse, sum] = [(); 3].map(|()| head.get_u32_le());
         if length != !inverse {
             return Err(damaged("a length is wrong"));
         }
-        let Some(body) = next(length as usize)? else { return Ok(None) };
+        let body = next(length as usize)?;
         if checksum(&body) != sum {
             return Err(damaged("a checksum is wrong"));
         }

@@ -17,7 +17,7 @@ use std::time::{Duration, Instant};
 use metrics::{Gauge, gauge};
 use parking_lot::Mutex;
 use serde::Serialize;
-use tracing::{info, warn};
+use tracing::{error, info, warn};
 
 use self::format::Frame;
 use self::segments::{Contents, Segments};
@@ -131,12 +131,11 @@ impl Journal {
 
     fn fail(&self, state: &mut State, cause: &dyn std::fmt::Display) {
         let cause = cause.to_string();
-        match state {
-            // Without its beginning the file is not believed. This needs no room on the disk.
-            State::Open(writer) if writer.file.set_len(0).is_err() => {
-                _ = writer.segments.delete_before(u64::MAX);
-            }
-            _ => {}
+        // Without its beginning the file is not believed. This needs no room on the disk.
+        if let State::Open(writer) = state
+            && writer.file.set_len(0).or_else(|_| writer.segments.delete_before(u64::MAX)).is_err()
+        {
+            error!(path = ?self.path, "cannot destroy the failed journal: delete it before the next start");
         }
         if !matches!(state, State::Failed { cause: known, .. } if *known == cause) {
             warn!(path = ?self.path, "going on without a journal, so a restart can make copies: {cause}");
@@ -148,16 +147,19 @@ impl Journal {
     /// Compacts the files, or tries to open them again. It blocks, and is due about once a second.
     pub fn maintain(&self) {
         let held = &mut *self.segments.lock();
-        let full = match &*self.state.lock() {
-            State::Open(it) if it.appended_bytes >= SEGMENT_BYTES && !it.is_closed => {
-                Some((it.segments.clone(), it.number))
-            }
-            State::Failed { since, .. } if since.elapsed() >= RETRY_INTERVAL => None,
-            _ => return,
+        let (open, is_retry_due) = match &*self.state.lock() {
+            State::Open(it) if it.is_closed => return,
+            State::Open(it) => (Some((it.segments.clone(), it.number, it.appended_bytes)), false),
+            State::Failed { since, .. } => (None, since.elapsed() >= RETRY_INTERVAL),
         };
-        let result = match full {
-            Some((segments, number)) => self.compact(&segments, number).map_err(Into::into),
-            None => self.begin(held, false).map(drop),
+        let result = match open {
+            Some((segments, number, SEGMENT_BYTES..)) => {
+                self.compact(&segments, number).map_err(Into::into)
+            }
+            // Writes to a file that someone has deleted would go on succeeding.
+            Some((segments, number, _)) => segments.check(number).map_err(Into::into),
+            None if is_retry_due => self.begin(held, false).map(drop),
+            None => Ok(()),
         };
         if let Err(cause) = result {
             self.fail(&mut self.state.lock(), &cause);

@@ -39,6 +39,11 @@ impl Segments {
         self.directory.path().join(format!("{PREFIX}{number}"))
     }
 
+    /// Fails if the segment is gone.
+    pub fn check(&self, number: u64) -> io::Result<()> {
+        fs::metadata(self.path(number)).map(drop)
+    }
+
     /// The oldest first.
     pub fn numbers(&self) -> io::Result<Vec<u64>> {
         let mut numbers = Vec::new();

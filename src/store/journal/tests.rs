@@ -60,10 +60,10 @@ fn a_segment_counts_only_with_its_base() {
 }
 
 #[test]
-fn a_frame_that_is_cut_off_is_the_end_and_any_changed_bit_is_damage() {
+fn a_frame_that_is_cut_off_or_has_a_changed_bit_is_damage() {
     let bytes = encode(&[Frame::Record(Record::Note(note(1)))]);
     for at in 0..bytes.len() {
-        assert_eq!(Frame::read(&mut &bytes[..at]).unwrap(), None);
+        assert_eq!(Frame::read(&mut &bytes[..at]).is_err(), at > 0);
         let mut changed = bytes.clone();
         changed[at] ^= 1;
         assert!(Frame::read(&mut &changed[..]).is_err(), "{at}");

@@ -45,8 +45,8 @@ pub struct Endpoint {
     /// As the client encoded it, with parameters sorted and local ones removed.
     pub path_and_query: String,
     pub default_index: Option<String>,
-    pub pipeline: Option<String>,
-    pub routing: Option<String>,
+    pub pipeline: Option<Box<str>>,
+    pub routing: Option<Box<str>>,
     /// `refresh=wait_for`, which may never return.
     pub waits_for_refresh: bool,
     /// Any `refresh` but `false`. Some servers bound their wait for it by `timeout`.
@@ -118,8 +118,8 @@ pub(super) fn read_bulk(path: &str, index: Option<&str>, query: &str) -> Option<
         }
         match name {
             "index" => endpoint.default_index = Some(value),
-            "pipeline" => endpoint.pipeline = Some(value),
-            "routing" => endpoint.routing = Some(value),
+            "pipeline" => endpoint.pipeline = Some(value.into()),
+            "routing" => endpoint.routing = Some(value.into()),
             "refresh" => {
                 (endpoint.refreshes, endpoint.waits_for_refresh) =
                     (value != "false", value == "wait_for")

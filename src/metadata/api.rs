@@ -82,7 +82,8 @@ impl<'a> Api<'a> {
     pub(super) fn caller(self) -> Digest {
         let headers = self.client.into_iter().flatten();
         let parts = headers.flat_map(|(name, value)| [name.as_ref(), value.as_bytes()]);
-        Digest::of(parts.chain(self.client.map(|_| &b"a client's"[..])))
+        let is_own_login = self.client.is_none() && self.transport.has_own_login();
+        Digest::of(parts.chain(is_own_login.then_some(&b"the proxy's own"[..])))
     }
 
     /// For small replies of no fixed shape.

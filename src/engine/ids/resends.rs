@@ -18,7 +18,7 @@ use crate::engine::finished::Finished;
 use crate::request::{AssignedId, FirstSend, Note, Payload, hash};
 
 /// What one entry takes in all maps, with their slack.
-const BYTES_PER_ENTRY: usize = 256;
+const BYTES_PER_ENTRY: usize = 192;
 
 struct Entry {
     fingerprint: Digest,
@@ -103,7 +103,7 @@ pub fn capacity(bytes: usize) -> usize {
 
 impl ResendTable {
     pub fn new(capacity: usize, is_journaled: bool) -> Self {
-        let stored = LruCache::sparse(NonZeroUsize::new(capacity / 2).unwrap_or(NonZeroUsize::MIN));
+        let stored = LruCache::sparse(NonZeroUsize::new(capacity / 4).unwrap_or(NonZeroUsize::MIN));
         Self { senders: BTreeMap::new(), stored, capacity, next_serial: 0, is_journaled }
     }
 

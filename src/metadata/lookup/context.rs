@@ -30,7 +30,7 @@ impl Default for Sources {
 }
 
 impl Sources {
-    pub(in crate::metadata) fn forget_refusals(&self) {
+    pub(crate) fn forget_refusals(&self) {
         for refusals in [&self.indices, &self.templates, &self.pipelines, &self.state] {
             refusals.clear();
         }
@@ -57,7 +57,7 @@ impl<'a> Lookup<'a> {
         Self::since(api, sources, Freshness::from(now), now)
     }
 
-    pub(in crate::metadata) fn since(
+    pub(crate) fn since(
         api: Api<'a>,
         sources: &'a Sources,
         freshness: Freshness,
@@ -73,7 +73,7 @@ impl<'a> Lookup<'a> {
         }
     }
 
-    pub(in crate::metadata) fn in_turn(self, turn: Option<SemaphorePermit<'a>>) -> Self {
+    pub(crate) fn in_turn(self, turn: Option<SemaphorePermit<'a>>) -> Self {
         Self { turn: turn.into(), ..self }
     }
 

@@ -55,6 +55,7 @@ impl Ingest {
             batch = Box::pin(self.find_dead_shards(batch, reply.clone(), work)).await;
             with_errors = Some((self.memory.clone(), batch.shared_payloads()));
         }
+        let payloads = self.ids.to_strike_together(&batch);
         let decide = move || {
             let mut report = classify(batch, result);
             if let Some((memory, payloads)) = with_errors {
@@ -65,6 +66,8 @@ impl Ingest {
         let mut report = run_heavy(work, decide).await;
         report.feedback.drain(..).for_each(|feedback| self.learn(started, feedback));
         self.log.note_report(&report);
+        self.ids.note_report(&payloads, &report);
+        drop(payloads);
         self.drive(|engine, now| engine.handle_report(now, report));
     }
 

@@ -10,7 +10,7 @@ use tempfile::{TempDir, tempdir};
 
 use crate::bodies::{create_in, documents};
 use crate::resends::abandon;
-use crate::rig::{Rig, elasticsearch};
+use crate::rig::{ONE_SLOT, Rig, elasticsearch};
 use crate::support::{Request, Serve, eventually};
 
 const REMEMBERED: &str = "bulkweir_remembered_ids";
@@ -52,6 +52,18 @@ async fn a_resend_after_any_number_of_kills_gets_its_ids_and_a_twin_does_not() {
     rig.send(&request).await.assert_items(&[201; 3]);
     rig.send(&acknowledged).await.assert_items(&[201; 2]);
     assert_eq!(rig.node.count("t"), 10);
+}
+
+#[tokio::test]
+async fn the_requests_of_a_large_batch_are_all_struck() {
+    let (node, directory) = (Node::start(elasticsearch()).unwrap(), tempdir().unwrap());
+    let proxy = serve(&node, directory.path()).config(ONE_SLOT).start().await;
+    let (mut rig, request) = (Rig { proxy, node }, documents("a", 1));
+    for reply in rig.together([&request; 40]).await {
+        reply.assert_items(&[201]);
+    }
+    crash(&mut rig, &directory).await;
+    assert_eq!((rig.batches().len(), rig.proxy.metric(REMEMBERED).await), (1, 0.0));
 }
 
 #[tokio::test]

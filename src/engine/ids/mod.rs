@@ -20,12 +20,13 @@ use parking_lot::Mutex;
 
 pub use self::doubts::Doubt;
 use self::fingerprint::{Fingerprinter, candidates, tag};
-use self::outbox::Outbox;
+use self::outbox::{Outbox, STRIKES_TOGETHER};
 use self::overdue::{OverdueTable, repeated_by};
 use self::resends::ResendTable;
 use super::batch::{Batch, RequestId};
 use super::counters::counter;
 use super::finished::Finished;
+use super::retry::Report;
 use crate::bulk::{Action, Digest, Id};
 use crate::config::Limits;
 use crate::request::{Note, Payload, Record, hash};
@@ -280,6 +281,21 @@ impl IdAssigner {
         let is_first = !payload.ids.is_remembered.swap(true, Relaxed);
         pending.requests.extend(is_first.then(|| (finished.clone(), got_items)));
         is_first
+    }
+
+    /// The requests of a batch that is large enough for [`Self::note_report`] to be of use.
+    pub fn to_strike_together(&self, batch: &Batch) -> Vec<Arc<Payload>> {
+        let is_large = self.outbox.is_some() && batch.requests() > STRIKES_TOGETHER;
+        if is_large { batch.shared_payloads() } else { Vec::new() }
+    }
+
+    /// Lets those of `payloads` that have succeeded at once share their writes to the journal.
+    pub fn note_report(&self, payloads: &[Arc<Payload>], report: &Report) {
+        if let Some(outbox) = self.outbox.as_ref().filter(|_| !payloads.is_empty()) {
+            let succeeded =
+                payloads.iter().zip(&report.results).filter(|it| it.1.progress.is_none());
+            outbox.note_succeeded(succeeded.map(|(payload, _)| Arc::downgrade(payload)));
+        }
     }
 
     /// The actions of a batch whose first copies have to be looked for before it is sent.

@@ -1,7 +1,8 @@
 //! Decides what the journal is told and in which order. The driver takes the records and writes them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -15,12 +16,27 @@ const NONE: u64 = 0;
 /// The same, for one that has ended. A late attempt must not note ids that have been acknowledged.
 const ENDED: u64 = u64::MAX;
 
-/// The records, and the latest serial number.
-pub struct Outbox(Mutex<(Vec<Record>, u64)>);
+/// How many requests of a large batch are struck with one write to the journal. Their answers follow
+/// within microseconds, and a write for each would cost more than the answer.
+pub const STRIKES_TOGETHER: usize = 16;
+
+pub struct Outbox(Mutex<State>);
+
+#[derive(Default)]
+struct State {
+    records: Vec<Record>,
+    last_serial: u64,
+    /// Requests that have succeeded together, in the order in which they are about to be answered.
+    succeeded: VecDeque<Weak<Payload>>,
+}
 
 impl Outbox {
     pub fn new(last_serial: u64) -> Self {
-        Self((Vec::new(), last_serial).into())
+        Self(State { last_serial, ..State::default() }.into())
+    }
+
+    pub fn note_succeeded(&self, payloads: impl Iterator<Item = Weak<Payload>>) {
+        self.0.lock().succeeded.extend(payloads);
     }
 
     /// Notes all ids of a request that is about to be sent, unless they are as they were last time.
@@ -37,7 +53,7 @@ impl Outbox {
     }
 
     fn replace(&self, payload: &Payload, note: Option<Note>, has_ended: bool) {
-        let (records, last_serial) = &mut *self.0.lock();
+        let State { records, last_serial, succeeded } = &mut *self.0.lock();
         let old = payload.ids.note.load(Relaxed);
         if old == ENDED {
             return;
@@ -51,14 +67,21 @@ impl Outbox {
             records.push(Record::Note(Note { serial: new, ..note }));
         }
         payload.ids.note.store(if has_ended { ENDED } else { new }, Relaxed);
+        if has_ended && old != NONE {
+            // One that is not delivered after all is noted again when it ends.
+            let next = std::iter::from_fn(|| succeeded.pop_front()).filter_map(|it| it.upgrade());
+            let noted = next.filter(|it| !matches!(it.ids.note.load(Relaxed), NONE | ENDED));
+            let strike = |it: Arc<Payload>| Record::Strike(it.ids.note.swap(NONE, Relaxed));
+            records.extend(noted.take(STRIKES_TOGETHER - 1).map(strike));
+        }
     }
 
     pub fn forget(&self, ids: Vec<Id>) {
-        self.0.lock().0.extend((!ids.is_empty()).then_some(Record::Forget(ids)));
+        self.0.lock().records.extend((!ids.is_empty()).then_some(Record::Forget(ids)));
     }
 
     pub fn take(&self, since_unix: Duration) -> Vec<Record> {
-        let mut records = std::mem::take(&mut self.0.lock().0);
+        let mut records = std::mem::take(&mut self.0.lock().records);
         for record in &mut records {
             if let Record::Note(note) = record {
                 note.expires += since_unix;

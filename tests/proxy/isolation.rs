@@ -129,6 +129,8 @@ async fn a_repeat_that_meets_its_first_attempt_is_a_success_only_if_another_inde
         // Both documents are visible, and the reply waits as it would for a slow disk.
         let hold = || rig.node.push_fault(Fault::HoldReply);
         let both = merge(&rig, 3, [create_in("b"), create_in("c")], hold).await;
+        // Or the release below could come before the batch, which would then be held for ever.
+        rig.node.until(|model| model.stats().held > 0).await.unwrap();
         eventually("they are repeated again and again, or did not merge", async || {
             rig.batches_with(&["\"b\""]) > 6 || rig.batches_with(&["\"b\"", "\"c\""]) == 0
         })

@@ -57,6 +57,14 @@ impl Gate {
     }
 }
 
+/// `bytes` may be the start of a request.
+fn is_look_up(bytes: &[u8]) -> bool {
+    let is_for_index = || memchr::memmem::find(bytes, b"filter_path=*.").is_some();
+    bytes.starts_with(b"GET /_")
+        || bytes.starts_with(b"POST /_index_template")
+        || (bytes.starts_with(b"GET /") && is_for_index())
+}
+
 async fn relay(mut proxy: TcpStream, upstream: SocketAddr, shared: Arc<Shared>) -> io::Result<()> {
     let mut node = TcpStream::connect(upstream).await?;
     proxy.set_nodelay(true)?;
@@ -70,7 +78,7 @@ async fn relay(mut proxy: TcpStream, upstream: SocketAddr, shared: Arc<Shared>) 
                 if bytes.is_empty() {
                     return Ok(());
                 }
-                if !bytes.starts_with(b"GET /_") && !bytes.starts_with(b"POST /_index_template") {
+                if !is_look_up(bytes) {
                     shared.is_holding.store(true, Ordering::SeqCst);
                     drop(shared.passage.read().await);
                 }

@@ -17,6 +17,8 @@ const HAPROXY: &str = include_str!("../../../config/haproxy.cfg");
 const NGINX: &str = include_str!("../../../config/nginx.conf");
 const DOCUMENTS: usize = 42;
 const CLIENT_TIMEOUT: Duration = Duration::from_secs(4);
+/// With none, the re-send can overtake the closing of the first connection, which is an edge.
+const BACKOFF: Duration = Duration::from_millis(250);
 const STALL: Duration = Duration::from_secs(20);
 /// Only this client's hold ends before its timeout.
 const PROFILE: &str = "[[profile]]\nuser_agent = 'known'\nhold = '3s'";
@@ -92,6 +94,7 @@ async fn duplicates(gateway: &Gateway, balancer: &Balancer, agent: &str) -> usiz
             if reply.is_ok_and(|it| it.status == 200 && it.json()["errors"] == false) {
                 return;
             }
+            sleep(BACKOFF).await;
         }
     };
     gateway.hold_replies(true);

@@ -16,7 +16,7 @@ use crate::bulk::{Route, routing_of};
 use crate::engine::{Doubt, Found};
 use crate::metadata::copies::{Address, exist, is_accepted, was_rolled_over};
 use crate::metadata::{Api, LEAST_REFUSAL_MEMORY, MetadataCache, Miss, Refusals, expand};
-use crate::targets::{AddedRouting, is_backing_index};
+use crate::targets::is_backing_index;
 use crate::transport::Transport;
 
 /// For each of a search's three steps: listing indices, asking for documents, and checking the hits.
@@ -107,7 +107,7 @@ impl Rollovers {
     ) {
         for run in doubts.chunk_by(|a, b| a.target() == b.target()) {
             let target = run[0].target();
-            if self.cache.write_indices(route, target).0.may_roll_over() {
+            if self.cache.write_indices(route, target).may_roll_over() {
                 members.insert(&target.name, None);
             }
         }
@@ -126,17 +126,14 @@ impl Rollovers {
         for run in doubts.chunk_by(|a, b| a.target() == b.target() && a.indices == b.indices) {
             let target = run[0].target();
             let Some(listed) = members.get(&*target.name) else { continue };
-            let (current, added_routing) = self.cache.write_indices(route, target);
+            let current = self.cache.write_indices(route, target);
             let indices = run[0].indices.since(listed.as_deref().unwrap_or_default()).and(&current);
             let names: Vec<Arc<str>> = indices.names().map(Into::into).collect();
             for doubt in run {
                 let action = &doubt.payload.actions.list[doubt.position];
                 let routing = routing_of(&doubt.payload.body[action.span()])
                     .or(route.endpoint.routing.as_deref().map(Cow::from))
-                    .or_else(|| match &added_routing {
-                        AddedRouting::ByAlias(routing) => Some(routing.to_string().into()),
-                        _ => None,
-                    });
+                    .or_else(|| Some(indices.routing.as_deref()?.to_owned().into()));
                 let names = doubt.stored_in.as_ref().map_or(&names[..], std::slice::from_ref);
                 for index in names.iter().filter(|index| ***index != *target.name) {
                     candidates.push(Candidate {

@@ -13,10 +13,12 @@ pub struct WriteIndices {
     names: Option<Arc<[Box<str>]>>,
     /// The target did not exist yet, or was not looked up.
     pub is_incomplete: bool,
+    /// What the alias added at the time. Elasticsearch drops that in a rollover.
+    pub routing: Option<Arc<str>>,
 }
 
 impl WriteIndices {
-    pub const UNKNOWN: Self = Self { names: None, is_incomplete: true };
+    pub const UNKNOWN: Self = Self { names: None, is_incomplete: true, routing: None };
 
     /// `names` has the oldest first.
     pub fn new<'a>(names: impl IntoIterator<Item = &'a str>, is_incomplete: bool) -> Self {
@@ -26,7 +28,11 @@ impl WriteIndices {
             kept.push(name.into());
             kept.drain(..kept.len().saturating_sub(MAX_NAMES));
         }
-        Self { names: (!kept.is_empty()).then(|| kept.into()), is_incomplete }
+        Self { names: (!kept.is_empty()).then(|| kept.into()), is_incomplete, routing: None }
+    }
+
+    pub fn with_routing(self, routing: Option<&str>) -> Self {
+        Self { routing: routing.map(Into::into), ..self }
     }
 
     pub fn names(&self) -> impl Iterator<Item = &str> {
@@ -50,7 +56,7 @@ impl WriteIndices {
         let before = members.last().and_then(before);
         let newest = before.iter().chain(&members[members.len().saturating_sub(NEWEST)..]);
         let newer = newest.map(String::as_str).filter(|name| Some(*name) > oldest);
-        Self::new(self.names().chain(newer), false)
+        Self::new(self.names().chain(newer), false).with_routing(self.routing.as_deref())
     }
 
     /// Those of two attempts, of which `later` is the second's.
@@ -59,7 +65,8 @@ impl WriteIndices {
             true => self.clone(),
             false => {
                 let is_incomplete = self.is_incomplete || later.is_incomplete;
-                Self::new(self.names().chain(later.names()), is_incomplete)
+                let routing = self.routing.as_deref().or(later.routing.as_deref());
+                Self::new(self.names().chain(later.names()), is_incomplete).with_routing(routing)
             }
         }
     }

@@ -220,13 +220,12 @@ impl MetadataCache {
         }
     }
 
-    /// Where writes to a target land as far as is known now, and with which routing.
-    pub fn write_indices(&self, route: &Route, target: &Target) -> (WriteIndices, AddedRouting) {
+    /// Where writes to a target land as far as is known now.
+    pub fn write_indices(&self, route: &Route, target: &Target) -> WriteIndices {
         let mut state = self.state.lock();
         let metadata = state.entries.peek(self.slot(route, target)).map(|entry| &entry.metadata);
         let id_policy = metadata.and_then(|it| it.id_policy.as_ref().ok());
-        let indices = id_policy.map_or(WriteIndices::UNKNOWN, |it| it.write_indices.clone());
-        (indices, metadata.map(|it| it.routing.clone()).unwrap_or_default())
+        id_policy.map_or(WriteIndices::UNKNOWN, |it| it.write_indices.clone())
     }
 
     /// Asks the cluster afresh whether `target` has moved on from `index`, which still exists.

@@ -48,7 +48,8 @@ impl Found {
         match self {
             Self::Indices { indices, rolls_over } => {
                 let others = indices.iter().map(|it| &*it.name).filter(|name| *name != target);
-                WriteIndices::new(others, *rolls_over)
+                let routing = indices.last().and_then(|it| it.alias_routing.as_deref());
+                WriteIndices::new(others, *rolls_over).with_routing(routing)
             }
             Self::Missing(name) if name != target => WriteIndices::new([&**name], false),
             // It may become a data stream.

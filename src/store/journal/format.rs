@@ -113,6 +113,7 @@ fn put_note(out: &mut Vec<u8>, note: &Note) {
         put_text(out, target);
         out.put_slice(&[u8::from(indices.is_incomplete), indices.names().count() as u8]);
         indices.names().for_each(|name| put_text(out, name));
+        put_text(out, indices.routing.as_deref().unwrap_or_default());
     }
     out.reserve(note.ids.len() * ID_BYTES);
     for noted in &note.ids {
@@ -151,7 +152,9 @@ fn note(body: &mut &[u8]) -> Option<Note> {
     for _ in 0..body.try_get_u32_le().ok()? {
         let (target, [is_incomplete, count]) = (text(body)?, array(body)?);
         let names: Option<Vec<_>> = (0..count).map(|_| text(body)).collect();
-        targets.push((target.into(), WriteIndices::new(names?, is_incomplete != 0)));
+        let routing = Some(text(body)?).filter(|it| !it.is_empty());
+        let indices = WriteIndices::new(names?, is_incomplete != 0).with_routing(routing);
+        targets.push((target.into(), indices));
     }
     let mut ids = Vec::with_capacity(body.len() / ID_BYTES);
     while !body.is_empty() {

@@ -16,7 +16,7 @@ fn note(serial: u64) -> Note {
         serial,
         sender: Digest::from_bytes([9; 16]),
         expires: Duration::from_secs(1 << 40),
-        targets: vec![("alias".into(), WriteIndices::new(["r-1"], false))],
+        targets: vec![("alias".into(), WriteIndices::new(["r-1"], false).with_routing(Some("r")))],
         ids: vec![NotedId { fingerprint, id: [b'A'; 20], target: 0, is_borrowed: false }],
     }
 }

@@ -11,7 +11,7 @@ use tokio::time::{timeout, timeout_at};
 
 use super::caller::Caller;
 use crate::bulk::{
-    Action, Encoding, InflateError, Inflated, Inflater, Target, count_lines, first_target,
+    Action, Digest, Encoding, InflateError, Inflated, Inflater, Target, count_lines, first_target,
     inflate_start,
 };
 use crate::memory::{ALLOWANCE_PER_ACTION, Ask, Grant, Memory, MemoryPermit, Rest};
@@ -56,25 +56,30 @@ pub(super) enum Refusal {
 pub(super) struct Intake<'a> {
     caller: &'a Caller,
     encoding: Encoding,
+    memory: &'a Memory,
     permit: MemoryPermit,
     has_reserved: bool,
     /// The size of the compressed body, which is kept until the plain one has been understood.
     compressed_bytes: usize,
-    max_request: usize,
     hold_ends: Instant,
 }
 
 impl<'a> Intake<'a> {
-    pub fn new(memory: &Memory, caller: &'a Caller, encoding: Encoding, arrived: Instant) -> Self {
+    pub fn new(
+        memory: &'a Memory,
+        caller: &'a Caller,
+        encoding: Encoding,
+        arrived: Instant,
+    ) -> Self {
         let (permit, hold_ends) =
             (memory.permit(caller.client.key), arrived + caller.client.profile.hold);
         Self {
             caller,
             encoding,
+            memory,
             permit,
             has_reserved: false,
             compressed_bytes: 0,
-            max_request: memory.max_request,
             hold_ends,
         }
     }
@@ -131,7 +136,8 @@ impl<'a> Intake<'a> {
             return Rest::Unknown;
         }
         if self.encoding != Encoding::Plain {
-            let inflated = announced.saturating_mul(USUAL_INFLATION).min(self.max_request / 8);
+            let inflated =
+                announced.saturating_mul(USUAL_INFLATION).min(self.memory.max_request / 8);
             return Rest::UpTo(inflated.max(announced));
         }
         let actions = count_lines(&start[..UNRESERVED_BYTES]) / 2;
@@ -158,22 +164,23 @@ impl<'a> Intake<'a> {
         input: &[u8],
     ) -> Result<Option<Vec<u8>>, Refusal> {
         let compressed = input.len();
-        let room = self.max_request.saturating_sub(compressed + 1);
+        let room = self.memory.max_request.saturating_sub(compressed + 1);
         let mut output = Vec::new();
         // A step that is not filled shows that the body has ended.
         let mut step = inflater.size_hint.min(compressed * MAX_INFLATION).max(1024).min(room) + 1;
         loop {
             let bytes = compressed + output.len() + step;
             // Its actions will take more. A second step shows that the hint was wrong.
-            let likely = bytes + step.min(self.max_request / 2) / 4;
+            let likely = bytes + step.min(self.memory.max_request / 2) / 4;
             let rest = if output.is_empty() { Rest::UpTo(likely) } else { Rest::Unknown };
             self.reserve(Ask { bytes, rest }, input, self.encoding).await?;
             let inflated;
-            (inflater, output, inflated) = run_heavy(step, move || {
-                let inflated = inflater.inflate(&mut output, step);
-                (inflater, output, inflated)
-            })
-            .await;
+            (inflater, output, inflated) = self
+                .run_heavy(step, move || {
+                    let inflated = inflater.inflate(&mut output, step);
+                    (inflater, output, inflated)
+                })
+                .await;
             match inflated? {
                 Inflated::Partly => self.check_budget(output.len())?,
                 Inflated::Unfinished => return Ok(None),
@@ -184,6 +191,19 @@ impl<'a> Intake<'a> {
             }
             step = output.len().min(room.saturating_sub(output.len())) + 1;
         }
+    }
+
+    /// Runs work on the reserved memory. The work goes on if the client leaves, so it takes the
+    /// permit along, or the next request would be given memory that is still in use.
+    pub async fn run_heavy<T: Send + 'static>(
+        &mut self,
+        bytes: usize,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> T {
+        let permit = std::mem::replace(&mut self.permit, self.memory.permit(Digest::default()));
+        let result;
+        (result, self.permit) = run_heavy(bytes, move || (work(), permit)).await;
+        result
     }
 
     /// Reserves room for a list of up to `actions` actions. Most take two lines, and so count twice.
@@ -237,8 +257,9 @@ impl<'a> Intake<'a> {
     }
 
     fn check_budget(&self, bytes: usize) -> Result<(), Refusal> {
-        if bytes > self.max_request {
-            let [needed, allowed] = [bytes, self.max_request].map(|bytes| ByteSize(bytes as u64));
+        if bytes > self.memory.max_request {
+            let [needed, allowed] =
+                [bytes, self.memory.max_request].map(|bytes| ByteSize(bytes as u64));
             return Err(Refusal::OverBudget { needed, allowed });
         }
         Ok(())

@@ -15,7 +15,6 @@ use super::respond;
 use crate::bulk::{Actions, Encoding, Route, Single, accepts_gzip, count_lines, read_actions};
 use crate::memory::ALLOWANCE_PER_ACTION;
 use crate::message::{Body, EchoedHeaders, HangUp};
-use crate::offload::run_heavy;
 use crate::request::{Kind, Original, Payload};
 
 /// What a request takes beside its body and its actions.
@@ -126,7 +125,7 @@ async fn read(
     let most_actions = count_lines(body).min(body.len() / SHORTEST_ACTION);
     intake.reserve_for_plain(body, most_actions).await?;
     let whole = std::mem::take(body);
-    let parsed = run_heavy(whole.len(), move || {
+    let parsed = intake.run_heavy(whole.len(), move || {
         let parsed = read_actions(&whole, route.endpoint.default_index.as_deref())
             .inspect_err(|cause| tracing::debug!("a bulk request is passed through: {cause}"))
             .map(|actions| Parsed { route, actions, kind: Kind::Bulk });

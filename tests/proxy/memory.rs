@@ -1,5 +1,7 @@
 //! One budget covers what is held, and a request that can never fit is told so.
 
+use std::io::Write;
+use std::net::TcpStream;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,7 +10,7 @@ use tokio::task::JoinSet;
 
 use crate::bodies::{KIB, MIB, documents, gzip, sized};
 use crate::resident::assert_peak_resident;
-use crate::rig::{HOLDS, Pending, Rig, elasticsearch};
+use crate::rig::{HOLDS, PAST_HALF_CLOSE, Pending, Rig, elasticsearch};
 use crate::support::{Connection, Reply, Request, eventually};
 
 const USED: &str = "bulkweir_memory_used_bytes";
@@ -83,6 +85,31 @@ async fn memory_is_reserved_before_inflating() {
     }
     assert_peak_resident(&rig.proxy, MAX_RESIDENT);
     rig.proxy.until_metric(USED, |used| used == 0.0).await;
+}
+
+#[tokio::test]
+async fn clients_that_leave_while_their_bodies_are_inflated_keep_their_memory_reserved() {
+    let rig = small_rig().await;
+    // No request stays in flight, where it would keep its memory after its client has left.
+    rig.node.set_fault_hook(|_| Some(Fault::error(503, "cluster_block_exception", "no master")));
+    let request = sized([MIB; 10]).gzipped().encode(rig.proxy.addr);
+    for pause in [100, 500, 1000].map(Duration::from_micros) {
+        let send = |_| {
+            let mut stream = TcpStream::connect(rig.proxy.addr).unwrap();
+            stream.write_all(&request).unwrap();
+            stream
+        };
+        let flood: Vec<_> = (0..200).map(send).collect();
+        rig.proxy.until_metric(WAITERS, |waiters| waiters >= 190.0).await;
+        tokio::time::sleep(PAST_HALF_CLOSE).await;
+        // In the order in which they get memory, and faster than a body is inflated.
+        for stream in flood {
+            drop(stream);
+            std::thread::sleep(pause);
+        }
+        rig.proxy.until_metric(WAITERS, |waiters| waiters == 0.0).await;
+    }
+    assert_peak_resident(&rig.proxy, MAX_RESIDENT);
 }
 
 #[tokio::test]

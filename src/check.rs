@@ -7,7 +7,7 @@ use http::StatusCode;
 use serde_json::Value;
 
 use crate::bulk::CallError;
-use crate::config::{Login, NodeUrl, Secret, Settings, Upstream};
+use crate::config::{Login, NodeUrl, Secret, Settings, SpoolMode, Upstream};
 use crate::keys::Keys;
 use crate::memory::Memory;
 use crate::metadata::{Api, Lookup, QUEUES, Sources, TASKS, TargetMetadata, VERSION, WRITES};
@@ -74,6 +74,14 @@ pub async fn check(
         report(Ok(format!(
             "{pattern:?} gets ids from content: identical documents become one, even if they are \
              sent on purpose."
+        )))?;
+    }
+    for (pattern, mode) in settings.rules.spooled() {
+        let when = if mode == SpoolMode::Fallback { " once a hold has run out" } else { "" };
+        report(Ok(format!(
+            "{:?} is spooled{when}: a success then means that the write is on this disk, and not that \
+             the cluster has stored it.",
+            pattern.0.pattern()
         )))?;
     }
     let mut usable = None;

@@ -19,8 +19,8 @@ pub struct Client {
     pub key: Digest,
     /// Whose re-sends it may be: its name and its user or key id, but not its password.
     pub sender: Digest,
-    /// `sender` has a user or key id, which the cluster checks.
-    pub has_user: bool,
+    /// The user or key id in its credentials, which the cluster checks.
+    pub user: Option<Box<str>>,
     pub profile: Profile,
     /// Set by the client's connection, possibly after its request has been queued.
     pub is_half_closed: Option<Arc<AtomicBool>>,
@@ -32,7 +32,7 @@ impl Client {
             name: name.into(),
             key: Digest::of([name.as_bytes()]),
             sender: Digest::of([name.as_bytes()]),
-            has_user: false,
+            user: None,
             profile,
             is_half_closed: None,
         }
@@ -41,7 +41,7 @@ impl Client {
     /// `acts_for` is the user that it runs as, if that is another.
     pub fn with_user(self, user: &str, acts_for: &[u8]) -> Self {
         let sender = Digest::of([self.name.as_bytes(), user.as_bytes(), acts_for]);
-        Self { sender, has_user: true, ..self }
+        Self { sender, user: Some(user.into()), ..self }
     }
 
     /// The hold for a request that the cluster has refused. It is short after a half-close, since

@@ -6,6 +6,7 @@ pub mod bulk;
 mod check;
 pub mod client;
 pub mod config;
+pub mod dead_letters;
 pub mod engine;
 pub mod guards;
 mod ingest;
@@ -19,14 +20,15 @@ mod open_files;
 mod reload;
 pub mod request;
 mod server;
+mod spool;
 pub mod stats;
 pub mod store;
 pub mod targets;
 mod transport;
 
 use std::net::SocketAddr;
-use std::sync::Arc;
-use std::time::Duration;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwap;
 use tokio_util::sync::CancellationToken;
@@ -42,6 +44,7 @@ use crate::observe::{Admin, Exposition, Watch};
 use crate::open_files::ConnectionLimits;
 use crate::reload::{Reloader, Reloads};
 use crate::server::{Handshakes, Listener, Proxy, WhenFull};
+use crate::spool::{Opened, Spool};
 use crate::store::DirectoryError;
 use crate::transport::Transport;
 
@@ -64,12 +67,13 @@ pub enum StartError {
     Metrics(#[from] metrics_exporter_prometheus::BuildError),
 }
 
-/// Serves until `stop` is cancelled, then answers what was accepted and returns.
+/// Serves until `stop` is cancelled, then answers what was accepted. Returns how many actions are
+/// left in the spool.
 pub async fn serve(
     settings: Settings,
     reloads: Reloads,
     stop: CancellationToken,
-) -> Result<(), StartError> {
+) -> Result<u64, StartError> {
     let exposition = Arc::new(Exposition::install()?);
     let (fingerprint, keys) = (Keys::fingerprint(&settings.keys), Keys::read(&settings)?);
     let limits = connection_limits(&settings)?;
@@ -84,14 +88,18 @@ pub async fn serve(
     let clients = bind("listen", settings.listen, (limits.clients, WhenFull::Wait))?;
     let operators = bind("admin", settings.admin, (limits.admin, WhenFull::CloseOldest))?;
     let rules = Arc::new(ArcSwap::new(settings.rules.clone()));
+    let spool = Opened::open(&settings)?;
     let ingest = Ingest::start(&settings, rules.clone(), upstream.clone(), memory)?;
+    let spool = spool.map(|opened| Spool::start(opened, &settings, ingest.clone()));
     let tasks = Tasks::start(&settings, rules, upstream.clone());
-    let proxy = Arc::new(Proxy::new(&settings, ingest.clone(), tasks.clone()));
-    let watch = Watch::start(&settings, ingest.clone(), tasks, proxy.header_churn.clone());
+    let proxy = Arc::new(Proxy::new(&settings, ingest.clone(), spool.clone(), tasks.clone()));
+    let watch =
+        Watch::start(&settings, ingest.clone(), spool.clone(), tasks, proxy.header_churn.clone());
     let pages = Admin { watch, exposition, draining: stop.clone() };
     log_forward_proxies(&settings);
     let nodes: Vec<_> = settings.upstream.nodes.iter().map(ToString::to_string).collect();
     info!(listen = %clients.address, admin = %operators.address, upstream = %nodes.join(","), "ready");
+    let spool_drain = settings.spool_drain;
     let reloader = Reloader {
         settings: settings.into(),
         fingerprint,
@@ -100,22 +108,33 @@ pub async fn serve(
     };
     tokio::spawn(reloader.run(reloads));
 
+    let stopped = OnceLock::new();
     let drain = async {
         stop.cancelled().await;
+        stopped.get_or_init(Instant::now);
         info!("draining: no new requests, answering those accepted");
         ingest.drain(DRAIN_HOLDS, DRAIN_ATTEMPTS).await;
         tokio::time::sleep(DRAIN_REPLIES).await;
     };
+    let work = async {
+        tokio::select! {
+            () = clients.serve(handshakes, &stop, |peer| proxy.clone().connect(peer)) => info!("drained"),
+            () = drain => warn!("closing the connections that are still busy"),
+        }
+        let Some(spool) = &spool else { return 0 };
+        let deadline = *stopped.get_or_init(Instant::now) + spool_drain;
+        ingest.prolong_drain(deadline);
+        spool.drain(deadline).await
+    };
     let never = CancellationToken::new();
-    tokio::select! {
-        () = clients.serve(handshakes, &stop, |peer| proxy.clone().connect(peer)) => info!("drained"),
-        () = drain => warn!("closing the connections that are still busy"),
-        () = operators.serve(None, &never, |_| pages.clone()) => {}
-    }
+    let left = tokio::select! {
+        left = work => left,
+        () = operators.serve(None, &never, |_| pages.clone()) => 0,
+    };
     if let Some(journal) = &ingest.journal {
         journal.close();
     }
-    Ok(())
+    Ok(left)
 }
 
 /// A variable can choose a proxy that the operator has not thought of.

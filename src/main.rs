@@ -5,6 +5,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use bulkweir::config::{ConfigError, Layer, Settings};
+use bulkweir::dead_letters;
 use clap::{ArgMatches, CommandFactory, Parser};
 use tokio::runtime;
 use tokio::signal::unix::{SignalKind, signal};
@@ -16,6 +17,8 @@ use tracing_subscriber::prelude::*;
 
 /// How many lines may wait for the reader of the log.
 const LOG_LINES: usize = 4096;
+/// The exit code after a clean stop that has left actions in the spool.
+const SPOOL_NOT_EMPTY: u8 = 3;
 const SIGXFSZ: i32 = 25;
 const FLUSH_TIMEOUT: Duration = Duration::from_millis(400);
 
@@ -40,15 +43,23 @@ enum Command {
         #[command(flatten)]
         flags: Layer,
     },
+    /// List, replay or purge the actions that the cluster has refused
+    #[command(subcommand)]
+    DeadLetters(dead_letters::Command),
 }
 
 fn main() -> ExitCode {
     // Unlike a parsed `Layer`, the matches tell a flag that was given from one left at its default.
-    let subcommand = Command::command().get_matches().remove_subcommand();
-    let (_, flags) = subcommand.expect("clap requires a subcommand");
+    let mut flags = Command::command().get_matches();
+    while let Some((_, inner)) = flags.remove_subcommand() {
+        flags = inner;
+    }
     let result = match Command::parse() {
         Command::Serve(_) => serve(flags),
         Command::Check { indices, .. } => check(&flags, &indices),
+        Command::DeadLetters(command) => {
+            run(1, command.run(&flags, &variables(), std::io::stdout().lock())).map(success_if)
+        }
     };
     result.unwrap_or_else(|error| {
         _ = writeln!(std::io::stderr(), "error: {error}");
@@ -56,16 +67,22 @@ fn main() -> ExitCode {
     })
 }
 
-fn load(flags: &ArgMatches) -> Result<Settings, ConfigError> {
+fn variables() -> Vec<(String, String)> {
     let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
-    let variables = std::env::vars_os().map(|(name, value)| (text(name), text(value)));
-    Settings::load(flags, &variables.collect::<Vec<_>>())
+    std::env::vars_os().map(|(name, value)| (text(name), text(value))).collect()
+}
+
+fn load(flags: &ArgMatches) -> Result<Settings, ConfigError> {
+    Settings::load(flags, &variables())
+}
+
+fn success_if(holds: bool) -> ExitCode {
+    if holds { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
 fn check(flags: &ArgMatches, indices: &[String]) -> anyhow::Result<ExitCode> {
     let settings = load(flags)?;
-    let is_usable = run(1, bulkweir::check(&settings, indices, std::io::stdout()))?;
-    Ok(if is_usable { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    run(1, bulkweir::check(&settings, indices, std::io::stdout())).map(success_if)
 }
 
 fn serve(flags: ArgMatches) -> anyhow::Result<ExitCode> {
@@ -92,7 +109,7 @@ fn serve(flags: ArgMatches) -> anyhow::Result<ExitCode> {
                 stop.cancel();
             });
         }
-        // Past a limit on the size of files, the journal's write is to fail, and not the process.
+        // Past a limit on the size of files, a write is to fail, and not the process.
         let _ignored = signal(SignalKind::from_raw(SIGXFSZ))?;
         let (mut hangups, (reload, reloads)) = (signal(SignalKind::hangup())?, mpsc::channel(1));
         tokio::spawn(async move {
@@ -101,7 +118,7 @@ fn serve(flags: ArgMatches) -> anyhow::Result<ExitCode> {
         let served = bulkweir::serve(settings, reloads, stop).await;
         // The last flush can wait for ever on a reader that has stalled.
         _ = tokio::time::timeout(FLUSH_TIMEOUT, tokio::task::spawn_blocking(|| drop(flush))).await;
-        Ok(served.map(|()| ExitCode::SUCCESS)?)
+        Ok(if served? == 0 { ExitCode::SUCCESS } else { ExitCode::from(SPOOL_NOT_EMPTY) })
     })
 }
 

@@ -84,6 +84,11 @@ impl Identity {
     pub fn hash_of(id: &str) -> u64 {
         FixedState::default().hash_one(id)
     }
+
+    /// The hash that a later action has if it names a document with this id of the proxy's.
+    pub fn hash_of_assigned(id: &Id) -> u64 {
+        Self::hash_of(&String::from_utf8_lossy(id))
+    }
 }
 
 /// What stands where an id would go.

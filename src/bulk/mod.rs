@@ -37,7 +37,9 @@ pub use self::inflate::{
 };
 pub use self::metadata::{Document, routing_of};
 pub use self::read::{Unreadable, count_lines, first_target, read_actions};
-pub use self::render::{Shape, created_item, error_body, error_object, failed_item};
+pub use self::render::{
+    Shape, created_item, error_body, error_object, failed_item, write_spooled_item,
+};
 pub use self::reply::{ErrorDetail, FastPath, Item, Items, Reply, split_fast_path};
 pub use self::reply_buffer::{ReplyBuffer, ReplyTooLarge, abridge_items};
 pub use self::route::Route;

@@ -99,6 +99,22 @@ pub fn created_item(op: Op, index: &str, id: &str) -> String {
     )
 }
 
+/// A success for an action that is in the spool. Its numbers are those that the cluster uses for
+/// "none", so that no client can take them for a version to compare with. `index` is JSON.
+pub fn write_spooled_item(out: &mut Vec<u8>, op: Op, index: &str, id: &str) {
+    const NUMBERS: &str = r#","_version":-1,"_seq_no":-2,"_primary_term":0,"_shards":{"total":0,"successful":0,"failed":0},"#;
+    let result = match op {
+        Op::Index | Op::Create => r#""result":"created","status":201}}"#,
+        Op::Update => r#""result":"updated","status":200}}"#,
+        Op::Delete => r#""result":"deleted","status":200}}"#,
+    };
+    for part in ["{\"", op.name(), r#"":{"_index":"#, index, r#","_id":"#] {
+        out.extend_from_slice(part.as_bytes());
+    }
+    _ = serde_json::to_writer(&mut *out, id);
+    [NUMBERS, result].iter().for_each(|part| out.extend_from_slice(part.as_bytes()));
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -101,7 +101,8 @@ impl<'a> ErrorDetail<'a> {
         serde_json::from_str(error.get()).ok()
     }
 
-    fn chain(&self) -> impl Iterator<Item = &Self> {
+    /// This error and its causes.
+    pub fn chain(&self) -> impl Iterator<Item = &Self> {
         std::iter::successors(Some(self), |error| error.caused_by.as_deref())
     }
 

@@ -162,7 +162,7 @@ impl Single {
 
     /// The `Location` header of a document that was created.
     pub fn location(&self, item: &Item, alias_routing: Option<&str>) -> Option<String> {
-        let (index, id) = (item.index_name()?, item.id_text()?);
+        let (index, id) = (item.index_name()?, item.id_text().filter(|id| !id.is_empty())?);
         let mut parts = vec![("/", &*index), ("/_doc/", &id)];
         parts.extend(
             self.routing.as_deref().or(alias_routing).map(|routing| ("?routing=", routing)),

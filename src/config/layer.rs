@@ -144,9 +144,19 @@ pub struct Layer {
     /// The most that a request's URL and headers may take
     #[arg(long, value_name = "SIZE", default_value = "128KiB")]
     pub max_header_size: Size,
-    /// Where to keep a journal of ids, so that a restart makes no duplicates [default: nothing is written]
+    /// Where to keep the journal of ids, the spool and the dead letters [default: nothing is written]
     #[arg(long, value_name = "DIR")]
     pub data_dir: Option<File>,
+    /// Answer writes to these indices from the disk, and deliver them later; may be repeated
+    #[arg(long, value_name = "INDEX_PATTERN", value_delimiter = ',')]
+    #[serde(deserialize_with = "one_or_many")]
+    pub spool: Vec<Pattern>,
+    /// The most that the spool and the dead letters may take on the disk
+    #[arg(long, value_name = "SIZE", default_value = "10GiB")]
+    pub spool_size: Size,
+    /// How long the spool is still delivered after SIGTERM
+    #[arg(long, value_name = "TIME", default_value = "20s")]
+    pub spool_drain: Span,
     /// Threads that serve clients [default: one for every four cores, from 1 to 4]
     #[arg(long, value_name = "COUNT")]
     pub threads: Option<Count>,
@@ -174,6 +184,23 @@ impl Default for Layer {
 impl Layer {
     pub(super) const PASSWORD: &str = "BULKWEIR_PASSWORD";
     pub(super) const API_KEY: &str = "BULKWEIR_API_KEY";
+
+    /// The file under the variables under the flags. `default_file` is read unless they name another.
+    pub fn load(
+        set_flags: impl Fn(&mut Self),
+        variables: &[(String, String)],
+        default_file: Option<&Path>,
+    ) -> Result<Self, ConfigError> {
+        let over = |mut layer: Self| {
+            variables.iter().try_for_each(|(name, value)| layer.set_variable(name, value))?;
+            set_flags(&mut layer);
+            Ok(layer)
+        };
+        let named = over(Self::default())?.config;
+        over(
+            named.as_deref().or(default_file).map(Self::from_file).transpose()?.unwrap_or_default(),
+        )
+    }
 
     /// A key that ends in `_file` is a path, relative to the settings file.
     pub(super) fn from_file(path: &Path) -> Result<Self, ConfigError> {
@@ -214,7 +241,7 @@ impl Layer {
     }
 
     /// Overrides the settings whose flags were given, and leaves the rest.
-    pub(super) fn set_flags(&mut self, flags: &ArgMatches) {
+    pub fn set_flags(&mut self, flags: &ArgMatches) {
         let mut given = flags.clone();
         for id in flags.ids().map(clap::Id::as_str) {
             if flags.value_source(id) == Some(ValueSource::DefaultValue) {

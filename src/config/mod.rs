@@ -30,9 +30,10 @@ pub use self::keys::{Certificate, KeyFile, KeySources, Login, Secret};
 pub use self::layer::Layer;
 pub use self::limits::Limits;
 pub use self::node_url::NodeUrl;
-pub use self::rules::{ByQueryRule, Ids, LeaseRule, Rules};
+pub use self::rules::{ByQueryRule, Ids, LeaseRule, Rules, SpoolMode};
 pub use self::upstream::Upstream;
 use self::values::{Count, Region};
+pub use self::values::{File, Pattern};
 use crate::bulk::{Harmless, is_credential};
 
 const MIB: usize = 1024 * 1024;
@@ -41,8 +42,23 @@ const SMALLEST_USEFUL_BATCH: usize = 128 * 1024;
 /// The ids that are remembered for re-sends get this part of the memory budget.
 const RESEND_DIVISOR: usize = 16;
 /// The settings that make up [`Rules`] and [`Upstream`]. Any other needs a restart.
-const RELOADED: [&str; 7] =
-    ["upstream", "discover", "harmless_header", "steer", "index", "profile", "share"];
+const RELOADED: [&str; 8] =
+    ["upstream", "discover", "harmless_header", "steer", "spool", "index", "profile", "share"];
+/// The settings that say how the cluster is reached, and as whom. None of them is a secret.
+const OF_CLUSTER: [&str; 12] = [
+    "upstream",
+    "upstream_host",
+    "upstream_tls_name",
+    "ca_file",
+    "upstream_cert_file",
+    "upstream_key_file",
+    "upstream_cert_always",
+    "username",
+    "password_file",
+    "api_key_file",
+    "aws_service",
+    "aws_region",
+];
 
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -63,6 +79,8 @@ pub struct Settings {
     pub max_connections: usize,
     pub max_head_bytes: usize,
     pub data_dir: Option<PathBuf>,
+    pub spool_bytes: u64,
+    pub spool_drain: Duration,
     pub threads: usize,
     pub log: LevelFilter,
     pub rules: Arc<Rules>,
@@ -73,13 +91,7 @@ pub struct Settings {
 impl Settings {
     /// `flags` were parsed by a command that includes the arguments of [`Layer`].
     pub fn load(flags: &ArgMatches, variables: &[(String, String)]) -> Result<Self, ConfigError> {
-        let over = |mut layer: Layer| {
-            variables.iter().try_for_each(|(name, value)| layer.set_variable(name, value))?;
-            layer.set_flags(flags);
-            Ok(layer)
-        };
-        let file = over(Layer::default())?.config.as_deref().map(Layer::from_file).transpose()?;
-        Self::from_layer(over(file.unwrap_or_default())?)
+        Self::from_layer(Layer::load(|layer| layer.set_flags(flags), variables, None)?)
     }
 
     pub fn from_layer(mut layer: Layer) -> Result<Self, ConfigError> {
@@ -103,6 +115,7 @@ impl Settings {
         require(!has_credential, "harmless_header", "no header that holds credentials")?;
         let fits = (8192..=16 * MIB).contains(&max_head_bytes);
         require(fits, "max_header_size", "from 8KiB to 16MiB")?;
+        require(layer.spool_size.0 >= MIB, "spool_size", "at least 1MiB")?;
         require(!nodes.is_empty(), "upstream", "at least one URL")?;
         require(!is_itself, "upstream", "the cluster's address, not that of `listen`")?;
         let discover: Vec<_> = layer.discover.iter().map(|it| it.0.clone()).collect();
@@ -131,23 +144,44 @@ impl Settings {
             max_connections: layer.max_connections.0,
             max_head_bytes,
             data_dir: layer.data_dir.as_ref().map(|it| it.0.clone()),
+            spool_bytes: layer.spool_size.0 as u64,
+            spool_drain: layer.spool_drain.0,
             threads,
             log: layer.log.0,
             rules: Arc::new(Rules {
                 harmless: Harmless { configured },
                 steer: layer.steer,
+                spool: layer.spool,
                 index: layer.index,
                 profile: layer.profile,
                 share: layer.share,
             }),
         };
         settings.check_lending()?;
+        let has_place = settings.data_dir.is_some() || !settings.rules.needs_data_dir();
+        require(has_place, "data_dir", "a directory, since `spool` or `dead_letters` is set")?;
         Ok(settings)
     }
 
     /// The settings as they take effect, as a settings file. It holds no secret.
     pub fn to_toml(&self) -> String {
         self.table.to_string()
+    }
+
+    /// A settings file by which another process can reach the same cluster, wherever it is run.
+    pub fn cluster_toml(&self) -> String {
+        let entry = |key: &&str| {
+            let value = self.table.get(*key)?;
+            let file = value
+                .as_str()
+                .filter(|_| key.ends_with("_file"))
+                .and_then(|it| std::path::absolute(it).ok());
+            Some((
+                key.to_string(),
+                file.map_or(value.clone(), |it| it.to_string_lossy().as_ref().into()),
+            ))
+        };
+        OF_CLUSTER.iter().filter_map(entry).collect::<toml::Table>().to_string()
     }
 
     /// The names of the settings that differ in `new`, and that a reload cannot apply.

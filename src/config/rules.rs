@@ -11,10 +11,11 @@ use crate::bulk::{Actions, Digest, Harmless, Target};
 use crate::client::{Cap, Profile, Share};
 
 /// The settings that a reload changes.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Rules {
     pub harmless: Harmless,
     pub(super) steer: Vec<Pattern>,
+    pub(super) spool: Vec<Pattern>,
     pub(super) index: Vec<IndexRule>,
     pub(super) profile: Vec<ProfileRule>,
     pub(super) share: Vec<ShareRule>,
@@ -25,6 +26,8 @@ pub struct Rules {
 pub struct IndexRule {
     pattern: Pattern,
     ids: Option<Ids>,
+    spool: Option<SpoolMode>,
+    dead_letters: Option<Switch>,
     by_query_tasks: Option<Count>,
     by_query_rate: Option<Count>,
     search_lease: Option<Span>,
@@ -42,6 +45,17 @@ pub enum Ids {
     /// From a hash of the source, unless a look-up shows that the index cannot take them.
     Content,
     Never,
+}
+
+/// When a write is answered from the disk.
+#[derive(Clone, Copy, Debug, Default, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum SpoolMode {
+    #[default]
+    Never,
+    /// Once its client's hold has run out.
+    Fallback,
+    Always,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
@@ -106,6 +120,30 @@ impl Rules {
         self.steer.iter().any(|pattern| pattern.0.matches(target))
     }
 
+    pub fn spool(&self, target: &str) -> SpoolMode {
+        let is_listed = || self.spool.iter().any(|pattern| pattern.0.matches(target));
+        self.first(target, |rule| rule.spool)
+            .or_else(|| is_listed().then_some(SpoolMode::Always))
+            .unwrap_or_default()
+    }
+
+    /// The patterns that are spooled, each with when.
+    pub fn spooled(&self) -> impl Iterator<Item = (&Pattern, SpoolMode)> {
+        let rules = self.index.iter().filter_map(|rule| Some((&rule.pattern, rule.spool?)));
+        let listed = self.spool.iter().map(|pattern| (pattern, SpoolMode::Always));
+        rules.filter(|(_, mode)| *mode != SpoolMode::Never).chain(listed)
+    }
+
+    /// Whether the refused actions of ordinary writes become dead letters too.
+    pub fn keeps_dead_letters(&self, target: &str) -> bool {
+        self.first(target, |rule| rule.dead_letters).is_some_and(|it| it.0)
+    }
+
+    pub fn needs_data_dir(&self) -> bool {
+        self.spooled().next().is_some()
+            || self.index.iter().any(|rule| rule.dead_letters.is_some_and(|it| it.0))
+    }
+
     pub fn is_strict(&self, names: &str) -> bool {
         names.split(',').any(|name| {
             self.first(name, |rule| rule.partial_results) == Some(PartialResults::Error)
@@ -144,10 +182,14 @@ impl Rules {
         profile_for(&self.profile, user_agent)
     }
 
+    /// The cap on a client's requests that name only `target`, in documents per second.
+    pub fn rate(&self, client: &str, target: &str) -> Option<usize> {
+        let applies =
+            |rule: &&ShareRule| matches(&rule.client, client) && matches(&rule.index, target);
+        Some(self.share.iter().find(applies)?.rate?.0)
+    }
+
     pub fn share(&self, client: &str, actions: &Actions) -> Share {
-        let matches = |pattern: &Option<Pattern>, name: &str| {
-            pattern.as_ref().is_none_or(|it| it.0.matches(name))
-        };
         let apply = |rule: &ShareRule| {
             let is_matched = |target: &Target| matches(&rule.index, &target.name);
             let matched: Vec<bool> = actions.targets.iter().map(is_matched).collect();
@@ -166,4 +208,9 @@ impl Rules {
         let mut rules = self.share.iter().filter(|rule| matches(&rule.client, client));
         rules.find_map(apply).unwrap_or_default()
     }
+}
+
+/// A rule without a pattern is for all names.
+fn matches(pattern: &Option<Pattern>, name: &str) -> bool {
+    pattern.as_ref().is_none_or(|it| it.0.matches(name))
 }

@@ -69,6 +69,13 @@ value!(Level(LevelFilter): Copy, "off, error, warn, info or debug", |text| {
     text.parse().ok().filter(|_| names.iter().any(|name| text.eq_ignore_ascii_case(name)))
 });
 value!(Header(HeaderName), "a header name, such as x-trace-id", |text| text.parse().ok());
+impl Pattern {
+    /// For what is not a name, and so may have commas and brackets.
+    pub fn of_any_text(text: &str) -> Result<Self, std::convert::Infallible> {
+        Ok(Self(WildMatchPattern::new_case_insensitive(text)))
+    }
+}
+
 value!(
     Pattern(WildMatchPattern<'*', '\0'>),
     "one name without commas, in which * stands for any text",

@@ -6,31 +6,27 @@ use super::batch::{Batch, BatchEntry};
 use super::finished::Finished;
 use super::progress::ActionOutcome;
 use crate::request::{Payload, Response};
-use crate::stats::Count;
+use crate::stats::{Count, counter};
+
+const SPOOLED: usize = 5;
 
 /// Every request that is received ends in exactly one outcome, and so does each of its actions.
 pub struct Counters {
     received_requests: Counter,
     received_actions: Counter,
-    /// In the order of `Response`'s variants, and then for a client that has left.
-    requests: [Counter; 5],
-    /// In the order of `ActionOutcome`'s variants, and then for a client that has left.
-    actions: [Counter; 5],
+    /// In the order of `Response`'s variants, then for a client that has left, and for the spool.
+    requests: [Counter; 6],
+    /// In the order of `ActionOutcome`'s variants, then for a client that has left, and for the spool.
+    actions: [Counter; 6],
     batches: Counter,
     merged_requests: Counter,
     sent_actions: Counter,
     retried_actions: Counter,
 }
 
-/// Makes a counter, with its line of help on the metrics page.
-pub fn counter(name: &'static str, help: &'static str) -> Counter {
-    metrics::describe_counter!(name, help);
-    metrics::counter!(name)
-}
-
 impl Default for Counters {
     fn default() -> Self {
-        let by_outcome = |name: &'static str, help: &'static str, outcomes: [&'static str; 5]| {
+        let by_outcome = |name: &'static str, help: &'static str, outcomes: [&'static str; 6]| {
             metrics::describe_counter!(name, help);
             outcomes.map(|outcome| metrics::counter!(name, "outcome" => outcome))
         };
@@ -43,12 +39,12 @@ impl Default for Counters {
             requests: by_outcome(
                 "bulkweir_requests_total",
                 "Bulk requests that have ended, by outcome",
-                ["itemised", "relayed", "refused", "unknown", "departed"],
+                ["itemised", "relayed", "refused", "unknown", "departed", "spooled"],
             ),
             actions: by_outcome(
                 "bulkweir_actions_total",
                 "Actions that have ended, by outcome",
-                ["stored", "refused", "not_written", "unknown", "departed"],
+                ["stored", "refused", "not_written", "unknown", "departed", "spooled"],
             ),
             batches: counter("bulkweir_batches_total", "Batches sent, retries included"),
             merged_requests: counter(
@@ -89,6 +85,7 @@ impl Counters {
     pub fn record_end(&self, finished: &Finished) -> Option<Response> {
         let (response, actions) = (finished.response(), finished.payload.actions.list.len());
         let outcome = match response {
+            _ if finished.is_spooled() => SPOOLED,
             Some(Response::Items { .. }) => 0,
             Some(Response::Relayed(_)) => 1,
             Some(Response::Refused(_)) => 2,
@@ -101,6 +98,12 @@ impl Counters {
         };
         match (&response, &finished.progress) {
             (None, _) => self.actions[outcome].increment(actions as u64),
+            _ if finished.is_spooled() => {
+                (0..actions).for_each(|position| match finished.ending(position) {
+                    Some((outcome, _)) => count(*outcome, 1),
+                    None => self.actions[SPOOLED].increment(1),
+                })
+            }
             _ if finished.is_all_stored() => count(ActionOutcome::Stored, actions),
             _ if finished.is_given_up() => {
                 let states = finished.without_outcomes().states;

@@ -3,9 +3,9 @@
 
 use std::sync::Arc;
 
-use super::progress::{ActionState, FailedAs, Progress};
+use super::progress::{ActionOutcome, ActionState, FailedAs, Progress};
 use super::retry::choose_shape;
-use crate::bulk::{Failure, Id, Item};
+use crate::bulk::{Failure, Id, Identity, Item};
 use crate::request::{Payload, Response};
 
 const GIVEN_UP: &str =
@@ -34,6 +34,8 @@ pub enum End {
     GivenUp {
         was_in_flight: bool,
     },
+    /// The actions that had not ended are on the disk, or may be in spite of this failure.
+    Spooled(Result<Response, Failure>),
 }
 
 impl Finished {
@@ -42,7 +44,8 @@ impl Finished {
         let choose =
             |progress: &Progress, failure| choose_shape(&self.payload, progress, Some(failure));
         match (&self.end, &self.progress) {
-            (End::Answered(response), _) => Some(response.clone()),
+            (End::Answered(response) | End::Spooled(Ok(response)), _) => Some(response.clone()),
+            (End::Spooled(Err(failure)), _) => Some(Response::Refused(failure.clone())),
             (End::Expired(failure), Some(progress)) => Some(choose(progress, failure)),
             (End::Expired(failure), None) => Some(choose(&Progress::new(&self.payload), failure)),
             (End::Cancelled { .. }, _) => None,
@@ -76,8 +79,21 @@ impl Finished {
         progress
     }
 
-    fn may_be_stored(&self, position: usize) -> bool {
+    /// How an action has ended, unless it is left for the spool. So is a document without an id whose
+    /// outcome is unknown, since a loss is worse than a duplicate.
+    pub(super) fn ending(&self, position: usize) -> Option<&(ActionOutcome, Box<[u8]>)> {
+        let state = &self.progress.as_ref()?.states[position];
+        let is_named = matches!(self.payload.actions.list[position].identity, Identity::Named(_));
+        state.outcome.as_ref().filter(|_| is_named || state.failed_as.is_none())
+    }
+
+    fn is_in_spool(&self, position: usize) -> bool {
+        matches!(self.end, End::Spooled(_)) && self.ending(position).is_none()
+    }
+
+    pub(super) fn may_be_stored(&self, position: usize) -> bool {
         self.is_all_stored()
+            || self.is_in_spool(position)
             || matches!(
                 self.end,
                 End::Cancelled { was_in_flight: true } | End::GivenUp { was_in_flight: true }
@@ -95,11 +111,12 @@ impl Finished {
             if got_outcomes && self.is_all_stored() { 0 } else { payload.actions.list.len() };
         (0..actions).filter(move |&position| {
             let state = progress.as_ref().map(|progress| &progress.states[position]);
-            let is_acknowledged = got_outcomes && state.is_some_and(ActionState::is_stored);
+            let is_acknowledged = got_outcomes
+                && (state.is_some_and(ActionState::is_stored) || self.is_in_spool(position));
             self.may_be_stored(position)
                 && !is_acknowledged
                 && payload.has_id(position)
-                && !payload.has_content_id(&payload.actions.list[position])
+                && !payload.has_fixed_id(&payload.actions.list[position])
         })
     }
 

@@ -9,12 +9,14 @@
 mod batch;
 mod capacity;
 mod counters;
+mod deliveries;
 mod finished;
 mod ids;
 mod progress;
 mod requests;
 mod retry;
 mod scheduler;
+mod spooled;
 mod verdict;
 
 use std::collections::VecDeque;
@@ -29,6 +31,7 @@ use self::finished::End;
 pub use self::finished::Finished;
 pub use self::ids::{Doubt, Epoch, IdAssigner, Late};
 use self::progress::Progress;
+pub use self::requests::SETTLE_TIME;
 use self::requests::{Request, RequestState, Requests};
 pub use self::retry::{Found, Report, TargetFeedback, classify, classify_found};
 use self::retry::{Next, RequestResult};

@@ -47,6 +47,8 @@ pub struct ActionState {
     pub was_id_refused: bool,
     /// Sending it again could undo a later action on its document.
     pub is_overtaken: bool,
+    /// It has ended in doubt, on an error that may come every time.
+    pub is_suspect: bool,
 }
 
 impl ActionState {

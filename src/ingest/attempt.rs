@@ -6,8 +6,8 @@ use std::time::Instant;
 use futures_util::future::join_all;
 use http::StatusCode;
 
-use super::Ingest;
 use super::deliver::deliver;
+use super::driver::Ingest;
 use crate::bulk::{CallError, Reply};
 use crate::engine::{Batch, Report, TargetFeedback, classify, classify_found};
 use crate::memory::{ALLOWANCE_PER_ACTION, Memory};
@@ -17,7 +17,7 @@ use crate::targets::Finding;
 
 impl Ingest {
     pub(super) async fn attempt(self: Arc<Self>, mut batch: Batch) {
-        let started = Instant::now();
+        let (started, abandon) = (Instant::now(), self.abandon.load_full());
         for index in self.ids.steer(&mut batch) {
             self.red_indices.note_written(started, &index, &batch.first().route);
         }
@@ -25,7 +25,7 @@ impl Ingest {
         let doubts = self.ids.doubts(started, &batch);
         if !doubts.is_empty() {
             let search = Box::pin(self.rollovers.search(&batch.first().route, &doubts));
-            let search = self.abandon.run_until_cancelled(search).await.unwrap_or_default();
+            let search = abandon.run_until_cancelled(search).await.unwrap_or_default();
             if !search.found.is_empty() {
                 let work = batch.actions() * ALLOWANCE_PER_ACTION;
                 let report = run_heavy(work, move || classify_found(batch, &search.found)).await;
@@ -37,7 +37,7 @@ impl Ingest {
         }
         drop(doubts);
         self.counters.record_batch(&batch);
-        let result = self.abandon.run_until_cancelled(deliver(&self.upstream, &batch)).await;
+        let result = abandon.run_until_cancelled(deliver(&self.upstream, &batch)).await;
         let mut result = result.unwrap_or(Err(CallError::ShutDown));
         let mut work = batch.actions() * ALLOWANCE_PER_ACTION;
         if let Ok(reply) = &mut result

@@ -82,7 +82,7 @@ impl Rollovers {
                 // An answer without a write skips the cluster's check of the credentials. So if they
                 // have changed, it must accept them, and they must be known to be the same user's.
                 let is_entitled = doubt.has_same_credentials
-                    || match (doubt.payload.client.has_user, has_login) {
+                    || match (doubt.payload.client.user.is_some(), has_login) {
                         (true, Some(has_login)) => has_login,
                         (true, None) => *has_login.insert(is_accepted(client).await),
                         (false, _) => is_read_by_client && !credentials.contains_key(AUTHORIZATION),

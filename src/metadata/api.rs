@@ -18,7 +18,7 @@ use tokio_util::io::{StreamReader, SyncIoBridge};
 
 use crate::bulk::{CallError, Digest, is_throttled};
 use crate::message::Body;
-use crate::offload::run_heavy;
+use crate::offload::run_blocking;
 use crate::targets::UnprotectedReason;
 use crate::transport::{Call, RequestBody, Sender, Transport};
 
@@ -188,7 +188,7 @@ async fn parse_streaming<T: DeserializeOwned + Send + 'static>(
         body.into_data_stream().map_err(io::Error::other).take_until(sleep_until(deadline));
     let bytes = SyncIoBridge::new(StreamReader::new(Box::pin(frames))).take(max_bytes);
     let parse = move || serde_json::from_reader(BufReader::with_capacity(INLINE_BYTES, bytes));
-    let parsed = run_heavy(usize::MAX, parse).await;
+    let parsed = run_blocking(parse).await;
     match Instant::now() < deadline {
         true => parsed,
         false => Err(serde_json::Error::io(io::ErrorKind::TimedOut.into())),

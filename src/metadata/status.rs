@@ -5,7 +5,7 @@ use serde::Serialize;
 /// A target that has been sent actions without ids.
 #[derive(Serialize)]
 pub struct TargetStatus {
-    pub(super) name: String,
+    pub name: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) pipeline: Option<String>,
     pub protected: bool,

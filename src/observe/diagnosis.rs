@@ -6,10 +6,13 @@ use serde::Serialize;
 use strum::{IntoStaticStr, VariantArray};
 
 use crate::metadata::NodeLoad;
+use crate::spool::{SpoolStatus, Wait};
 use crate::stats::{AccountStatus, Count, Counts};
 
 /// A write that takes longer is slow.
 const SLOW_SECONDS: f64 = 1.0;
+/// A spool whose oldest action is older has fallen behind.
+const BEHIND_SECONDS: f64 = 5.0;
 /// A queue is deep from this many entries for each of its threads.
 const DEEP_PER_THREAD: u64 = 8;
 
@@ -24,6 +27,7 @@ pub enum State {
     Unreachable,
     Held,
     Misconfigured,
+    Spooling,
 }
 
 #[derive(Default)]
@@ -43,6 +47,7 @@ pub struct Signs<'a> {
     pub waiting_for_memory: usize,
     pub waiting_tasks: usize,
     pub running_tasks: usize,
+    pub spool: Option<&'a SpoolStatus>,
 }
 
 #[derive(Debug, Serialize)]
@@ -74,14 +79,19 @@ impl Signs<'_> {
             1 => ", and 1 by-query task is running".into(),
             count => format!(", and {count} by-query tasks are running"),
         };
+        let backlog = self
+            .backlog()
+            .filter(|_| state != State::Spooling)
+            .map(|it| format!("; {it}"))
+            .unwrap_or_default();
         let slow_down = match state {
-            State::Healthy | State::Blocked | State::Misconfigured => false,
-            State::Held => self.waiting_for_memory > 0,
+            State::Healthy | State::Blocked | State::Misconfigured | State::Spooling => false,
+            State::Held => self.waiting_for_memory > 0 || self.spool_trouble().is_some(),
             State::Slow | State::Overloaded | State::Unreachable => true,
         };
         Diagnosis {
             state,
-            text: format!("{state:?}{by}: {finding}; {who}{tasks}."),
+            text: format!("{state:?}{by}: {finding}{backlog}; {who}{tasks}."),
             top_client: top.map(|it| it.0.into()),
             slow_down,
         }
@@ -89,8 +99,16 @@ impl Signs<'_> {
 
     fn finding(&self, all: &Counts) -> (State, String) {
         let blocked = self.accounts.iter().find(|it| it.per_second[Count::Blocked] > 0.0);
+        let spool_trouble = self.spool_trouble();
         if self.is_unreachable {
-            (State::Unreachable, "the cluster does not answer, so writes are held".into())
+            let fate = match &spool_trouble {
+                Some(trouble) => format!("held, and {trouble}"),
+                None if all[Count::Spooled] > 0.0 => "spooled".into(),
+                None => "held".into(),
+            };
+            (State::Unreachable, format!("the cluster does not answer, so writes are {fate}"))
+        } else if let Some(trouble) = spool_trouble {
+            (State::Held, trouble)
         } else if self.was_rejected {
             let text = "the cluster is rejecting writes, which are held and retried";
             (State::Overloaded, text.into())
@@ -106,6 +124,8 @@ impl Signs<'_> {
             let nodes = self.foreign_nodes.join(", ");
             let text = format!("`upstream` names another cluster too, so nothing goes to {nodes}");
             (State::Misconfigured, text)
+        } else if let Some(backlog) = self.backlog() {
+            (State::Spooling, backlog)
         } else if let Some(sign) = self.slowness(all) {
             (State::Slow, sign + ", but nothing is rejected, so this is latency and not overload")
         } else if self.capped_writes + self.waiting_tasks > 0 {
@@ -117,6 +137,35 @@ impl Signs<'_> {
         } else {
             (State::Healthy, format!("{} writes a second go through", rate(all.goodput())))
         }
+    }
+
+    fn spool_trouble(&self) -> Option<String> {
+        let spool = self.spool?;
+        match &spool.disk_failure {
+            Some(cause) => Some(format!("the spool cannot use its disk ({cause})")),
+            None if !spool.is_full => None,
+            None if spool.dead_letter_bytes > spool.max_bytes / 2 => {
+                Some("dead letters have filled `spool_size`, and need a replay or a purge".into())
+            }
+            None => Some("the spool has reached `spool_size`".into()),
+        }
+    }
+
+    /// Describes a spool that has fallen behind.
+    fn backlog(&self) -> Option<String> {
+        let SpoolStatus { actions, oldest_seconds, queues, .. } = self.spool?;
+        let oldest = queues.first().filter(|_| *oldest_seconds >= BEHIND_SECONDS)?;
+        let cause = match (&oldest.waits, &oldest.user) {
+            (Some(Wait::Credentials), Some(user)) => {
+                format!(" and waits for a call by the user \"{user}\" that the cluster accepts")
+            }
+            (Some(Wait::Credentials), None) => " and is refused for its credentials".into(),
+            _ => String::new(),
+        };
+        Some(format!(
+            "{actions} actions are in the spool, of which the oldest, for \"{}\", is {oldest_seconds:.0} s old{cause}",
+            oldest.index
+        ))
     }
 
     fn slowness(&self, all: &Counts) -> Option<String> {

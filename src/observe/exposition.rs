@@ -8,6 +8,7 @@ use strum::VariantArray;
 
 use super::series;
 use super::status::Status;
+use crate::spool::SpoolStatus;
 use crate::stats::{AdjustReason, Snapshot};
 
 const SECONDS: [f64; 13] =
@@ -54,6 +55,7 @@ impl Exposition {
 
     pub fn render(&self, snapshot: &Snapshot, status: &Status) -> String {
         publish_gauges(snapshot, status);
+        status.spool.iter().for_each(publish_spool);
         self.0.render() + &series::render(status)
     }
 }
@@ -91,5 +93,35 @@ fn publish_gauges(snapshot: &Snapshot, Status { memory, targets, waiting_request
     for reason in AdjustReason::VARIANTS {
         gauge!("bulkweir_limit_last_move", "reason" => <&str>::from(reason))
             .set(u8::from(*reason == snapshot.last_adjustment));
+    }
+}
+
+fn publish_spool(spool: &SpoolStatus) {
+    let flag = |holds: bool| f64::from(u8::from(holds));
+    for (name, help, value) in [
+        (
+            "bulkweir_spool_actions",
+            "Spooled actions that have yet to be delivered",
+            spool.actions as f64,
+        ),
+        ("bulkweir_spool_oldest_seconds", "Age of the oldest of them", spool.oldest_seconds),
+        (
+            "bulkweir_spool_bytes",
+            "What the spool and the dead letters take on the disk",
+            spool.bytes as f64,
+        ),
+        ("bulkweir_spool_limit_bytes", "The most that they may take", spool.max_bytes as f64),
+        (
+            "bulkweir_spool_disk_failing",
+            "1 while the spool cannot use its disk",
+            flag(spool.disk_failure.is_some()),
+        ),
+        (
+            "bulkweir_dead_letter_bytes",
+            "What the dead letters take on the disk",
+            spool.dead_letter_bytes as f64,
+        ),
+    ] {
+        gauge!(description: help, name).set(value);
     }
 }

@@ -84,7 +84,9 @@ fn publish_account(
     }
     if totals.sum(&[Count::Requests, Count::Requested]) > 0.0 {
         describe_counter!(COMPLETED, "Actions that have ended, by result");
-        for count in Count::WRITTEN.into_iter().chain([Count::Noop, Count::Abandoned]) {
+        for count in
+            Count::WRITTEN.into_iter().chain([Count::Noop, Count::Abandoned, Count::Spooled])
+        {
             counter!(COMPLETED, labels(&[("result", count.into())])).absolute(totals[count] as u64);
         }
         for (error_type, count) in errors {

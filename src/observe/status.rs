@@ -9,6 +9,7 @@ use super::history::History;
 use crate::guards::TasksStatus;
 use crate::memory::MemoryUsage;
 use crate::metadata::{NodeLoad, TargetStatus};
+use crate::spool::SpoolStatus;
 use crate::stats::{AccountStatus, TroubleCause};
 use crate::store::JournalStatus;
 use crate::transport::NodeStatus;
@@ -26,6 +27,8 @@ pub struct Status {
     pub memory: MemoryUsage,
     /// `None` without a data directory.
     pub journal: Option<JournalStatus>,
+    /// `None` without a data directory.
+    pub spool: Option<SpoolStatus>,
     /// How often each has changed between one client's requests.
     pub splitting_headers: BTreeMap<String, u64>,
     pub targets: Vec<TargetStatus>,

@@ -13,6 +13,7 @@ use super::status::{ClusterStatus, Polling, Status};
 use crate::config::Settings;
 use crate::guards::Tasks;
 use crate::ingest::Ingest;
+use crate::spool::Spool;
 use crate::stats::{Account, HeaderChurn, Snapshot, Unanswered};
 
 const SAMPLE_INTERVAL: Duration = Duration::from_secs(1);
@@ -21,6 +22,7 @@ const REJECTION_MEMORY: Duration = Duration::from_secs(10);
 
 pub struct Watch {
     ingest: Arc<Ingest>,
+    spool: Option<Arc<Spool>>,
     tasks: Arc<Tasks>,
     header_churn: Arc<HeaderChurn>,
     history: Mutex<History>,
@@ -31,11 +33,12 @@ impl Watch {
     pub fn start(
         settings: &Settings,
         ingest: Arc<Ingest>,
+        spool: Option<Arc<Spool>>,
         tasks: Arc<Tasks>,
         header_churn: Arc<HeaderChurn>,
     ) -> Arc<Self> {
         let (history, cluster) = Default::default();
-        let watch = Arc::new(Self { ingest, tasks, header_churn, history, cluster });
+        let watch = Arc::new(Self { ingest, spool, tasks, header_churn, history, cluster });
         tokio::spawn(watch.clone().sample());
         tokio::spawn(watch.clone().confirm_outages());
         if let Some(interval) = settings.poll_interval {
@@ -65,6 +68,8 @@ impl Watch {
         };
         let accounts = self.ingest.stats_table.lock().statuses(now, oldest_wait);
         let (memory, tasks) = (self.ingest.memory.usage(), self.tasks.status());
+        let targets = self.ingest.cache.targets();
+        let spool = self.spool.as_ref().map(|it| it.status(&targets));
         let cluster = self.cluster.lock();
         let signs = Signs {
             accounts: &accounts,
@@ -78,6 +83,7 @@ impl Watch {
             waiting_for_memory: memory.waiters,
             waiting_tasks: tasks.waiting,
             running_tasks: tasks.running.len(),
+            spool: spool.as_ref(),
         };
         let status = Status {
             diagnosis: signs.diagnose(),
@@ -90,7 +96,8 @@ impl Watch {
             memory,
             journal: self.ingest.journal.as_ref().map(|it| it.status()),
             splitting_headers: self.header_churn.headers(),
-            targets: self.ingest.cache.targets(),
+            spool,
+            targets,
             accounts,
             tasks,
             cluster: cluster.clone(),

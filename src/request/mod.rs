@@ -9,4 +9,4 @@ pub use self::payload::{
     AssignedId, FirstSend, Kind, Original, Payload, Presence, Steered, UNREAD_TARGET, hash,
 };
 pub use self::record::{Note, NotedId, Record};
-pub use self::response::Response;
+pub use self::response::{Delivery, Response, record_item};

@@ -106,6 +106,8 @@ pub struct AssignedIds {
     pub fingerprints: Vec<(usize, Digest)>,
     /// For each action, if some target has `ids = "content"`.
     pub from_content: Box<[Id]>,
+    /// For each action of a request that was read from the spool, the id that it got there.
+    pub from_spool: Box<[Option<Id>]>,
     /// [`FirstSend::hides_leaving`] holds for one of the borrowed ids.
     pub hides_leaving: bool,
     /// The most [`FirstSend::interruptions`] among them.
@@ -261,16 +263,18 @@ impl Payload {
     /// too, but its answer would be that there was nothing to delete.
     pub fn has_repeatable_actions(&self) -> bool {
         let mut ids = HashSet::default();
-        let is_repeatable = |action: &Action| match action.identity {
+        let is_repeatable = |(position, action): (usize, &Action)| match action.identity {
             Identity::Named(id) => {
                 action.effect.is_repeatable() && action.op != Op::Delete && ids.insert(id)
             }
-            Identity::Unnamed { .. } => self.allows_id(action),
+            Identity::Unnamed { .. } => {
+                self.ids.from_spool.get(position).map_or(self.allows_id(action), Option::is_some)
+            }
         };
-        !self.is_unbatched() && self.actions.list.iter().all(is_repeatable)
+        !self.is_unbatched() && self.actions.list.iter().enumerate().all(is_repeatable)
     }
 
-    fn allows_id(&self, action: &Action) -> bool {
+    pub fn allows_id(&self, action: &Action) -> bool {
         self.id_policies.get(action.target()).is_some_and(|it| it.allows_id(action.op))
     }
 
@@ -285,12 +289,19 @@ impl Payload {
 
     /// Whether [`Self::id`] has an id for this action, without the cost of making it.
     pub fn has_id(&self, position: usize) -> bool {
-        self.takes_new_id(&self.actions.list[position]) || self.borrowed_id(position).is_some()
+        self.takes_new_id(&self.actions.list[position])
+            || self.borrowed_id(position).is_some()
+            || self.ids.from_spool.get(position).is_some_and(Option::is_some)
     }
 
     /// Whether the id of this action, if it gets one, is a hash of its source.
     pub fn has_content_id(&self, action: &Action) -> bool {
         self.id_policies.get(action.target()).is_some_and(|it| it.is_from_content)
+    }
+
+    /// Whether the id of this action can neither be changed nor lent to a re-send.
+    pub fn has_fixed_id(&self, action: &Action) -> bool {
+        !self.ids.from_spool.is_empty() || self.has_content_id(action)
     }
 
     /// Whether any target that takes ids can change its write index.
@@ -322,6 +333,18 @@ impl Payload {
         Some(id)
     }
 
+    /// The same, if the target is known to take it. The client of a spooled write is told no other.
+    pub fn promised_id(&self, position: usize) -> Option<Id> {
+        let policy = self.id_policies.get(self.actions.list[position].target());
+        self.id(position).filter(|_| policy.is_some_and(|it| !it.is_unanswered))
+    }
+
+    /// An id for an action that came without one, in case its target takes ids later.
+    pub fn reserved_id(&self, position: usize) -> Option<Id> {
+        let is_unnamed = matches!(self.actions.list[position].identity, Identity::Unnamed { .. });
+        self.id(position).or_else(|| Some(self.ids.block.filter(|_| is_unnamed)?.id(position)))
+    }
+
     /// Gives an action `id`, which differs from the one that it had in the last two characters.
     pub fn move_id(&self, position: usize, id: &Id) {
         let unmoved = || self.actions.list.iter().map(|_| AtomicU16::new(0)).collect();
@@ -330,6 +353,9 @@ impl Payload {
     }
 
     fn first_id(&self, position: usize) -> Option<Id> {
+        if let Some(id) = self.ids.from_spool.get(position) {
+            return *id;
+        }
         let action = &self.actions.list[position];
         self.borrowed_id(position).map(|it| it.id).or_else(|| {
             let block = self.ids.block.as_ref().filter(|_| self.takes_new_id(action))?;

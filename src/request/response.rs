@@ -25,6 +25,18 @@ pub enum Response {
     Unknown(Failure),
 }
 
+/// What has become of one action, for whoever has to decide whether to send it again.
+#[derive(Clone, Debug)]
+pub enum Delivery {
+    Stored,
+    /// For a reason that another attempt would not change.
+    Refused(Failure),
+    /// It has met an error that may come every time, or may pass.
+    Suspect(Failure),
+    /// It has yet to be stored or refused.
+    Open,
+}
+
 impl Response {
     /// The size of what the cluster has said.
     pub fn bytes(&self) -> usize {
@@ -97,16 +109,21 @@ fn record_all_stored(payload: &Payload, items: &[u8]) {
 
 fn record_each(payload: &Payload, items: &[u8]) {
     let mut items = Item::read_run(items);
-    for action in &payload.actions.list {
-        match items.next() {
-            Some(Item { error: None, result, status, .. }) => {
-                let count = count_of(result.unwrap_or_default().as_bytes(), status);
-                payload.stats.add(action.target(), count, 1);
-            }
-            item => {
-                let error = item.and_then(|item| item.error).map_or("", |error| error.get());
-                fail(payload, action.target(), &error_type(error), 1);
-            }
+    payload
+        .actions
+        .list
+        .iter()
+        .for_each(|action| record_item(payload, action.target(), items.next()));
+}
+
+pub fn record_item(payload: &Payload, target: usize, item: Option<Item>) {
+    match item {
+        Some(Item { error: None, result, status, .. }) => {
+            payload.stats.add(target, count_of(result.unwrap_or_default().as_bytes(), status), 1);
+        }
+        item => {
+            let error = item.and_then(|item| item.error).map_or("", |error| error.get());
+            fail(payload, target, &error_type(error), 1);
         }
     }
 }

@@ -74,6 +74,9 @@ impl Callers {
         if let Some(route) = &caller.route {
             proxy.header_churn.note(caller.client.key, route);
         }
+        if let Some(spool) = &proxy.spool {
+            spool.note_caller(&caller.client, &head.headers);
+        }
         self.last.insert(caller.into()).clone()
     }
 

@@ -13,11 +13,14 @@ use crate::guards::search::{self, Leases};
 use crate::guards::{Origin, Tasks, by_query};
 use crate::ingest::Ingest;
 use crate::message::Body;
+use crate::spool::Spool;
 use crate::stats::HeaderChurn;
 use crate::targets::{Change, Deletion};
 
 pub struct Proxy {
     pub(super) ingest: Arc<Ingest>,
+    /// `None` without a data directory.
+    pub(super) spool: Option<Arc<Spool>>,
     pub(super) credential_guard: Option<CredentialGuard>,
     pub(super) request_seconds: Histogram,
     pub header_churn: Arc<HeaderChurn>,
@@ -28,13 +31,19 @@ pub struct Proxy {
 }
 
 impl Proxy {
-    pub fn new(settings: &Settings, ingest: Arc<Ingest>, tasks: Arc<Tasks>) -> Self {
+    pub fn new(
+        settings: &Settings,
+        ingest: Arc<Ingest>,
+        spool: Option<Arc<Spool>>,
+        tasks: Arc<Tasks>,
+    ) -> Self {
         Self {
             leases: Leases::new(ingest.recent_writes.clone(), ingest.upstream.clone()),
             tasks,
             sniffing: Sniffing::new(settings),
             forwarder: Forwarder::new(ingest.upstream.clone()),
             ingest,
+            spool,
             credential_guard: CredentialGuard::new(settings),
             header_churn: Arc::default(),
             request_seconds: histogram!("bulkweir_request_duration_seconds"),

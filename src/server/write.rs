@@ -13,6 +13,7 @@ use super::intake::{Intake, Refusal, discard};
 use super::proxy::Proxy;
 use super::respond;
 use crate::bulk::{Actions, Encoding, Route, Single, accepts_gzip, count_lines, read_actions};
+use crate::ingest::{Answer, Receipt};
 use crate::memory::ALLOWANCE_PER_ACTION;
 use crate::message::{Body, EchoedHeaders, HangUp};
 use crate::request::{Kind, Original, Payload};
@@ -36,8 +37,13 @@ pub(super) async fn handle(
     let admitted = admit(proxy, caller, single.as_ref(), head, &mut body, arrived).await;
     let (mut receipt, mut answer) = (None, None);
     let mut response = match admitted {
-        Ok(payload) => {
-            if let Some((given, response)) = proxy.ingest.write(arrived, payload).await {
+        Ok(mut payload) => {
+            proxy.ingest.open_stats(arrived, &mut payload);
+            let written = match proxy.spool.as_ref().filter(|it| it.is_in_use()) {
+                Some(spool) => Box::pin(spool.write(arrived, payload)).await,
+                None => proxy.ingest.write(arrived, payload).await,
+            };
+            if let Some(Answer { receipt: given, response }) = written {
                 answer = Some((receipt.insert(given).payload().clone(), response));
             }
             respond::to_answer(&proxy.ingest.memory, caller, single, answer).await
@@ -54,7 +60,11 @@ pub(super) async fn handle(
         Box::pin(respond::compress(&mut response)).await;
     }
     echoed.apply(response.headers_mut());
-    proxy.ingest.upstream.upstream_headers.apply(&mut response);
+    let upstream_headers = &proxy.ingest.upstream.upstream_headers;
+    upstream_headers.apply(&mut response);
+    if receipt.as_ref().is_some_and(Receipt::is_spooled) {
+        upstream_headers.assume_product(response.headers_mut());
+    }
     proxy.request_seconds.record(arrived.elapsed());
     if let Some(receipt) = receipt {
         receipt.confirm();

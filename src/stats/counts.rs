@@ -27,6 +27,8 @@ pub enum Count {
     Failed,
     /// The client left before its answer.
     Abandoned,
+    /// Answered from the spool. Its delivery counts in another account.
+    Spooled,
     ProxySeconds,
     ClusterSeconds,
     Searches,
@@ -44,7 +46,7 @@ impl Count {
     /// The ends of an action that changed an index.
     pub const WRITTEN: [Self; 4] = [Self::Created, Self::Updated, Self::Deleted, Self::NotFound];
     /// The other ends. Each requested action meets exactly one of all these.
-    pub const UNWRITTEN: [Self; 3] = [Self::Noop, Self::Failed, Self::Abandoned];
+    pub const UNWRITTEN: [Self; 4] = [Self::Noop, Self::Failed, Self::Abandoned, Self::Spooled];
 
     fn unit(self) -> f64 {
         match self {

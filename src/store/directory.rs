@@ -20,8 +20,19 @@ pub enum DirectoryError {
     Shared,
     #[error("it cannot be made private ({0}); name a new directory below it")]
     NotOwned(io::Error),
+    #[error("it is not the data directory of a bulkweir")]
+    Unused,
     #[error("{0}")]
     Io(#[from] io::Error),
+}
+
+impl From<TryLockError> for DirectoryError {
+    fn from(error: TryLockError) -> Self {
+        match error {
+            TryLockError::WouldBlock => Self::Locked,
+            TryLockError::Error(error) => error.into(),
+        }
+    }
 }
 
 pub struct Directory {
@@ -42,18 +53,19 @@ impl Directory {
                 .map_err(DirectoryError::NotOwned)?;
         }
         let mut marker = private().read(true).append(true).open(path.join(MARKER))?;
-        marker.try_lock().map_err(|error| match error {
-            TryLockError::WouldBlock => DirectoryError::Locked,
-            TryLockError::Error(error) => error.into(),
-        })?;
-        let mut version = Vec::new();
-        (&marker).take(32).read_to_end(&mut version)?;
-        match String::from_utf8_lossy(&version).trim() {
-            "" => marker.write_all(format!("{VERSION}\n").as_bytes())?,
-            VERSION => {}
-            other => return Err(DirectoryError::OtherVersion(other.into())),
+        marker.try_lock()?;
+        if !has_version(&marker)? {
+            marker.write_all(format!("{VERSION}\n").as_bytes())?;
         }
         Ok(Self { path: path.into(), _marker: marker })
+    }
+
+    /// Fails unless a proxy has used it, of a release that this one can follow.
+    pub fn check(path: &Path) -> Result<(), DirectoryError> {
+        match File::open(path.join(MARKER)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Err(DirectoryError::Unused),
+            marker => has_version(&marker?).map(drop),
+        }
     }
 
     pub fn path(&self) -> &Path {
@@ -71,7 +83,18 @@ impl Directory {
     }
 }
 
-fn private() -> OpenOptions {
+/// False for a marker that is still empty.
+fn has_version(marker: &File) -> Result<bool, DirectoryError> {
+    let mut version = Vec::new();
+    marker.take(32).read_to_end(&mut version)?;
+    match String::from_utf8_lossy(&version).trim() {
+        "" => Ok(false),
+        VERSION => Ok(true),
+        other => Err(DirectoryError::OtherVersion(other.into())),
+    }
+}
+
+pub fn private() -> OpenOptions {
     let mut options = OpenOptions::new();
     options.create(true).mode(0o600);
     options

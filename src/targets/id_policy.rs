@@ -24,6 +24,8 @@ pub struct IdPolicy {
     /// Ids are hashes of the sources.
     pub is_from_content: bool,
     pub write_indices: WriteIndices,
+    /// Nothing is known of the target yet, since the cluster has not answered.
+    pub is_unanswered: bool,
 }
 
 /// A routing value that the cluster adds to a write. Only the `Location` header shows it.
@@ -37,6 +39,14 @@ pub enum AddedRouting {
 }
 
 impl IdPolicy {
+    /// For a write that is spooled. Its ids are kept for a re-send like any others, but are sent only
+    /// if the look-up allows them by then.
+    pub fn assume_ids_if_unanswered(&mut self) {
+        if self.is_unanswered {
+            self.takes = Takes::Ids;
+        }
+    }
+
     pub fn allows_id(&self, op: Op) -> bool {
         match self.takes {
             Takes::NoIds => false,

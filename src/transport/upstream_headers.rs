@@ -3,7 +3,7 @@
 use std::sync::OnceLock;
 
 use http::response::Parts;
-use http::{Extensions, HeaderName, HeaderValue, Response};
+use http::{Extensions, HeaderMap, HeaderName, HeaderValue, Response};
 use hyper::ext::ReasonPhrase;
 use hyper_util::client::legacy::connect::HttpInfo;
 
@@ -29,6 +29,14 @@ impl UpstreamHeaders {
                 extensions.remove::<HttpInfo>();
                 extensions
             });
+        }
+    }
+
+    /// For a success that may come before the cluster has ever answered. Elastic's clients would
+    /// discard it without the header, and no other client minds that.
+    pub fn assume_product(&self, headers: &mut HeaderMap) {
+        if self.spelling.get().is_none() {
+            headers.entry(PRODUCT).or_insert(HeaderValue::from_static("Elasticsearch"));
         }
     }
 

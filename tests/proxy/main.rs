@@ -58,6 +58,7 @@ mod shippers;
 mod shutdown;
 mod silence;
 mod singles;
+mod spool;
 mod steering;
 mod tenants;
 mod tls;

@@ -6,6 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bulkweir_loadtest::node::{Fault, IndexState, Keep, Settings};
+use flate2::Compression;
+use flate2::write::GzEncoder;
 use tokio::task::JoinSet;
 
 use crate::bodies::{KIB, MIB, documents, gzip, sized};
@@ -92,7 +94,10 @@ async fn clients_that_leave_while_their_bodies_are_inflated_keep_their_memory_re
     let rig = small_rig().await;
     // No request stays in flight, where it would keep its memory after its client has left.
     rig.node.set_fault_hook(|_| Some(Fault::error(503, "cluster_block_exception", "no master")));
-    let request = sized([MIB; 10]).gzipped().encode(rig.proxy.addr);
+    // Small enough to be read before it waits, so that its client's leaving is seen at once.
+    let mut encoder = GzEncoder::new(Vec::new(), Compression::default());
+    encoder.write_all(&sized([MIB; 10]).body).unwrap();
+    let request = sized([]).gzipped().body(encoder.finish().unwrap()).encode(rig.proxy.addr);
     for pause in [100, 500, 1000].map(Duration::from_micros) {
         let send = |_| {
             let mut stream = TcpStream::connect(rig.proxy.addr).unwrap();

@@ -50,6 +50,11 @@ impl Serve {
         Self::command("check")
     }
 
+    /// `bulkweir dead-letters`. Run it with [`Self::output`].
+    pub fn dead_letters() -> Self {
+        Self::command("dead-letters")
+    }
+
     fn command(name: &str) -> Self {
         let mut command = Command::new(env!("CARGO_BIN_EXE_bulkweir"));
         // Settings in the developer's shell must not change what is tested.

@@ -22,11 +22,10 @@ use self::limiter::RouteLimits;
 use self::pool::PRESSURE_MEMORY;
 pub use self::pool::{Pool, PoolKey};
 use super::batch::{BatchEntry, BatchId, RequestId};
-use super::counters::counter;
 use crate::bulk::Digest;
 use crate::config::Limits;
 use crate::request::Payload;
-use crate::stats::{Snapshot, TroubleCause};
+use crate::stats::{Snapshot, TroubleCause, counter};
 
 const SHARED: [PoolKey; 2] = [PoolKey::Merged, PoolKey::Unmerged];
 /// This part of `max_in_flight` is kept for healthy targets.

@@ -7,6 +7,7 @@ mod fingerprint;
 mod outbox;
 mod overdue;
 mod resends;
+mod runs;
 mod shards;
 
 use std::collections::VecDeque;
@@ -23,13 +24,14 @@ use self::fingerprint::{Fingerprinter, candidates, tag};
 use self::outbox::{Outbox, STRIKES_TOGETHER};
 use self::overdue::{OverdueTable, repeated_by};
 use self::resends::ResendTable;
+use self::runs::Runs;
 use super::batch::{Batch, RequestId};
-use super::counters::counter;
 use super::finished::Finished;
 use super::retry::Report;
 use crate::bulk::{Action, Digest, Id};
 use crate::config::Limits;
 use crate::request::{Note, Payload, Record, hash};
+use crate::stats::counter;
 use crate::targets::{DeadShards, Minter, ShardMap, Steering, content_id};
 
 /// Hashing a byte with BLAKE3, in pieces as short as actions, takes about as long as scanning this many.
@@ -60,6 +62,8 @@ pub struct IdAssigner {
     epoch: Epoch,
     minter: Mutex<Minter>,
     steering: Mutex<(Steering, fastrand::Rng)>,
+    /// For [`Self::steer_ahead`].
+    runs: Mutex<Runs>,
     /// Copied on change, so that a batch can take what is known with it.
     dead_shards: Mutex<Arc<DeadShards>>,
     /// Can be held for long. Only requests of the clients that are in it wait for it.
@@ -110,6 +114,7 @@ impl IdAssigner {
             epoch,
             minter: Minter::new(rng.u64(..)).into(),
             steering: (Steering::default(), rng).into(),
+            runs: Mutex::default(),
             dead_shards: Mutex::default(),
             table: table.into(),
             pending: Pending { senders, remembered, ..Pending::default() }.into(),

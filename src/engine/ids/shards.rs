@@ -5,14 +5,13 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::IdAssigner;
+use super::runs::BYTES_PER_SHARD;
 use crate::bulk::Reply;
 use crate::engine::batch::Batch;
+use crate::engine::finished::Finished;
 use crate::engine::retry::missing_primaries;
 use crate::request::{Payload, Steered};
-use crate::targets::{DeadShards, RedIndex, ShardMap};
-
-/// A steered batch takes one more shard for each of these, so that no shard gets a huge part.
-const BYTES_PER_SHARD: usize = 1024 * 1024;
+use crate::targets::{DeadShards, RedIndex, ShardMap, ShardSelection};
 
 /// What a batch has for one index whose ids are chosen by shard.
 struct Load<'a> {
@@ -38,11 +37,10 @@ impl IdAssigner {
         }
         batch.terms.sent_since_unix = self.epoch.since_unix_at(batch.terms.sent_at);
         batch.choose_timeout(&dead);
-        let is_open = |it: &&Payload| it.ids.block.is_some() && it.ids.steering.get().is_none();
-        let payloads = batch.payloads().filter(is_open);
+        let payloads = batch.payloads().filter(|it| has_open_ids(it));
         let payloads: Vec<_> =
             payloads.filter(|it| it.needs_steering() || !red.is_empty()).collect();
-        self.select_shards(&payloads, batch.spread, &dead);
+        select_shards(&payloads, &dead, |map, load| self.select(map, &load, batch.spread));
         if let Some(outbox) = &self.outbox {
             for (entry, progress) in batch.entries.iter().zip(&batch.progress) {
                 let has_moved_ids = progress.as_ref().is_some_and(|it| !it.other_ids.is_empty());
@@ -52,32 +50,30 @@ impl IdAssigner {
         red
     }
 
-    fn select_shards(&self, payloads: &[&Payload], spread: usize, dead: &DeadShards) {
-        let mut loads: BTreeMap<&ShardMap, Load> = BTreeMap::new();
-        for payload in payloads {
-            for (target, policy) in payload.id_policies.iter().enumerate() {
-                if let Some((map, red)) = map_of(payload, target, dead) {
-                    let load = Load { bytes: 0, is_steered: policy.shards.is_some(), red };
-                    loads.entry(map).or_insert(load).bytes +=
-                        payload.body.len() / payload.id_policies.len();
-                }
-            }
+    /// Like [`Self::steer`], for a request that goes to the spool.
+    pub fn steer_ahead(&self, now: Instant, finished: &Finished) {
+        let (payload, dead) = (&*finished.payload, self.dead_shards(now));
+        finished.progress.iter().for_each(|it| it.move_ids(payload));
+        if has_open_ids(payload) && (payload.needs_steering() || !dead.is_empty()) {
+            select_shards(&[payload], &dead, |map, load| {
+                let whole_run = Load { bytes: load.bytes.max(BYTES_PER_SHARD), ..load };
+                self.runs.lock().extend(now, map, load.bytes, || self.select(map, &whole_run, 1))
+            });
         }
-        let select = |(map, Load { bytes, is_steered, red })| {
-            let (steering, rng) = &mut *self.steering.lock();
-            let spread =
-                if is_steered { spread.max(bytes.div_ceil(BYTES_PER_SHARD)) } else { usize::MAX };
-            let is_dead = |shard| red.is_some_and(|red| red.is_dead(shard));
-            (map, Arc::new(steering.select(map, bytes, spread, is_dead, rng)))
+        if let Some(outbox) = &self.outbox {
+            outbox.note_attempt(payload, finished.progress.is_some());
+        }
+    }
+
+    fn select(&self, map: &ShardMap, load: &Load, spread: usize) -> Arc<ShardSelection> {
+        let (steering, rng) = &mut *self.steering.lock();
+        let spread = if load.is_steered {
+            spread.max(load.bytes.div_ceil(BYTES_PER_SHARD))
+        } else {
+            usize::MAX
         };
-        let selected: BTreeMap<&ShardMap, _> = loads.into_iter().map(select).collect();
-        let mut offset = 0;
-        for payload in payloads {
-            let selection = |target| Some(selected[map_of(payload, target, dead)?.0].clone());
-            let selections = (0..payload.id_policies.len()).map(selection).collect();
-            _ = payload.ids.steering.set(Steered { selections, offset });
-            offset += payload.actions.list.len();
-        }
+        let is_dead = |shard| load.red.is_some_and(|red| red.is_dead(shard));
+        steering.select(map, load.bytes, spread, is_dead, rng).into()
     }
 
     pub fn dead_shards(&self, now: Instant) -> Arc<DeadShards> {
@@ -110,6 +106,37 @@ impl IdAssigner {
     /// Gives the batch what is known by now, by which its reply is classified.
     pub fn attach_dead_shards(&self, now: Instant, batch: &mut Batch) {
         batch.terms.dead_shards = Some(self.dead_shards(now));
+    }
+}
+
+fn has_open_ids(payload: &Payload) -> bool {
+    payload.ids.block.is_some() && payload.ids.steering.get().is_none()
+}
+
+/// Fixes the ids of `payloads`, with one call of `select` for each index.
+fn select_shards(
+    payloads: &[&Payload],
+    dead: &DeadShards,
+    select: impl Fn(&ShardMap, Load) -> Arc<ShardSelection>,
+) {
+    let mut loads: BTreeMap<&ShardMap, Load> = BTreeMap::new();
+    for payload in payloads {
+        for (target, policy) in payload.id_policies.iter().enumerate() {
+            if let Some((map, red)) = map_of(payload, target, dead) {
+                let load = Load { bytes: 0, is_steered: policy.shards.is_some(), red };
+                loads.entry(map).or_insert(load).bytes +=
+                    payload.body.len() / payload.id_policies.len();
+            }
+        }
+    }
+    let selected: BTreeMap<_, _> =
+        loads.into_iter().map(|(map, load)| (map, select(map, load))).collect();
+    let mut offset = 0;
+    for payload in payloads {
+        let selection = |target| Some(selected[map_of(payload, target, dead)?.0].clone());
+        let selections = (0..payload.id_policies.len()).map(selection).collect();
+        _ = payload.ids.steering.set(Steered { selections, offset });
+        offset += payload.actions.list.len();
     }
 }
 

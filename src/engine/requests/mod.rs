@@ -19,7 +19,7 @@ use crate::stats::Unanswered;
 
 /// How long an attempt that may still be running is given to take effect. A repeat that came
 /// sooner could be answered 409 before the first attempt was on disk.
-const SETTLE_TIME: Duration = Duration::from_secs(2);
+pub const SETTLE_TIME: Duration = Duration::from_secs(2);
 /// How long the cluster waits for a shard by default, as it would have for a direct write.
 const CLUSTERS_TIMEOUT: Duration = Duration::from_secs(60);
 /// The most time that goes into finding out which of a request's own items is whose.

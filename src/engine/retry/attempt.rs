@@ -174,6 +174,10 @@ impl<'a> Attempt<'a> {
     /// Ends an action with an item in the proxy's words.
     pub fn fail(&mut self, position: usize, verdict: Verdict, failure: &Failure) {
         let payload = self.payload();
+        self.progress.states[position].is_suspect = matches!(
+            verdict,
+            Verdict::Unknown(UnknownCause::ServerError | UnknownCause::Unexplained)
+        );
         if verdict == Verdict::TooLarge {
             // Logstash retries a 413 or 429 for ever, and sends a 400 to its dead-letter queue.
             let size = payload.actions.list[position].span().len();

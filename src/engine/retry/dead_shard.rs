@@ -57,7 +57,7 @@ pub fn verdict(it: &Sent, item: &Item, attempt: &Attempt) -> Verdict {
     };
     let is_free = match (it.action().identity, it.assigned_id()) {
         (Identity::Named(_), _) => false,
-        (_, Some(_)) if it.payload.has_content_id(it.action()) => false,
+        (_, Some(_)) if it.payload.has_fixed_id(it.action()) => false,
         // The cluster makes a new id for each attempt.
         (_, None) => true,
         (_, Some(id)) => {

@@ -83,7 +83,7 @@ impl<'a> Sent<'a> {
     /// The keys of a document with the proxy's id, under its target's name and its index's.
     pub fn order_keys(&self, index: Option<&str>) -> Vec<u64> {
         let Some(id) = self.assigned_id() else { return Vec::new() };
-        let id = Identity::hash_of(&String::from_utf8_lossy(&id));
+        let id = Identity::hash_of_assigned(&id);
         let names = [&*self.payload.target_of(self.action()).name].into_iter().chain(index);
         names.map(|name| self.payload.order_key(name, id)).collect()
     }

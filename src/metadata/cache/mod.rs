@@ -116,7 +116,7 @@ impl MetadataCache {
         };
         let ids = || self.rules.load().ids(&target.name);
         let unknown = |cause| TargetMetadata::unknown(ids(), cause);
-        let unasked = || unknown(UnprotectedReason::NoAnswer).id_policy.unwrap_or_default();
+        let unasked = || policy_of(unknown(UnprotectedReason::NoAnswer).id_policy.as_ref());
         let State { entries, readers, version, latest_writer, .. } = &mut *self.state.lock();
         let (entry, is_paid) = match entries.get(now, slot).filter(is_its) {
             Some(entry) => (entry, false),
@@ -134,8 +134,7 @@ impl MetadataCache {
             entry.is_fixed = true;
         }
         let known = |entry: &Entry, wait| {
-            let id_policy = entry.id_policy(now).cloned().unwrap_or_default();
-            (id_policy, entry.metadata.routing.clone(), wait)
+            (policy_of(entry.id_policy(now)), entry.metadata.routing.clone(), wait)
         };
         if entry.is_fixed {
             return known(entry, None);
@@ -272,6 +271,11 @@ impl MetadataCache {
         let entries = state.entries.iter();
         entries.filter(|entry| entry.needs_ids).map(|entry| entry.status(now)).collect()
     }
+}
+
+fn policy_of(found: Result<&IdPolicy, &UnprotectedReason>) -> IdPolicy {
+    let is_unanswered = matches!(found, Err(UnprotectedReason::NoAnswer));
+    found.map_or_else(|_| IdPolicy { is_unanswered, ..IdPolicy::default() }, Clone::clone)
 }
 
 fn pipeline_of<'a>(route: &'a Route, target: &'a Target) -> Option<&'a str> {

@@ -10,6 +10,7 @@ use bytes::{Buf, BufMut};
 
 use crate::bulk::{Digest, ID_LEN};
 use crate::request::{Note, NotedId, Record};
+use crate::store::checksum::crc32;
 use crate::targets::WriteIndices;
 
 const HEAD_BYTES: usize = 12;
@@ -58,7 +59,7 @@ impl Frame {
         }
         let (mut head, body) = out[start..].split_at_mut(HEAD_BYTES);
         let length = body.len() as u32;
-        for word in [length, !length, checksum(body)] {
+        for word in [length, !length, crc32(&[body])] {
             head.put_u32_le(word);
         }
     }
@@ -81,7 +82,7 @@ impl Frame {
             return Err(damaged("a length is wrong"));
         }
         let body = next(length as usize)?;
-        if checksum(&body) != sum {
+        if crc32(&[&body]) != sum {
             return Err(damaged("a checksum is wrong"));
         }
         decode(&body).map(Some).ok_or_else(|| damaged("a record is of no known form"))
@@ -90,12 +91,6 @@ impl Frame {
 
 pub fn damaged(cause: &str) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, format!("it is damaged: {cause}"))
-}
-
-fn checksum(bytes: &[u8]) -> u32 {
-    let mut crc = flate2::Crc::new();
-    crc.update(bytes);
-    crc.sum()
 }
 
 fn put_text(out: &mut Vec<u8>, text: &str) {

@@ -1,0 +1,292 @@
+//! The way of a write while the spool is in use: to the disk, or to the cluster behind what is on the disk.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use http::header::AUTHORIZATION;
+use tokio::time::{sleep, timeout_at};
+use tracing::warn;
+
+use super::deliver;
+use super::logins::Login;
+use super::owner::{Owner, unstorable_header};
+use super::queue::Queue;
+use super::records::{Records, mode_of, split};
+use super::state::{MAX_QUEUES, Room, Spool, since_unix};
+use super::writer::Append;
+use crate::bulk::{Failure, ID_LEN, Identity};
+use crate::config::SpoolMode;
+use crate::ingest::{Answer, Receipt};
+use crate::offload::run_heavy;
+use crate::request::{Payload, Response};
+use crate::store::spool::QueueKey;
+
+const RETRY_INTERVAL: Duration = Duration::from_millis(250);
+/// About what a record takes beside its actions.
+const ALLOWANCE_PER_RECORD: usize = 256;
+const OVERLOADED: &str = "bulkweir_overloaded_exception";
+const FULL: &str =
+    "not written: the spool has reached `spool_size`, and got no room within this client's hold";
+const BEHIND: &str = "not written: spooled writes that have to go first were not delivered within this client's hold";
+
+/// One request on its way.
+struct Write<'a> {
+    spool: &'a Arc<Spool>,
+    owner: Owner,
+    arrived: Instant,
+    hold_ends: Instant,
+    /// The queue for each of its targets.
+    keys: Vec<QueueKey>,
+    /// About its size on the disk.
+    bytes: usize,
+}
+
+impl Spool {
+    /// False while writes can go straight to [`crate::ingest::Ingest::write`].
+    pub fn is_in_use(&self) -> bool {
+        self.ingest.rules.load().needs_data_dir() || !self.queues.lock().is_empty()
+    }
+
+    /// Like [`crate::ingest::Ingest::write`].
+    pub async fn write(
+        self: &Arc<Self>,
+        arrived: Instant,
+        payload: Box<Payload>,
+    ) -> Option<Answer<'_>> {
+        let (owner, actions) =
+            (Owner::of(&payload.client, &payload.route.headers), &payload.actions);
+        let write = Write {
+            spool: self,
+            owner,
+            arrived,
+            hold_ends: arrived + payload.client.profile.hold,
+            keys: actions.targets.iter().map(|it| owner.queue_for(&it.name)).collect(),
+            bytes: payload.body.len()
+                + actions.list.len() * (1 + ID_LEN)
+                + actions.targets.len() * ALLOWANCE_PER_RECORD,
+        };
+        write.run(payload).await
+    }
+}
+
+impl<'a> Write<'a> {
+    async fn run(self, payload: Box<Payload>) -> Option<Answer<'a>> {
+        let (ingest, arrived) = (&self.spool.ingest, self.arrived);
+        let mode = self.mode(&payload).await;
+        if mode == SpoolMode::Always {
+            match self.wait_for_room().await {
+                Ok(Some(room)) => return self.spool_new(payload, room).await,
+                Ok(None) => {}
+                Err(refusal) => {
+                    return ingest.turn_away(arrived, payload, refusal).into_answer().await;
+                }
+            }
+        }
+        if let Err(refusal) = self.wait_for_documents(&payload).await {
+            return match (mode == SpoolMode::Fallback).then(|| self.try_room()).flatten() {
+                Some(room) => self.spool_new(payload, room).await,
+                None => ingest.turn_away(arrived, payload, refusal).into_answer().await,
+            };
+        }
+        let answer = match mode {
+            SpoolMode::Fallback => self.write_or_spool(payload).await?,
+            _ => ingest.write(arrived, payload).await?,
+        };
+        if !answer.receipt.is_spooled() {
+            self.spool.note_answer(arrived, &answer).await;
+        }
+        Some(answer)
+    }
+
+    async fn mode(&self, payload: &Payload) -> SpoolMode {
+        let mode = mode_of(&self.spool.ingest.rules.load(), payload);
+        if mode == SpoolMode::Never {
+            return mode;
+        }
+        if let Some(header) = unstorable_header(&payload.client, &payload.route.headers) {
+            if let Some(count) = self.spool.logs.header.note() {
+                warn!(
+                    client = ?payload.client.name, %header, count,
+                    "writes are not spooled, since this header may be a secret and names no user; \
+                     if the cluster does not act on it, add it to `harmless_header`"
+                );
+            }
+            return SpoolMode::Never;
+        }
+        let Login::Accepted = self.login(payload).await else { return SpoolMode::Never };
+        self.spool.note_accepted(payload);
+        mode
+    }
+
+    async fn login(&self, payload: &Payload) -> Login {
+        let route = &payload.route;
+        let url = if payload.is_passthrough() { "/_bulk" } else { &route.endpoint.path_and_query };
+        let headers = match payload.is_passthrough() {
+            true => &self.spool.ingest.rules.load().harmless.credential_headers(&route.headers),
+            false => &route.headers,
+        };
+        self.spool.logins.check(route.credentials, headers, url).await
+    }
+
+    fn try_room(&self) -> Option<Room> {
+        let has_queues = {
+            let queues = self.spool.queues.lock();
+            queues.len() + self.keys.iter().filter(|key| !queues.contains_key(key)).count()
+                <= MAX_QUEUES
+        };
+        let room = self.spool.reserve(self.bytes as u64).filter(|_| has_queues);
+        if room.is_none() {
+            *self.spool.last_full.lock() = Some(Instant::now());
+        }
+        room
+    }
+
+    /// `None` if the spool is full only of other queues. The write then goes to the cluster, so that
+    /// an index in trouble does not stop the rest.
+    async fn wait_for_room(&self) -> Result<Option<Room>, Response> {
+        loop {
+            let progress = self.spool.progress.notified();
+            if let Some(room) = self.try_room() {
+                return Ok(Some(room));
+            }
+            if !self.queues().iter().flatten().any(|it| it.has_backlog()) {
+                return Ok(None);
+            }
+            timeout_at(self.hold_ends.into(), progress).await.map_err(|_| refusal(FULL))?;
+        }
+    }
+
+    /// One for each target.
+    fn queues(&self) -> Vec<Option<Arc<Queue>>> {
+        let queues = self.spool.queues.lock();
+        self.keys.iter().map(|key| queues.get(key).cloned()).collect()
+    }
+
+    /// Waits until the spooled writes that this one must follow have been delivered.
+    async fn wait_for_documents(&self, payload: &Payload) -> Result<(), Response> {
+        let mut ends = self.ends_to_await(payload);
+        ends.retain(|(queue, end)| queue.log.backlog().start < *end);
+        if ends.iter().any(|(queue, _)| queue.waits_for_credentials()) {
+            match self.login(payload).await {
+                Login::Accepted => self.spool.resume(self.owner, &payload.route.headers),
+                Login::Rejected(reply) => return Err(Response::Relayed(reply)),
+                Login::Unproven => {}
+            }
+        }
+        for (queue, end) in ends {
+            timeout_at(self.hold_ends.into(), queue.until_delivered(end))
+                .await
+                .map_err(|_| refusal(BEHIND))?;
+        }
+        Ok(())
+    }
+
+    fn ends_to_await(&self, payload: &Payload) -> Vec<(Arc<Queue>, u64)> {
+        let whole = |queue: Arc<Queue>| {
+            let end = queue.log.backlog().end;
+            (queue, end)
+        };
+        // A bulk that was not read may be for any document.
+        if self.keys.is_empty() {
+            return self.spool.queues_of(self.owner).into_iter().map(whole).collect();
+        }
+        let queues = self.queues();
+        // Its client expects to find all that it has written.
+        if payload.route.endpoint.refreshes {
+            return queues.into_iter().flatten().map(whole).collect();
+        }
+        let mut ends = vec![0; queues.len()];
+        for action in payload.actions.list.iter().take_while(|_| payload.actions.has_named) {
+            if let (Identity::Named(id), Some(queue)) = (action.identity, &queues[action.target()])
+            {
+                ends[action.target()] = queue.end_for(id).max(ends[action.target()]);
+            }
+        }
+        queues.into_iter().zip(ends).filter_map(|(queue, end)| Some((queue?, end))).collect()
+    }
+
+    async fn spool_new(&self, mut payload: Box<Payload>, room: Room) -> Option<Answer<'a>> {
+        let ingest = &self.spool.ingest;
+        ingest.look_up(&mut payload).await;
+        payload.id_policies.iter_mut().for_each(|policy| policy.assume_ids_if_unanswered());
+        let payload = ingest.prepare(self.arrived, payload).await;
+        self.append(ingest.withhold(self.arrived, payload), room).await
+    }
+
+    /// Gives the cluster the client's hold, and the disk what is left to do then.
+    async fn write_or_spool(&self, mut payload: Box<Payload>) -> Option<Answer<'a>> {
+        let ingest = &self.spool.ingest;
+        ingest.look_up(&mut payload).await;
+        ingest.settle(self.arrived, &payload).await;
+        let payload = ingest.prepare(self.arrived, payload).await;
+        let mut submitted = ingest.submit(self.arrived, payload);
+        let (receipt, room) = match timeout_at(self.hold_ends.into(), submitted.finished()).await {
+            Ok(receipt) => (receipt?, None),
+            Err(_) => match self.try_room() {
+                Some(room) => (submitted.withdraw()?, Some(room)),
+                None => (submitted.finished().await?, None),
+            },
+        };
+        match receipt.is_unfinished().then(|| room.or_else(|| self.try_room())).flatten() {
+            Some(room) => self.append(receipt, room).await,
+            None => receipt.into_answer().await,
+        }
+    }
+
+    /// Puts the actions that have not ended on the disk, and answers from there.
+    async fn append(&self, mut receipt: Receipt<'a>, room: Room) -> Option<Answer<'a>> {
+        let (spool, owner, time) = (self.spool, self.owner, since_unix());
+        let (actions, payload) = (receipt.begin_spooling(), receipt.payload().clone());
+        let authorization = payload.route.headers.get(AUTHORIZATION);
+        let mut queues = BTreeMap::new();
+        for (key, target) in self.keys.iter().zip(&payload.actions.targets) {
+            let (queue, is_new) = spool.open_queue(*key);
+            queue.set_authorization(authorization);
+            queue
+                .state
+                .lock()
+                .names
+                .get_or_insert_with(|| (target.name.clone(), payload.client.user.clone()));
+            if is_new {
+                tokio::spawn(deliver::run(spool.clone(), queue.clone()));
+            }
+            queues.insert(*key, queue);
+        }
+        let memory =
+            spool.ingest.memory.charge_to(payload.client.key, &payload.actions.targets, self.bytes);
+        let encode = move || {
+            let append = |Records { target, frames, documents }| Append {
+                queue: queues[&owner.queue_for(target)].clone(),
+                frames,
+                documents,
+                time,
+                failure: None,
+            };
+            let appends = split(&payload, &actions, time).into_iter().map(append).collect();
+            (appends, Box::new((room, memory)) as Box<dyn Send>)
+        };
+        let mut job = run_heavy(self.bytes, encode).await;
+        let result = loop {
+            job = spool.writer.append(job).await?;
+            let Some(cause) = job.0.first().and_then(|it| it.failure.clone()) else {
+                *spool.last_failure.lock() = None;
+                break Ok(());
+            };
+            spool.note_disk_failure(&cause);
+            if Instant::now() + RETRY_INTERVAL > self.hold_ends {
+                let reason = format!("the spool cannot use its disk: {cause}");
+                break Err(Failure::incomplete(Some(&Failure::own(
+                    429, OVERLOADED, &reason, None,
+                ))));
+            }
+            sleep(RETRY_INTERVAL).await;
+        };
+        receipt.end_spooling(result).await;
+        receipt.into_answer().await
+    }
+}
+
+fn refusal(reason: &str) -> Response {
+    Response::Refused(Failure::own(429, OVERLOADED, reason, None))
+}

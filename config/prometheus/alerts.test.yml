@@ -214,3 +214,54 @@ tests:
             exp_annotations:
               summary: a kept its old keys in the last hour
               action: Its log names the fault. Mend the file now, since a restart would fail on it.
+
+  - name: a spool that falls behind and fills up, one that keeps up, and a failing disk
+    interval: 1m
+    input_series:
+      - series: 'bulkweir_spool_oldest_seconds{job="proxy",instance="a"}'
+        values: 0+60x30
+      - series: 'bulkweir_spool_oldest_seconds{job="proxy",instance="b"}'
+        values: 1x30
+      - series: 'bulkweir_spool_bytes{job="proxy",instance="a"}'
+        values: 0+5x30
+      - series: 'bulkweir_spool_limit_bytes{job="proxy",instance="a"}'
+        values: 100x30
+      - series: 'bulkweir_spool_disk_failing{job="proxy",instance="b"}'
+        values: 0x15 1x15
+    alert_rule_test:
+      - {eval_time: 9m, alertname: BulkweirSpoolBehind, exp_alerts: []}
+      - eval_time: 13m
+        alertname: BulkweirSpoolBehind
+        exp_alerts:
+          - exp_labels: {severity: warning, job: proxy, instance: a}
+            exp_annotations:
+              summary: a has acknowledged writes that are not delivered after 10 minutes
+              action: The dashboard says what each queue waits for. Do not delete this proxy's volume.
+      - {eval_time: 15m, alertname: BulkweirSpoolFull, exp_alerts: []}
+      - eval_time: 25m
+        alertname: BulkweirSpoolFull
+        exp_alerts:
+          - exp_labels: {severity: critical, job: proxy, instance: a}
+            exp_annotations:
+              summary: The spool of a is running out of room, or cannot use its disk
+              action: Its clients will be refused. Bring the cluster back, purge dead letters, or add room.
+          - exp_labels: {severity: critical, job: proxy, instance: b}
+            exp_annotations:
+              summary: The spool of b is running out of room, or cannot use its disk
+              action: Its clients will be refused. Bring the cluster back, purge dead letters, or add room.
+
+  - name: dead letters, until they are purged
+    interval: 1m
+    input_series:
+      - series: 'bulkweir_dead_letter_bytes{job="proxy",instance="a"}'
+        values: 0x5 400x10 0x10
+    alert_rule_test:
+      - {eval_time: 8m, alertname: BulkweirDeadLetters, exp_alerts: []}
+      - eval_time: 14m
+        alertname: BulkweirDeadLetters
+        exp_alerts:
+          - exp_labels: {severity: warning, job: proxy, instance: a}
+            exp_annotations:
+              summary: a keeps documents that the cluster has refused
+              action: Read them with bulkweir dead-letters list, and then replay or purge them.
+      - {eval_time: 20m, alertname: BulkweirDeadLetters, exp_alerts: []}

@@ -89,3 +89,32 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} kept its old {{ $labels.what }} in the last hour"
           action: Its log names the fault. Mend the file now, since a restart would fail on it.
+
+      - alert: BulkweirSpoolBehind
+        expr: bulkweir_spool_oldest_seconds > 600
+        for: 1m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} has acknowledged writes that are not delivered after 10 minutes"
+          action: The dashboard says what each queue waits for. Do not delete this proxy's volume.
+
+      - alert: BulkweirSpoolFull
+        expr: >-
+          bulkweir_spool_bytes / bulkweir_spool_limit_bytes > 0.9
+          or bulkweir_spool_disk_failing == 1
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: "The spool of {{ $labels.instance }} is running out of room, or cannot use its disk"
+          action: Its clients will be refused. Bring the cluster back, purge dead letters, or add room.
+
+      - alert: BulkweirDeadLetters
+        expr: bulkweir_dead_letter_bytes > 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} keeps documents that the cluster has refused"
+          action: Read them with bulkweir dead-letters list, and then replay or purge them.

@@ -121,6 +121,7 @@ async fn page_after_traffic() -> Page {
     let file = folder.path().join("bulkweir.toml");
     replace(&file, "");
     let serve = Serve::upstream(&node.url()).env("BULKWEIR_CONFIG", &file);
+    let serve = serve.env("BULKWEIR_DATA_DIR", folder.path().join("data"));
     let rig = Rig { proxy: serve.env("BULKWEIR_POLL_INTERVAL", "1s").start().await, node };
 
     let update = [json!({"update": {"_id": "a"}}), json!({"doc": {"n": 2}})];

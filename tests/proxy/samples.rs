@@ -12,6 +12,7 @@ const MINIMAL: &str = include_str!("../../config/minimal.toml");
 const UNIT: &str = include_str!("../../config/bulkweir.service");
 const DOCKERFILE: &str = include_str!("../../config/Dockerfile");
 const SIDECAR: &str = include_str!("../../config/kubernetes/sidecar-job.yaml");
+const SPOOLING: &str = include_str!("../../config/kubernetes/spooling-sidecar.yaml");
 const SHARED: &str = include_str!("../../config/kubernetes/shared.yaml");
 
 /// Stands in for the machine or container that a sample runs on, and for its cluster.
@@ -113,7 +114,9 @@ async fn the_image_with_only_an_upstream() {
 
 #[tokio::test]
 async fn the_image_as_a_sidecar() {
-    Host::for_pod(SIDECAR).assert_image_accepts(&variables(SIDECAR)).await;
+    for manifest in [SIDECAR, SPOOLING] {
+        Host::for_pod(manifest).assert_image_accepts(&variables(manifest)).await;
+    }
 }
 
 #[tokio::test]

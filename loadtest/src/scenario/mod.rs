@@ -119,8 +119,9 @@ impl Scenario {
             let preloaded = self.fill(side, &targets, control).await?;
             let report = self.measure(side, &targets.destination, preloaded, control).await?;
             control.show(1.0, "counting");
+            let began = Instant::now();
             let stored = if self.verify { Some(targets.count().await?) } else { None };
-            Ok(Report { simulated, stored, ..report })
+            Ok(Report { simulated, stored, counting_seconds: began.elapsed().as_secs_f64(), ..report })
         };
         let report: Result<Report, Error> = checked.await;
         control.show(1.0, "deleting");
@@ -210,6 +211,7 @@ impl Scenario {
             total: total.figures("total".into(), counted[0].load.api),
             loads: runs.iter().map(|run| run.figures()).collect(),
             stored: None,
+            counting_seconds: 0.0,
             expected: least..=most,
             cpu_micros_per_document: cpu.map(|(after, before)| {
                 after.saturating_sub(before).as_secs_f64() * 1e6 / total.acknowledged as f64

@@ -16,6 +16,8 @@ pub struct Report {
     pub loads: Vec<Figures>,
     /// What the node holds, if it was asked.
     pub stored: Option<u64>,
+    /// How long the refresh and the count took. Behind a spool, that includes the rest of the delivery.
+    pub counting_seconds: f64,
     /// What it may hold, going by its answers.
     pub expected: RangeInclusive<u64>,
     /// Of the watched process, per acknowledged document.

@@ -10,12 +10,16 @@
  * @typedef {{id: ?string, kind: string, indices: string[], client: ?string, guarded: boolean,
  *   rate: ?number, done: number, total: number, seconds: number}} Task
  * @typedef {{threads: number, active: number, queue: number, rejected: number}} Pool
+ * @typedef {{index: string, user: ?string, actions: number, bytes: number, oldest_seconds: number,
+ *   waits: ?{for: string, cause?: string}}} Queue
  *
  * @typedef {object} Status
  * @property {{state: string, text: string, top_client: ?string}} diagnosis
  * @property {number} batches_in_flight
  * @property {number} waiting_requests
  * @property {{budget: number, used: number}} memory
+ * @property {?{actions: number, bytes: number, max_bytes: number, dead_letter_bytes: number,
+ *   at_least_once: string[], queues: Queue[]}} spool
  * @property {Counts} splitting_headers
  * @property {Target[]} targets
  * @property {Account[]} accounts
@@ -35,13 +39,14 @@ const POLL_MS = 1000;
 const TIMEOUT_MS = 5000;
 const HISTORY_SAMPLES = 120;
 const MAX_ROWS = 50;
-const COMPLETED = ["created", "updated", "noop", "deleted", "not_found", "failed", "abandoned"];
+const COMPLETED = ["created", "updated", "noop", "deleted", "not_found", "failed", "abandoned", "spooled"];
 
 /** @type {Record<string, Tone>} */
 const TONES = {
   healthy: "green",
   slow: "blue",
   held: "amber",
+  spooling: "amber",
   misconfigured: "amber",
   overloaded: "red",
   blocked: "red",
@@ -71,6 +76,12 @@ function duration(seconds) {
   if (seconds < 1) return `${amount(Math.round(seconds * 1e4) / 10)} ms`;
   if (seconds < 120) return `${amount(seconds)} s`;
   return seconds < 7200 ? `${amount(seconds / 60)} min` : `${amount(seconds / 3600)} h`;
+}
+
+/** @param {number} bytes */
+function size(bytes) {
+  const power = Math.min(3, Math.floor(Math.log2(bytes || 1) / 10));
+  return `${amount(bytes / 1024 ** power)} ${["B", "KiB", "MiB", "GiB"][power]}`;
 }
 
 /** Never rounds to "none" or "all". @param {number} share */
@@ -327,6 +338,7 @@ function doing({ name, rates, open }, tasks) {
     ["noop", "no-ops", "Making updates that change nothing", "amber"],
     ["deleted", "deleted", "Deleting documents", "blue"],
     ["not_found", "not found", "Deleting documents that are not there", "amber"],
+    ["spooled", "spooled", "Writing to the spool", "green"],
     ["failed", "failed", "Sending writes that fail", "red"],
     ["abandoned", "abandoned", "Leaving before its writes are answered", "red"],
   ];
@@ -489,16 +501,42 @@ function targets({ targets, splitting_headers }) {
   ];
 }
 
+/** @param {Status} status */
+function spool({ spool }) {
+  if (!spool?.bytes) return [];
+  /** @param {Queue} queue */
+  const describe = ({ index, user, actions, bytes, oldest_seconds, waits }) => ({
+    key: JSON.stringify([index, user]),
+    cells: [
+      [clipped(index, "name"), clipped(user ?? "", "note")],
+      waits ? [html("span", "toned amber", `Waiting for the ${waits.for}`), clipped(waits.cause ?? "", "note")] : "Delivering",
+      amount(actions),
+      duration(oldest_seconds),
+      size(bytes),
+    ],
+  });
+  const remarks = [
+    spool.dead_letter_bytes && `Dead letters take ${size(spool.dead_letter_bytes)}. See “bulkweir dead-letters list”.`,
+    spool.at_least_once.length && `Delivered at least once: ${spool.at_least_once.join(", ")}`,
+  ];
+  return [
+    heading("Spool", `acknowledged and not yet stored; ${size(spool.bytes)} of ${size(spool.max_bytes)} on the disk`),
+    ...table(["Target and user", "State"], ["Actions", "Oldest", "Size"], spool.queues, describe, "All has been delivered."),
+    ...remarks.flatMap((text) => (text ? [html("p", "", text)] : [])),
+  ];
+}
+
 // The page
 
 /** @param {Status} status */
-function figures({ batches_in_flight, waiting_requests, memory, tasks, cluster }) {
+function figures({ batches_in_flight, waiting_requests, memory, spool, tasks, cluster }) {
   const facts = [
     ["In flight", amount(batches_in_flight)],
     ["Waiting", amount(waiting_requests)],
     ["Memory", `${EXACT.format(memory.used / 2 ** 20)} of ${EXACT.format(memory.budget / 2 ** 20)} MiB`],
     ["By-query tasks", amount(tasks.running.length)],
   ];
+  if (spool?.bytes) facts.push(["Spooled", amount(spool.actions)]);
   if (cluster.bypass_share !== null) facts.push(["Bypassing", percent(cluster.bypass_share)]);
   return facts.map(([term, value]) => html("div", "", html("dt", "", term), html("dd", "", value)));
 }
@@ -535,7 +573,7 @@ async function refresh() {
   // Isolated, or a right-to-left name could turn the rest of the sentence around.
   const parts = top_client ? between(text.split(top_client), () => html("bdi", "", top_client)) : [text];
   diagnose(label, TONES[state] ?? "grey", ...parts);
-  for (const [id, draw] of Object.entries({ figures, plots, clients, tasks, nodes, targets, totals })) {
+  for (const [id, draw] of Object.entries({ figures, plots, spool, clients, tasks, nodes, targets, totals })) {
     show(id, draw(status));
   }
 }

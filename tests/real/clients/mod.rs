@@ -7,10 +7,11 @@ mod relay;
 use bulkweir_loadtest::message::{Outcome, Reply, Request as Received};
 use bulkweir_loadtest::server::Server;
 use serde_json::Value;
+use tempfile::TempDir;
 
 use crate::cluster::{Cluster, Node, Port, Product, report};
 use crate::needs::skips;
-use crate::support::{Gateway, Proxy};
+use crate::support::{Gateway, Proxy, Serve};
 pub use job::install;
 use job::{Driver, Job, Mode, STORED};
 
@@ -46,7 +47,7 @@ async fn driven_client(driver: Driver) {
     upstream.takes(async |job, url| job.drive(driver, Mode::Calls, &[url.into()]).await).await;
 }
 
-async fn elastic_client(name: &str, run: impl AsyncFnOnce(&Job, &str)) {
+async fn elastic_client(name: &str, run: impl AsyncFn(&Job, &str)) {
     let Some(upstream) = Elasticsearch::for_client(name, 9).await else { return };
     upstream.takes(run).await;
 }
@@ -84,34 +85,42 @@ impl Elasticsearch {
     }
 
     /// Fails unless `run` delivers every document once through a proxy.
-    async fn takes(&self, run: impl AsyncFnOnce(&Job, &str)) {
-        let proxy = Proxy::start(&self.url()).await;
-        let job = Job::new(Cluster::shared(), DOCUMENTS).await;
-        run(&job, &proxy.url()).await;
+    async fn takes(&self, run: impl AsyncFn(&Job, &str)) {
+        delivers_once(&self.url(), DOCUMENTS, async |job, proxy| run(job, &proxy.url()).await).await;
+    }
+}
+
+/// Fails unless `run` delivers every document once through a proxy, and again through one that spools.
+async fn delivers_once(upstream: &str, documents: usize, run: impl AsyncFn(&Job, &Proxy)) {
+    for spools in [false, true] {
+        let (job, directory) = (Job::new(Cluster::shared(), documents).await, TempDir::new().unwrap());
+        let flags = ["--spool", &job.index, "--data-dir", directory.path().to_str().unwrap()];
+        let proxy = Serve::upstream(upstream).args(flags.iter().filter(|_| spools)).start().await;
+        run(&job, &proxy).await;
+        proxy.until_metric("bulkweir_spool_actions", |actions| actions == 0.0).await;
+        let spooled = proxy.metric(r#"bulkweir_actions_total{outcome="spooled"}"#).await;
+        assert_eq!(spooled >= documents as f64, spools, "{spooled} actions were spooled");
         job.assert_delivered_once(&proxy).await;
     }
 }
 
 #[tokio::test]
 async fn opensearch_py_stays_on_the_proxy_when_it_sniffs() {
-    let job = Job::new(Cluster::shared(), DOCUMENTS).await;
     let gateway = Gateway::start(&Cluster::shared().url());
-    let proxy = Proxy::start(&gateway.url()).await;
-    job.python("sniffing.py", &proxy.url()).await;
-    job.assert_delivered_once(&proxy).await;
+    delivers_once(&gateway.url(), DOCUMENTS, async |job, proxy| job.python("sniffing.py", &proxy.url()).await).await;
     let calls = gateway.targets();
     assert!(calls.iter().any(|it| it.starts_with("/_nodes/_all/http")), "no sniff in {calls:?}");
 }
 
 #[tokio::test]
 async fn scrapy() {
-    let job = Job::new(Cluster::shared(), 200).await;
-    let proxy = Proxy::start(&Cluster::shared().url()).await;
-    let documents = job.documents.clone();
-    let serve = move |request: Received| std::future::ready(page(&documents, request.path()));
-    let site = Server::start(([127, 0, 0, 1], 0).into(), serve).unwrap();
-    job.python_with("crawl.py", &proxy.url(), &format!("http://{}/", site.address)).await;
-    job.assert_delivered_once(&proxy).await;
+    delivers_once(&Cluster::shared().url(), 200, async |job, proxy| {
+        let documents = job.documents.clone();
+        let serve = move |request: Received| std::future::ready(page(&documents, request.path()));
+        let site = Server::start(([127, 0, 0, 1], 0).into(), serve).unwrap();
+        job.python_with("crawl.py", &proxy.url(), &format!("http://{}/", site.address)).await;
+    })
+    .await;
 }
 
 /// `/N` shows document N and links to the next ten. Any other page links to the first.
@@ -134,27 +143,20 @@ async fn opensearch_benchmark() {
     if skips(&["opensearch"]).await {
         return;
     }
-    let cluster = Cluster::shared();
-    let job = Job::new(cluster, DOCUMENTS).await;
-    let proxy = Proxy::start(&cluster.url()).await;
-    job.python("benchmark.py", &proxy.url()).await;
-    job.assert_delivered_once(&proxy).await;
+    delivers_once(&Cluster::shared().url(), DOCUMENTS, async |job, proxy| job.python("benchmark.py", &proxy.url()).await).await;
 }
 
 #[tokio::test]
 async fn syslog_ng() {
-    let job = Job::new(Cluster::shared(), DOCUMENTS).await;
-    let proxy = Proxy::start(&Cluster::shared().url()).await;
-    job.syslog_ng(&proxy.url(), async || proxy.metric(STORED).await >= DOCUMENTS as f64).await;
-    job.assert_delivered_once(&proxy).await;
+    delivers_once(&Cluster::shared().url(), DOCUMENTS, async |job, proxy| {
+        job.syslog_ng(&proxy.url(), async || proxy.metric(STORED).await >= DOCUMENTS as f64).await;
+    })
+    .await;
 }
 
 #[tokio::test]
 async fn rsyslog() {
-    let job = Job::new(Cluster::shared(), DOCUMENTS).await;
-    let proxy = Proxy::start(&Cluster::shared().url()).await;
-    job.rsyslog(&proxy.url()).await;
-    job.assert_delivered_once(&proxy).await;
+    delivers_once(&Cluster::shared().url(), DOCUMENTS, async |job, proxy| job.rsyslog(&proxy.url()).await).await;
 }
 
 #[tokio::test]

@@ -10,6 +10,7 @@ use crate::bulk::{Actions, Digest, Op};
 
 /// Long enough to retry a rejection that merging caused, and shorter than a client's timeout.
 const HALF_CLOSED_HOLD: Duration = Duration::from_millis(500);
+pub const MAX_NAME_CHARS: usize = 200;
 pub const RESEND_WINDOW: Duration = Duration::from_secs(10 * 60);
 
 #[derive(Debug)]
@@ -42,6 +43,14 @@ impl Client {
     pub fn with_user(self, user: &str, acts_for: &[u8]) -> Self {
         let sender = Digest::of([self.name.as_bytes(), user.as_bytes(), acts_for]);
         Self { sender, user: Some(user.into()), ..self }
+    }
+
+    /// Whether `user` stands for no other name, as one that was shortened or was not UTF-8 may.
+    pub fn has_exact_user(&self) -> bool {
+        let is_exact = |user: &str| {
+            user.chars().count() < MAX_NAME_CHARS && !user.contains(char::REPLACEMENT_CHARACTER)
+        };
+        self.user.as_deref().is_some_and(is_exact)
     }
 
     /// The hold for a request that the cluster has refused. It is short after a half-close, since

@@ -20,6 +20,7 @@ mod open_files;
 mod reload;
 pub mod request;
 mod server;
+pub mod signals;
 mod spool;
 pub mod stats;
 pub mod store;

@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use bulkweir::config::{ConfigError, Layer, Settings};
 use bulkweir::dead_letters;
+use bulkweir::signals::stop_on_signals;
 use clap::{ArgMatches, CommandFactory, Parser};
 use tokio::runtime;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
-use tokio_util::sync::CancellationToken;
 use tracing_appender::non_blocking::NonBlockingBuilder;
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
@@ -101,14 +101,7 @@ fn serve(flags: ArgMatches) -> anyhow::Result<ExitCode> {
         .with(Targets::new().with_default(settings.log).with_target("aws_", LevelFilter::OFF))
         .init();
     run(settings.threads, async {
-        let stop = CancellationToken::new();
-        for kind in [SignalKind::terminate(), SignalKind::interrupt()] {
-            let (mut signals, stop) = (signal(kind)?, stop.clone());
-            tokio::spawn(async move {
-                signals.recv().await;
-                stop.cancel();
-            });
-        }
+        let stop = stop_on_signals()?;
         // Past a limit on the size of files, a write is to fail, and not the process.
         let _ignored = signal(SignalKind::from_raw(SIGXFSZ))?;
         let (mut hangups, (reload, reloads)) = (signal(SignalKind::hangup())?, mpsc::channel(1));

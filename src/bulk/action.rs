@@ -138,6 +138,14 @@ impl Action {
         self.target as usize
     }
 
+    /// The hash of its document's id. `assigned` is the proxy's id for it, if it came without one.
+    pub fn document(&self, assigned: Option<&Id>) -> Option<u64> {
+        match self.identity {
+            Identity::Named(id) => Some(id),
+            Identity::Unnamed { .. } => assigned.map(Identity::hash_of_assigned),
+        }
+    }
+
     /// The bytes that an id adds to this action.
     pub fn id_overhead(&self) -> usize {
         match self.identity {

@@ -36,6 +36,7 @@ pub use self::inflate::{
     Encoding, InflateError, Inflated, Inflater, has_zlib_header, inflate_start,
 };
 pub use self::metadata::{Document, routing_of};
+pub use self::pretty::on_one_line;
 pub use self::read::{Unreadable, count_lines, first_target, read_actions};
 pub use self::render::{
     Shape, created_item, error_body, error_object, failed_item, write_spooled_item,

@@ -1,5 +1,7 @@
 //! Indents JSON as the servers do for `pretty`, leaving every token's bytes alone.
 
+use std::borrow::Cow;
+
 use super::scan::string_length;
 
 /// Deeper levels are indented like this one. Otherwise the output would grow with the square of
@@ -45,6 +47,18 @@ pub(super) fn prettify(json: &[u8]) -> Vec<u8> {
 fn new_line(out: &mut Vec<u8>, depth: usize) {
     out.push(b'\n');
     out.resize(out.len() + depth.min(MAX_INDENTED_DEPTH) * 2, b' ');
+}
+
+/// Drops the line breaks of valid JSON, which are all between its tokens, and the indentation.
+pub fn on_one_line(json: &[u8]) -> Cow<'_, [u8]> {
+    match memchr::memchr2(b'\n', b'\r', json) {
+        None => json.into(),
+        Some(_) => json
+            .split(|byte| b"\n\r".contains(byte))
+            .flat_map(<[u8]>::trim_ascii)
+            .copied()
+            .collect(),
+    }
 }
 
 #[cfg(test)]

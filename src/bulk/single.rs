@@ -17,6 +17,16 @@ const URL_PARAMETERS: [&str; 6] =
 /// More such parameters, which a delete does not accept.
 const SOURCE_PARAMETERS: [&str; 4] =
     ["include_source_on_error", "pipeline", "require_alias", "require_data_stream"];
+/// Parameters that a bulk has in its action lines.
+const ACTION_PARAMETERS: [&str; 7] = [
+    "if_primary_term",
+    "if_seq_no",
+    "op_type",
+    "retry_on_conflict",
+    "routing",
+    "version",
+    "version_type",
+];
 
 /// A call of `_doc`, `_create` or `_update` that writes.
 #[derive(Debug)]
@@ -99,6 +109,20 @@ impl Single {
             _ => return None,
         }
         Some(())
+    }
+
+    /// For a URL that is kept. Any other parameter may be a token.
+    pub fn without_unknown_parameters(path_and_query: &str) -> String {
+        let (path, query) = path_and_query.split_once('?').unwrap_or((path_and_query, ""));
+        let is_known = |pair: &&str| {
+            let name = pair.split('=').next().unwrap_or_default();
+            let known = [&URL_PARAMETERS[..], &SOURCE_PARAMETERS, &ACTION_PARAMETERS];
+            !pair.contains(';') && known.iter().any(|names| names.contains(&name))
+        };
+        match Vec::from_iter(query.split('&').filter(is_known)).join("&") {
+            query if query.is_empty() => path.into(),
+            query => format!("{path}?{query}"),
+        }
     }
 
     /// The bulk that it may join.

@@ -185,7 +185,7 @@ impl Layer {
     pub(super) const PASSWORD: &str = "BULKWEIR_PASSWORD";
     pub(super) const API_KEY: &str = "BULKWEIR_API_KEY";
 
-    /// The file under the variables under the flags. `default_file` is read unless they name another.
+    /// Flags win over variables, and those over the file, which is `default_file` unless they name another.
     pub fn load(
         set_flags: impl Fn(&mut Self),
         variables: &[(String, String)],

@@ -11,11 +11,12 @@ use anyhow::{anyhow, bail};
 use clap::{ArgMatches, Args, Subcommand};
 use foldhash::HashSet;
 
-use self::filter::{Filter, Writers};
+use self::filter::{Filter, allows, may_be_unauthorised};
 use self::replay::{Replay, Resend};
-use crate::config::{ConfigError, File, Layer, Settings};
+use crate::config::{ConfigError, File, Layer, Pattern, Settings};
 use crate::keys::Keys;
 use crate::memory::Memory;
+use crate::signals::stop_on_signals;
 use crate::spool::salvage;
 use crate::store::{DeadLetters, DirectoryError, Letter, Line};
 use crate::transport::Transport;
@@ -36,6 +37,9 @@ pub enum Command {
     Replay {
         /// Send these instead: what `list` has printed, perhaps edited; - for standard input
         file: Option<PathBuf>,
+        /// Also send what its client had no right to write, or was never seen to have
+        #[arg(long)]
+        force: bool,
         #[command(flatten)]
         filter: Filter,
         #[command(flatten)]
@@ -52,8 +56,12 @@ pub enum Command {
     Salvage {
         #[command(flatten)]
         place: Place,
-        #[command(flatten)]
-        writers: Writers,
+        /// Only what is for these indices; may be repeated
+        #[arg(long = "index", value_name = "PATTERN", value_delimiter = ',')]
+        indices: Vec<Pattern>,
+        /// Only what is of these users or key ids; may be repeated
+        #[arg(long = "user", value_name = "PATTERN", value_parser = Pattern::of_any_text)]
+        users: Vec<Pattern>,
     },
 }
 
@@ -90,15 +98,25 @@ impl Command {
             .map_err(|cause| anyhow!("cannot use {directory:?}: {cause}"))?;
         match &self {
             Self::List { filter, .. } => list(&letters, filter, out),
-            Self::Replay { file, filter, .. } => {
+            Self::Replay { file, filter, force, .. } => {
                 let cluster = Some(letters.cluster_path()).filter(|it| it.exists());
                 let settings =
                     Settings::from_layer(Layer::load(set_flags, variables, cluster.as_deref())?)?;
-                replay(&letters, file.as_deref(), filter, &settings).await
+                replay(
+                    &letters,
+                    file.as_deref(),
+                    filter,
+                    |it| *force || !may_be_unauthorised(it),
+                    &settings,
+                )
+                .await
             }
             Self::Purge { filter, .. } => purge(&letters, filter),
-            Self::Salvage { writers, .. } => {
-                match salvage(&directory, |it| writers.matches(&it.target, &it.client)) {
+            Self::Salvage { indices, users, .. } => {
+                match salvage(&directory, |it| {
+                    allows(indices, &it.target)
+                        && allows(users, it.user.as_deref().unwrap_or_default())
+                }) {
                     Err(DirectoryError::Locked) => bail!("the proxy is running: stop it first"),
                     count => eprintln!("{} taken out of the spool", count?),
                 }
@@ -167,8 +185,10 @@ async fn replay(
     letters: &DeadLetters,
     file: Option<&Path>,
     filter: &Filter,
+    may_send: impl Fn(&Letter) -> bool,
     settings: &Settings,
 ) -> anyhow::Result<bool> {
+    let _only_replay = letters.lock_for_replay()?;
     let (mut damaged, mut skipped) = (0, 0);
     let mut source: Box<dyn Iterator<Item = io::Result<Letter>>> = match file {
         Some(path) => {
@@ -180,15 +200,19 @@ async fn replay(
     };
     let (keys, memory) = (Keys::read(settings)?, Memory::new(settings.request_memory));
     let mut replay = Replay::new(Transport::new(settings, &keys, settings.max_connections, memory));
+    // The call that is under way ends first, so that what it stores is removed too.
+    let stop = stop_on_signals()?;
     let send = async {
         for letter in &mut source {
             let letter = letter?;
-            // The proxy's login may have rights that its client was denied.
-            let is_forbidden =
-                letter.error_detail().is_some_and(|it| it.is(&["security_exception"]));
-            let resend = match is_forbidden && file.is_none() && !filter.names_errors() {
-                true => Err("its client had no right to write it; choose it with --error security_exception".into()),
-                false => Resend::of(&letter),
+            if stop.is_cancelled() {
+                bail!("interrupted");
+            }
+            let resend = match may_send(&letter) {
+                true => Resend::of(&letter),
+                false => {
+                    Err("its client is not known to have the right to write it; see --force".into())
+                }
             };
             match resend {
                 Ok(resend) => replay.push(resend).await?,

@@ -8,8 +8,8 @@ use foldhash::HashSet;
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderValue, Method, StatusCode, Uri};
 
-use crate::bulk::{CallKind, ErrorDetail, Items, Reply, Single, read_actions};
-use crate::store::{Letter, on_one_line};
+use crate::bulk::{CallKind, ErrorDetail, Item, Items, Reply, Single, on_one_line, read_actions};
+use crate::store::Letter;
 use crate::transport::{Call, RequestBody, Sender, Transport};
 
 const BATCH_ACTIONS: usize = 500;
@@ -136,11 +136,8 @@ impl Replay {
         if first.method.is_some() && reply.is_document_written() {
             self.note(first, None);
         } else if let Some(items) = Items::read(&reply.body, batch.len()) {
-            for (resend, item) in batch.iter().zip(items.list) {
-                self.note(
-                    resend,
-                    item.error.map(|error| describe(item.status, ErrorDetail::read(error))),
-                );
+            for (resend, item) in batch.iter().zip(&items.list) {
+                self.note(resend, refusal_in(item, items.summary.errors));
             }
         } else if !reply.status.is_client_error() && !is_about_document(&reply, first) {
             bail!("{}; the letters of this call may or may not be stored", describe_reply(&reply));
@@ -164,6 +161,16 @@ impl Replay {
             }
         }
     }
+}
+
+/// `None` for an item that shows its letter to be done with.
+fn refusal_in(item: &Item, has_errors: bool) -> Option<String> {
+    // OpenSearch can swap the items of the documents that a pipeline has dropped or failed.
+    if item.is_dropped() && has_errors {
+        return Some("a pipeline dropped or failed it".into());
+    }
+    let is_done = item.error.is_none() && (item.status < 300 || item.result == Some("not_found"));
+    (!is_done).then(|| describe(item.status, item.error.and_then(ErrorDetail::read)))
 }
 
 /// A pipeline that fails a single document gives a 500.

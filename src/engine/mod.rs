@@ -118,6 +118,11 @@ impl<W> Engine<W> {
         }
     }
 
+    /// A single-document call can become one while it is open.
+    pub fn is_passthrough(&self, id: RequestId) -> bool {
+        self.requests.state(id).is_some() && self.requests.payload(id).is_passthrough()
+    }
+
     /// The client has left. Returns `None` if its answer had been given out already.
     pub fn handle_cancel(&mut self, now: Instant, id: RequestId) -> Option<Finished> {
         self.requests.cancel(id).inspect(|_| self.remove(now, id))

@@ -11,3 +11,4 @@ mod write;
 
 pub use self::driver::Ingest;
 pub use self::receipt::{Answer, Receipt};
+pub use crate::engine::SETTLE_TIME;

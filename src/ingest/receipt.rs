@@ -53,8 +53,15 @@ impl<'a> Submitted<'a> {
         Some(Receipt::new(self.ingest, self.arrived, finished))
     }
 
+    /// Takes the request back, unless it has become one that the spool cannot take.
+    pub fn withdraw_to_spool(&mut self) -> Option<Receipt<'a>> {
+        let is_passthrough =
+            self.id.is_some_and(|id| self.ingest.drive(|engine, _| engine.is_passthrough(id)));
+        if is_passthrough { None } else { self.withdraw() }
+    }
+
     /// Takes the request back as it is now. An attempt that is under way goes on.
-    pub fn withdraw(&mut self) -> Option<Receipt<'a>> {
+    fn withdraw(&mut self) -> Option<Receipt<'a>> {
         let id = self.id.take()?;
         let cancelled = self.ingest.drive(|engine, now| engine.handle_cancel(now, id));
         let finished = cancelled.or_else(|| self.receiver.try_recv().ok())?;

@@ -12,12 +12,11 @@ use http::{HeaderMap, HeaderName};
 
 use super::proxy::Proxy;
 use crate::bulk::{CallKind, Digest, Route, Shape, Single, is_signed};
-use crate::client::Client;
+use crate::client::{Client, MAX_NAME_CHARS};
 use crate::config::Rules;
 
 const CLIENT_HEADER: HeaderName = HeaderName::from_static("x-bulkweir-client");
 const RUN_AS_HEADERS: [&str; 2] = ["es-security-runas-user", "opendistro_security_impersonate_as"];
-const MAX_NAME_CHARS: usize = 200;
 
 /// The far end of a connection.
 pub struct Peer {

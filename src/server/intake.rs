@@ -54,7 +54,7 @@ pub(super) enum Refusal {
 }
 
 pub(super) struct Intake<'a> {
-    caller: &'a Caller,
+    pub caller: &'a Caller,
     encoding: Encoding,
     memory: &'a Memory,
     permit: MemoryPermit,

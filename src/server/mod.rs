@@ -32,7 +32,7 @@ pub use self::listener::{Listener, WhenFull};
 pub use self::proxy::Proxy;
 use crate::bulk::Single;
 use crate::guards::Origin;
-use crate::message::Body;
+use crate::message::{Body, failure};
 
 /// Boxed, so that an idle connection does not carry the room for a request's state.
 type Responding = BoxFuture<'static, Result<Response<Body>, Infallible>>;
@@ -63,7 +63,14 @@ impl Proxy {
             rules: caller.rules.clone(),
             stats_table: proxy.ingest.stats_table.clone(),
         };
-        let request = Request::from_parts(head, Body::streamed(body));
-        Box::pin(async move { Ok(proxy.forward(&origin, request).await) })
+        Box::pin(async move {
+            if let Some(spool) = proxy.spool.as_ref().filter(|it| it.is_in_use())
+                && let Err(cause) = Box::pin(spool.wait_for_writes(&caller.client, &head)).await
+            {
+                intake::discard(body);
+                return Ok(failure(caller.client.profile.refusal, &cause.error, &caller.shape));
+            }
+            Ok(proxy.forward(&origin, Request::from_parts(head, Body::streamed(body))).await)
+        })
     }
 }

@@ -7,12 +7,16 @@ use std::time::Instant;
 use http::request::Parts;
 use http::{HeaderName, HeaderValue, Response};
 use hyper::body::Incoming;
+use serde::de::IgnoredAny;
 
 use super::caller::Caller;
 use super::intake::{Intake, Refusal, discard};
 use super::proxy::Proxy;
 use super::respond;
-use crate::bulk::{Actions, Encoding, Route, Single, accepts_gzip, count_lines, read_actions};
+use crate::bulk::{
+    Actions, Encoding, Route, Single, accepts_gzip, count_lines, on_one_line, read_actions,
+};
+use crate::config::{Rules, SpoolMode};
 use crate::ingest::{Answer, Receipt};
 use crate::memory::ALLOWANCE_PER_ACTION;
 use crate::message::{Body, EchoedHeaders, HangUp};
@@ -130,6 +134,11 @@ async fn read(
     body: &mut Vec<u8>,
 ) -> Result<Option<Parsed>, Refusal> {
     if let Some(single) = single {
+        if is_spooled(&intake.caller.rules, &route) && memchr::memchr2(b'\n', b'\r', body).is_some()
+        {
+            let whole = std::mem::take(body);
+            *body = intake.run_heavy(whole.len(), move || joined_if_valid(whole)).await;
+        }
         return Ok(read_single(route, single, head, body));
     }
     let most_actions = count_lines(body).min(body.len() / SHORTEST_ACTION);
@@ -144,6 +153,18 @@ async fn read(
     let (whole, parsed) = parsed.await;
     *body = whole;
     Ok(parsed)
+}
+
+fn is_spooled(rules: &Rules, route: &Route) -> bool {
+    route.endpoint.default_index.as_ref().is_some_and(|it| rules.spool(it) != SpoolMode::Never)
+}
+
+/// Only a bulk can be spooled, and a document in a bulk has to be on one line.
+fn joined_if_valid(document: Vec<u8>) -> Vec<u8> {
+    match serde_json::from_slice::<IgnoredAny>(&document) {
+        Ok(_) => on_one_line(&document).into(),
+        Err(_) => document,
+    }
 }
 
 /// Replaces `body` with that of a bulk, if one does the same.

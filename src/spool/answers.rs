@@ -13,7 +13,7 @@ use tracing::warn;
 use super::logins::Login;
 use super::owner::Owner;
 use super::state::{Spool, since_unix};
-use crate::bulk::Digest;
+use crate::bulk::{Digest, Single};
 use crate::client::Client;
 use crate::ingest::Answer;
 use crate::offload::run_heavy;
@@ -30,15 +30,26 @@ impl Spool {
         if client.user.is_some()
             && self.queues_of(owner).iter().any(|it| it.waits_for_credentials())
         {
-            let (spool, rules) = (self.clone(), self.ingest.rules.load());
-            let (credentials, headers) =
-                (rules.harmless.credentials(headers), rules.harmless.credential_headers(headers));
-            tokio::spawn(async move {
-                if let Login::Accepted = spool.logins.check(credentials, &headers, "/_bulk").await {
-                    spool.resume(owner, &headers);
-                }
-            });
+            let (spool, headers) = (self.clone(), headers.clone());
+            tokio::spawn(async move { spool.offer_credentials(owner, &headers, "/_bulk").await });
         }
+    }
+
+    /// Lets the owner's queues go on if the cluster accepts the credentials in `headers`.
+    pub(super) async fn offer_credentials(
+        &self,
+        owner: Owner,
+        headers: &HeaderMap,
+        url: &str,
+    ) -> Login {
+        let harmless = &self.ingest.rules.load_full().harmless;
+        let (credentials, headers) =
+            (harmless.credentials(headers), harmless.credential_headers(headers));
+        let login = self.logins.check(credentials, &headers, url).await;
+        if let Login::Accepted = login {
+            self.resume(owner, &headers);
+        }
+        login
     }
 
     /// The cluster accepts the credentials of `payload`.
@@ -50,7 +61,7 @@ impl Spool {
     }
 
     /// The cluster accepts `headers`, which are the owner's.
-    pub(super) fn resume(&self, owner: Owner, headers: &HeaderMap) {
+    fn resume(&self, owner: Owner, headers: &HeaderMap) {
         let queues = self.queues_of(owner).into_iter().filter(|it| it.waits_for_credentials());
         queues.for_each(|it| it.set_authorization(headers.get(AUTHORIZATION)));
     }
@@ -59,8 +70,11 @@ impl Spool {
         let (payload, response) = (answer.receipt.payload(), &answer.response);
         let route = &payload.route;
         match response {
+            Response::Items { summary, .. } if !summary.errors && answer.receipt.is_spooled() => {
+                return;
+            }
             Response::Items { summary, .. } if !summary.errors => {
-                self.logins.note(route.credentials, Login::Accepted);
+                self.logins.note(route, Login::Accepted);
                 return self.note_accepted(payload);
             }
             Response::Items { .. } | Response::Relayed(_) => {}
@@ -120,10 +134,15 @@ fn letters_of(
         let id = Digest::from_bytes(fastrand::u128(..).to_be_bytes());
         let letter =
             Letter::new(id, time, &payload.client.name, &payload.target_of(action).name, failure);
-        let bytes = &payload.body[action.span()];
+        let (letter, bytes) =
+            (Letter { user: payload.client.user.clone(), ..letter }, &payload.body[action.span()]);
         letters.push(match payload.is_passthrough_single() {
-            true => Letter { method: Some(route.method.to_string()), url: url.clone(), ..letter }
-                .with_source(bytes),
+            true => Letter {
+                method: Some(route.method.to_string()),
+                url: Single::without_unknown_parameters(url),
+                ..letter
+            }
+            .with_source(bytes),
             false => letter.with_action(url, bytes),
         });
     }

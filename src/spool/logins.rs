@@ -3,6 +3,7 @@
 
 use std::num::NonZeroUsize;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use http::header::{AUTHORIZATION, CONTENT_TYPE};
@@ -11,7 +12,7 @@ use lru::LruCache;
 use parking_lot::Mutex;
 use tokio::time::timeout;
 
-use crate::bulk::{Digest, Reply, is_throttled};
+use crate::bulk::{Digest, Reply, Route, is_throttled};
 use crate::transport::{Call, MayAbandon, ReplyLimit, Transport};
 
 const MAX_LOGINS: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
@@ -43,6 +44,8 @@ struct Entry {
 pub struct Logins {
     upstream: Arc<Transport>,
     entries: Mutex<LruCache<Digest, Arc<Entry>>>,
+    /// Nothing suggests that the cluster turns away a client that sends no credentials.
+    seems_open: AtomicBool,
 }
 
 impl Entry {
@@ -53,8 +56,12 @@ impl Entry {
 }
 
 impl Logins {
-    pub fn new(upstream: Arc<Transport>) -> Self {
-        Self { upstream, entries: LruCache::sparse(MAX_LOGINS).into() }
+    pub fn new(upstream: Arc<Transport>, seems_open: bool) -> Self {
+        Self {
+            upstream,
+            entries: LruCache::sparse(MAX_LOGINS).into(),
+            seems_open: seems_open.into(),
+        }
     }
 
     fn entry(&self, credentials: Digest) -> Arc<Entry> {
@@ -62,8 +69,23 @@ impl Logins {
     }
 
     /// Takes in what a write has shown.
-    pub fn note(&self, credentials: Digest, login: Login) {
-        *self.entry(credentials).known.lock() = (login, Some(Instant::now()));
+    pub fn note(&self, route: &Route, login: Login) {
+        self.note_openness(&route.headers, &login);
+        *self.entry(route.credentials).known.lock() = (login, Some(Instant::now()));
+    }
+
+    fn note_openness(&self, headers: &HeaderMap, login: &Login) {
+        if !headers.contains_key(AUTHORIZATION) {
+            self.seems_open.store(matches!(login, Login::Accepted), Relaxed);
+        }
+    }
+
+    /// Asks the cluster afresh.
+    pub async fn is_rejected_now(&self, route: &Route) -> bool {
+        let login = self.ask(&route.headers, &route.endpoint.path_and_query).await;
+        login
+            .inspect(|it| self.note(route, it.clone()))
+            .is_some_and(|it| matches!(it, Login::Rejected(_)))
     }
 
     /// Whether accepted credentials are due to be offered to their owner's queues. There may be
@@ -90,9 +112,16 @@ impl Logins {
         let before = entry.known.lock().0.clone();
         let limit = if matches!(before, Login::Accepted) { RENEWAL_TIMEOUT } else { FIRST_TIMEOUT };
         let login = match (timeout(limit, Box::pin(self.ask(headers, url))).await, before) {
-            (Ok(Some(login)), _) => login,
+            (Ok(Some(login)), _) => {
+                self.note_openness(headers, &login);
+                login
+            }
             // It uses the proxy's own login or none, so there is nobody whose name it could take.
-            (_, Login::Unproven) if !headers.contains_key(AUTHORIZATION) => Login::Accepted,
+            (_, Login::Unproven)
+                if !headers.contains_key(AUTHORIZATION) && self.seems_open.load(Relaxed) =>
+            {
+                Login::Accepted
+            }
             (_, before) => before,
         };
         *entry.known.lock() = (login.clone(), Some(Instant::now()));

@@ -1,18 +1,22 @@
 //! The spool: writes that are answered from the disk, and delivered through the engine later.
 //!
-//! `write` takes a request to the disk, `deliver` takes a queue from there to the cluster, and
-//! `round` decides what is sent and what becomes a dead letter. The files are in `store`.
+//! `write` takes a request to the disk, and `deliver` takes a queue from there to the cluster. `round`
+//! decides what is sent together, and `tracker` what becomes a dead letter. The files are in `store`.
 
 mod answers;
+mod barrier;
 mod deliver;
 mod logins;
 mod owner;
 mod queue;
 mod records;
+mod room;
 mod round;
 mod salvage;
+mod send;
 mod state;
 mod status;
+mod tracker;
 mod write;
 mod writer;
 

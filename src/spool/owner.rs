@@ -53,7 +53,7 @@ impl Owner {
 pub fn unstorable_header<'a>(client: &Client, headers: &'a HeaderMap) -> Option<&'a HeaderName> {
     let is_storable =
         |(name, value): &(&HeaderName, &http::HeaderValue)| match *name == AUTHORIZATION {
-            true => client.user.is_some(),
+            true => client.has_exact_user(),
             false => PLAIN_HEADERS.contains(&name.as_str()) && value.to_str().is_ok(),
         };
     headers.iter().find(|it| !is_storable(it)).map(|(name, _)| name)

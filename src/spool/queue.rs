@@ -1,6 +1,8 @@
 //! One owner's spooled writes to one target. Queues are delivered apart, so one that is stuck holds
 //! up no other.
 
+use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
@@ -14,6 +16,9 @@ use tokio::sync::{Notify, watch};
 use super::owner::Owner;
 use crate::store::spool::{Envelope, Log};
 
+/// Attempts that are older than the latest so many have ended, or will not matter.
+const MAX_WITHDRAWN: usize = 1024;
+
 /// Why a queue is not being delivered.
 #[derive(Clone, Debug, Eq, PartialEq, Serialize)]
 #[serde(tag = "for", content = "cause", rename_all = "snake_case")]
@@ -26,6 +31,8 @@ pub enum Wait {
 
 pub struct Queue {
     pub log: Log,
+    /// The backlog that an earlier process has left.
+    pub recovered: Range<u64>,
     pub state: Mutex<State>,
     /// Every action before this number has been delivered, and will not be again.
     delivered: watch::Sender<u64>,
@@ -50,12 +57,8 @@ pub struct State {
     documents: HashMap<u64, u64>,
     /// The actions before this number may be on any document.
     unlisted_until: u64,
-}
-
-impl State {
-    pub fn name_after(&mut self, envelope: &Envelope) {
-        self.names.get_or_insert_with(|| (envelope.target.clone(), envelope.user.clone()));
-    }
+    /// The order keys that stand for the attempts which some of its actions had before they were spooled.
+    withdrawn: VecDeque<u64>,
 }
 
 impl Queue {
@@ -64,7 +67,16 @@ impl Queue {
         let state = State { unlisted_until: backlog.end, ..State::default() }.into();
         let (appended, awaited, got_credentials) = Default::default();
         let delivered = watch::Sender::new(backlog.start);
-        Self { log, state, delivered, appended, awaited, got_credentials, list_room }
+        Self {
+            log,
+            recovered: backlog,
+            state,
+            delivered,
+            appended,
+            awaited,
+            got_credentials,
+            list_room,
+        }
     }
 
     pub fn owner(&self) -> Owner {
@@ -105,6 +117,24 @@ impl Queue {
         self.appended.notify_one();
     }
 
+    /// The record at the cursor was spooled at `time`.
+    pub fn note_first(&self, envelope: &Envelope, time: Duration) {
+        let state = &mut *self.state.lock();
+        state.names.get_or_insert_with(|| (envelope.target.clone(), envelope.user.clone()));
+        state.oldest = Some(time);
+    }
+
+    /// A request is being spooled while an attempt at it may be under way, which holds `order_key`.
+    pub fn note_withdrawn(&self, order_key: u64) {
+        let withdrawn = &mut self.state.lock().withdrawn;
+        withdrawn.truncate(MAX_WITHDRAWN - 1);
+        withdrawn.push_front(order_key);
+    }
+
+    pub fn withdrawn_keys(&self) -> VecDeque<u64> {
+        self.state.lock().withdrawn.clone()
+    }
+
     /// The log's cursor has been committed.
     pub fn note_delivered(&self) {
         let (state, backlog) = (&mut *self.state.lock(), self.log.backlog());
@@ -118,8 +148,13 @@ impl Queue {
 
     /// The number up to which it has to be delivered before a write to `document` may go.
     pub fn end_for(&self, document: u64) -> u64 {
-        let state = self.state.lock();
-        state.documents.get(&document).copied().unwrap_or(0).max(state.unlisted_until)
+        let unlisted_until = self.state.lock().unlisted_until;
+        self.listed_end_for(document).max(unlisted_until)
+    }
+
+    /// The same, as far as the list of its documents shows.
+    pub fn listed_end_for(&self, document: u64) -> u64 {
+        self.state.lock().documents.get(&document).copied().unwrap_or(0)
     }
 
     pub async fn until_delivered(&self, end: u64) {

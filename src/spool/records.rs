@@ -4,8 +4,10 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use http::header::AUTHORIZATION;
+
 use super::owner::plain_headers;
-use crate::bulk::{Action, Identity};
+use crate::bulk::{Action, ID_LEN, Identity};
 use crate::config::{Rules, SpoolMode};
 use crate::request::Payload;
 use crate::store::spool::{Envelope, Frame, Marks};
@@ -14,6 +16,9 @@ use crate::store::spool::{Envelope, Frame, Marks};
 /// and the least that a delivery has to read.
 const MAX_RECORD_BYTES: usize = 256 * 1024;
 pub const MAX_RECORD_ACTIONS: usize = 1024;
+const MAX_ENVELOPE_BYTES: usize = 4096;
+/// About what a record takes beside its names, its headers and its actions.
+const ALLOWANCE_PER_RECORD: usize = 128;
 
 /// The part of a request that is for one target.
 pub struct Records<'a> {
@@ -32,10 +37,31 @@ pub fn mode_of(rules: &Rules, payload: &Payload) -> SpoolMode {
     };
     let may_be_spooled = || {
         !payload.is_unbatched()
+            // Each target takes a sync, and each record a copy of the envelope.
+            && !payload.has_too_many_targets()
+            && envelope_bytes(payload) <= MAX_ENVELOPE_BYTES
             && !payload.route.endpoint.refreshes
             && payload.actions.list.iter().all(is_plain)
     };
     modes.min().filter(|it| *it != SpoolMode::Never && may_be_spooled()).unwrap_or_default()
+}
+
+/// The target's name is left out, since the body has that too.
+fn envelope_bytes(payload: &Payload) -> usize {
+    let headers = payload.route.headers.iter().filter(|(name, _)| *name != AUTHORIZATION);
+    let headers: usize = headers.map(|(name, value)| name.as_str().len() + value.len()).sum();
+    ALLOWANCE_PER_RECORD
+        + payload.client.name.len()
+        + payload.route.endpoint.path_and_query.len()
+        + headers
+}
+
+/// About what a request takes on the disk.
+pub fn size_of(payload: &Payload) -> usize {
+    let (bytes, actions) = (payload.body.len(), payload.actions.list.len());
+    let records =
+        payload.actions.targets.len() + 2 * bytes / MAX_RECORD_BYTES + actions / MAX_RECORD_ACTIONS;
+    bytes + actions * (1 + ID_LEN) + records * envelope_bytes(payload)
 }
 
 /// `actions` are the positions of those to spool, each with whether it may be stored already.
@@ -49,10 +75,7 @@ pub fn split<'a>(
         let action = &payload.actions.list[position];
         let (list, documents) = targets.entry(&payload.target_of(action).name).or_default();
         let promised = payload.promised_id(position);
-        documents.extend(match action.identity {
-            Identity::Named(id) => Some(id),
-            Identity::Unnamed { .. } => promised.as_ref().map(Identity::hash_of_assigned),
-        });
+        documents.extend(action.document(promised.as_ref()));
         let id = promised.or_else(|| payload.reserved_id(position));
         let marks = Marks { id, is_promised: promised.is_some(), may_be_stored };
         list.push((marks, &payload.body[action.span()]));

@@ -2,8 +2,9 @@
 
 use std::path::Path;
 
-use super::round::{Round, Terms, Tracker};
+use super::round::{Round, RoundReader};
 use super::state::since_unix;
+use super::tracker::Tracker;
 use crate::bulk::Failure;
 use crate::config::Rules;
 use crate::store::spool::{Content, DataDirectory, Envelope, Volume};
@@ -19,26 +20,27 @@ pub fn salvage(
     is_wanted: impl Fn(&Envelope) -> bool,
 ) -> Result<usize, DirectoryError> {
     let (_, logs) = Volume::open(Box::new(DataDirectory::open(path)?), u64::MAX)?;
-    let (letters, failure, mut count) =
-        (DeadLetters::at(path), Failure::own(503, UNDELIVERED, REASON, None), 0);
-    let terms = Terms {
-        rules: &Rules::default(),
-        authorization: None,
-        max_cost: ROUND_BYTES,
-        now: since_unix(),
-    };
+    let (letters, failure) = (DeadLetters::at(path), Failure::own(503, UNDELIVERED, REASON, None));
+    let (rules, mut count) = (&Rules::default(), 0);
     for log in logs {
-        let mut is_taken = false;
+        let mut first = None;
         log.read(|entry| {
             let Content::Record(record, _) = entry.content else { return true };
-            is_taken = is_wanted(&record.envelope);
+            first = Some(record.envelope);
             false
         })?;
+        let Some(Envelope { target, .. }) = first.filter(&is_wanted) else { continue };
         let tracker = Tracker::new(log.key, log.backlog());
-        while is_taken && !log.backlog().is_empty() {
+        let reader = RoundReader {
+            history: &tracker.history,
+            rules,
+            authorization: None,
+            max_cost: ROUND_BYTES,
+        };
+        while !log.backlog().is_empty() {
             let mut round = Round::default();
-            log.read(|entry| tracker.fill(&mut round, &terms, entry))?;
-            let outcome = tracker.give_up(round, &failure);
+            log.read(|entry| reader.add(&mut round, entry))?;
+            let outcome = tracker.give_up(round, &failure, &target, since_unix());
             letters.append(&outcome.letters)?;
             outcome.cursor.into_iter().try_for_each(|it| log.commit(it))?;
             count += outcome.letters.len();

@@ -14,6 +14,7 @@ use tracing::{error, warn};
 use super::logins::Logins;
 use super::owner::Owner;
 use super::queue::Queue;
+use super::room::{Reservations, Room};
 use super::writer::Writer;
 use crate::bulk::Digest;
 use crate::config::Settings;
@@ -41,8 +42,7 @@ pub struct Spool {
     list_room: Arc<AtomicUsize>,
     /// The most that segments and dead letters may take together.
     pub(super) max_bytes: u64,
-    /// What is on its way to the disk.
-    reserved_bytes: Arc<AtomicU64>,
+    reservations: Reservations,
     /// Some queue has been delivered further, or has given up its files.
     pub(super) progress: Notify,
     /// In KiB, of which it has `round_kib`.
@@ -75,15 +75,6 @@ pub(super) struct Logs {
     pub header: RateLimitedLog,
 }
 
-/// A reservation of bytes on the disk.
-pub struct Room(Arc<AtomicU64>, u64);
-
-impl Drop for Room {
-    fn drop(&mut self) {
-        self.0.fetch_sub(self.1, Relaxed);
-    }
-}
-
 pub fn since_unix() -> Duration {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
 }
@@ -97,7 +88,7 @@ pub struct Opened {
 }
 
 impl Opened {
-    /// `None` without a data directory. Call it before the journal takes that.
+    /// `None` without a data directory. It must be called before the journal has locked the directory.
     pub fn open(settings: &Settings) -> Result<Option<Self>, DirectoryError> {
         let Some(path) = &settings.data_dir else { return Ok(None) };
         let disk = match DataDirectory::open(path) {
@@ -116,6 +107,9 @@ impl Opened {
 impl Spool {
     pub(super) fn new(opened: Opened, settings: &Settings, ingest: Arc<Ingest>) -> Self {
         let Opened { volume, logs, letters, writer } = opened;
+        let is_secured = settings.keys.has_login()
+            || logs.iter().any(|it| Owner(it.key.owner).needs_credentials());
+        let seems_open = settings.lends_credentials || !is_secured;
         let list_room = Arc::new(AtomicUsize::new(settings.request_memory / BUDGET_PER_DOCUMENT));
         let queue = |log: Log| (log.key, Arc::new(Queue::new(log, list_room.clone())));
         let round_kib = settings.request_memory / ROUNDS_DIVISOR / 1024;
@@ -126,14 +120,14 @@ impl Spool {
             warn!(path = ?letters.cluster_path(), "cannot write the cluster's address: {cause}");
         }
         Self {
-            logins: Logins::new(ingest.upstream.clone()),
+            logins: Logins::new(ingest.upstream.clone(), seems_open),
             ingest,
             volume,
             writer,
             queues: Mutex::new(logs.into_iter().map(queue).collect()),
             list_room,
             max_bytes: settings.spool_bytes,
-            reserved_bytes: Arc::default(),
+            reservations: Reservations::default(),
             progress: Notify::new(),
             round_memory: Semaphore::new(round_kib),
             round_kib,
@@ -189,9 +183,7 @@ impl Spool {
 
     /// `None` if `bytes` more would pass the size limit.
     pub(super) fn reserve(&self, bytes: u64) -> Option<Room> {
-        let reserved = self.reserved_bytes.fetch_add(bytes, Relaxed) + bytes;
-        let room = Room(self.reserved_bytes.clone(), bytes);
-        (self.used_bytes() + reserved <= self.max_bytes).then_some(room)
+        self.reservations.reserve(bytes, self.max_bytes.saturating_sub(self.used_bytes()))
     }
 
     pub(super) fn note_disk_failure(&self, cause: &io::Error) {

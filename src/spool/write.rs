@@ -1,6 +1,7 @@
 //! The way of a write while the spool is in use: to the disk, or to the cluster behind what is on the disk.
 
 use std::collections::BTreeMap;
+use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -8,14 +9,16 @@ use http::header::AUTHORIZATION;
 use tokio::time::{sleep, timeout_at};
 use tracing::warn;
 
+use super::barrier::{Barrier, Stop};
 use super::deliver;
 use super::logins::Login;
 use super::owner::{Owner, unstorable_header};
 use super::queue::Queue;
-use super::records::{Records, mode_of, split};
-use super::state::{MAX_QUEUES, Room, Spool, since_unix};
-use super::writer::Append;
-use crate::bulk::{Failure, ID_LEN, Identity};
+use super::records::{Records, mode_of, size_of, split};
+use super::room::Room;
+use super::state::{MAX_QUEUES, Spool, since_unix};
+use super::writer::{Append, Job};
+use crate::bulk::{Failure, Target};
 use crate::config::SpoolMode;
 use crate::ingest::{Answer, Receipt};
 use crate::offload::run_heavy;
@@ -23,12 +26,11 @@ use crate::request::{Payload, Response};
 use crate::store::spool::QueueKey;
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(250);
-/// About what a record takes beside its actions.
-const ALLOWANCE_PER_RECORD: usize = 256;
+/// The least that the disk is given, as when the hold has gone into trying the cluster.
+const DISK_PATIENCE: Duration = Duration::from_secs(2);
 const OVERLOADED: &str = "bulkweir_overloaded_exception";
 const FULL: &str =
     "not written: the spool has reached `spool_size`, and got no room within this client's hold";
-const BEHIND: &str = "not written: spooled writes that have to go first were not delivered within this client's hold";
 
 /// One request on its way.
 struct Write<'a> {
@@ -62,9 +64,7 @@ impl Spool {
             arrived,
             hold_ends: arrived + payload.client.profile.hold,
             keys: actions.targets.iter().map(|it| owner.queue_for(&it.name)).collect(),
-            bytes: payload.body.len()
-                + actions.list.len() * (1 + ID_LEN)
-                + actions.targets.len() * ALLOWANCE_PER_RECORD,
+            bytes: size_of(&payload),
         };
         write.run(payload).await
     }
@@ -93,9 +93,7 @@ impl<'a> Write<'a> {
             SpoolMode::Fallback => self.write_or_spool(payload).await?,
             _ => ingest.write(arrived, payload).await?,
         };
-        if !answer.receipt.is_spooled() {
-            self.spool.note_answer(arrived, &answer).await;
-        }
+        self.spool.note_answer(arrived, &answer).await;
         Some(answer)
     }
 
@@ -114,19 +112,15 @@ impl<'a> Write<'a> {
             }
             return SpoolMode::Never;
         }
-        let Login::Accepted = self.login(payload).await else { return SpoolMode::Never };
+        let route = &payload.route;
+        let login = self.spool.logins.check(
+            route.credentials,
+            &route.headers,
+            &route.endpoint.path_and_query,
+        );
+        let Login::Accepted = login.await else { return SpoolMode::Never };
         self.spool.note_accepted(payload);
         mode
-    }
-
-    async fn login(&self, payload: &Payload) -> Login {
-        let route = &payload.route;
-        let url = if payload.is_passthrough() { "/_bulk" } else { &route.endpoint.path_and_query };
-        let headers = match payload.is_passthrough() {
-            true => &self.spool.ingest.rules.load().harmless.credential_headers(&route.headers),
-            false => &route.headers,
-        };
-        self.spool.logins.check(route.credentials, headers, url).await
     }
 
     fn try_room(&self) -> Option<Room> {
@@ -153,7 +147,9 @@ impl<'a> Write<'a> {
             if !self.queues().iter().flatten().any(|it| it.has_backlog()) {
                 return Ok(None);
             }
-            timeout_at(self.hold_ends.into(), progress).await.map_err(|_| refusal(FULL))?;
+            timeout_at(self.hold_ends.into(), progress)
+                .await
+                .map_err(|_| Response::Refused(Failure::own(429, OVERLOADED, FULL, None)))?;
         }
     }
 
@@ -165,45 +161,15 @@ impl<'a> Write<'a> {
 
     /// Waits until the spooled writes that this one must follow have been delivered.
     async fn wait_for_documents(&self, payload: &Payload) -> Result<(), Response> {
-        let mut ends = self.ends_to_await(payload);
-        ends.retain(|(queue, end)| queue.log.backlog().start < *end);
-        if ends.iter().any(|(queue, _)| queue.waits_for_credentials()) {
-            match self.login(payload).await {
-                Login::Accepted => self.spool.resume(self.owner, &payload.route.headers),
-                Login::Rejected(reply) => return Err(Response::Relayed(reply)),
-                Login::Unproven => {}
+        let (barrier, route) =
+            (Barrier::for_write(self.spool, self.owner, payload, self.queues()), &payload.route);
+        let url = if payload.is_passthrough() { "/_bulk" } else { &route.endpoint.path_and_query };
+        barrier.pass(self.spool, &route.headers, url, self.hold_ends).await.map_err(|stop| {
+            match stop {
+                Stop::Rejected(reply) => Response::Relayed(reply),
+                Stop::Late(failure) => Response::Refused(failure),
             }
-        }
-        for (queue, end) in ends {
-            timeout_at(self.hold_ends.into(), queue.until_delivered(end))
-                .await
-                .map_err(|_| refusal(BEHIND))?;
-        }
-        Ok(())
-    }
-
-    fn ends_to_await(&self, payload: &Payload) -> Vec<(Arc<Queue>, u64)> {
-        let whole = |queue: Arc<Queue>| {
-            let end = queue.log.backlog().end;
-            (queue, end)
-        };
-        // A bulk that was not read may be for any document.
-        if self.keys.is_empty() {
-            return self.spool.queues_of(self.owner).into_iter().map(whole).collect();
-        }
-        let queues = self.queues();
-        // Its client expects to find all that it has written.
-        if payload.route.endpoint.refreshes {
-            return queues.into_iter().flatten().map(whole).collect();
-        }
-        let mut ends = vec![0; queues.len()];
-        for action in payload.actions.list.iter().take_while(|_| payload.actions.has_named) {
-            if let (Identity::Named(id), Some(queue)) = (action.identity, &queues[action.target()])
-            {
-                ends[action.target()] = queue.end_for(id).max(ends[action.target()]);
-            }
-        }
-        queues.into_iter().zip(ends).filter_map(|(queue, end)| Some((queue?, end))).collect()
+        })
     }
 
     async fn spool_new(&self, mut payload: Box<Payload>, room: Room) -> Option<Answer<'a>> {
@@ -223,8 +189,11 @@ impl<'a> Write<'a> {
         let mut submitted = ingest.submit(self.arrived, payload);
         let (receipt, room) = match timeout_at(self.hold_ends.into(), submitted.finished()).await {
             Ok(receipt) => (receipt?, None),
-            Err(_) => match self.try_room() {
-                Some(room) => (submitted.withdraw()?, Some(room)),
+            Err(_) => match self
+                .try_room()
+                .and_then(|room| Some((submitted.withdraw_to_spool()?, Some(room))))
+            {
+                Some(withdrawn) => withdrawn,
                 None => (submitted.finished().await?, None),
             },
         };
@@ -236,25 +205,15 @@ impl<'a> Write<'a> {
 
     /// Puts the actions that have not ended on the disk, and answers from there.
     async fn append(&self, mut receipt: Receipt<'a>, room: Room) -> Option<Answer<'a>> {
-        let (spool, owner, time) = (self.spool, self.owner, since_unix());
         let (actions, payload) = (receipt.begin_spooling(), receipt.payload().clone());
-        let authorization = payload.route.headers.get(AUTHORIZATION);
-        let mut queues = BTreeMap::new();
-        for (key, target) in self.keys.iter().zip(&payload.actions.targets) {
-            let (queue, is_new) = spool.open_queue(*key);
-            queue.set_authorization(authorization);
-            queue
-                .state
-                .lock()
-                .names
-                .get_or_insert_with(|| (target.name.clone(), payload.client.user.clone()));
-            if is_new {
-                tokio::spawn(deliver::run(spool.clone(), queue.clone()));
-            }
-            queues.insert(*key, queue);
-        }
-        let memory =
-            spool.ingest.memory.charge_to(payload.client.key, &payload.actions.targets, self.bytes);
+        let queues =
+            self.open_queues(&payload, actions.iter().any(|(_, may_be_stored)| *may_be_stored));
+        let memory = self.spool.ingest.memory.charge_to(
+            payload.client.key,
+            &payload.actions.targets,
+            self.bytes,
+        );
+        let (owner, time) = (self.owner, since_unix());
         let encode = move || {
             let append = |Records { target, frames, documents }| Append {
                 queue: queues[&owner.queue_for(target)].clone(),
@@ -264,29 +223,57 @@ impl<'a> Write<'a> {
                 failure: None,
             };
             let appends = split(&payload, &actions, time).into_iter().map(append).collect();
-            (appends, Box::new((room, memory)) as Box<dyn Send>)
+            Job { appends, _reservations: (room, memory) }
         };
-        let mut job = run_heavy(self.bytes, encode).await;
-        let result = loop {
-            job = spool.writer.append(job).await?;
-            let Some(cause) = job.0.first().and_then(|it| it.failure.clone()) else {
-                *spool.last_failure.lock() = None;
-                break Ok(());
-            };
-            spool.note_disk_failure(&cause);
-            if Instant::now() + RETRY_INTERVAL > self.hold_ends {
+        let result =
+            self.write_durably(run_heavy(self.bytes, encode).await).await.map_err(|cause| {
                 let reason = format!("the spool cannot use its disk: {cause}");
-                break Err(Failure::incomplete(Some(&Failure::own(
-                    429, OVERLOADED, &reason, None,
-                ))));
-            }
-            sleep(RETRY_INTERVAL).await;
-        };
+                Failure::incomplete(Some(&Failure::own(429, OVERLOADED, &reason, None)))
+            });
         receipt.end_spooling(result).await;
         receipt.into_answer().await
     }
-}
 
-fn refusal(reason: &str) -> Response {
-    Response::Refused(Failure::own(429, OVERLOADED, reason, None))
+    fn open_queues(&self, payload: &Payload, was_sent: bool) -> BTreeMap<QueueKey, Arc<Queue>> {
+        let open = |(position, (key, target)): (usize, (&QueueKey, &Target))| {
+            let (queue, is_new) = self.spool.open_queue(*key);
+            queue.set_authorization(payload.route.headers.get(AUTHORIZATION));
+            queue
+                .state
+                .lock()
+                .names
+                .get_or_insert_with(|| (target.name.clone(), payload.client.user.clone()));
+            if let Some(order_key) = payload.ids.order_keys.get(position).filter(|_| was_sent) {
+                queue.note_withdrawn(*order_key);
+            }
+            if is_new {
+                tokio::spawn(deliver::run(self.spool.clone(), queue.clone()));
+            }
+            (*key, queue)
+        };
+        self.keys.iter().zip(&payload.actions.targets).enumerate().map(open).collect()
+    }
+
+    /// Tries until the hold runs out.
+    async fn write_durably(&self, mut job: Job) -> Result<(), Arc<io::Error>> {
+        loop {
+            let deadline = self.hold_ends.max(Instant::now() + DISK_PATIENCE);
+            let Ok(Some(left)) = timeout_at(deadline.into(), self.spool.writer.append(job)).await
+            else {
+                let cause = io::Error::from(io::ErrorKind::TimedOut);
+                self.spool.note_disk_failure(&cause);
+                return Err(cause.into());
+            };
+            let Some(cause) = left.appends.first().and_then(|it| it.failure.clone()) else {
+                *self.spool.last_failure.lock() = None;
+                return Ok(());
+            };
+            self.spool.note_disk_failure(&cause);
+            if Instant::now() + RETRY_INTERVAL > self.hold_ends {
+                return Err(cause);
+            }
+            sleep(RETRY_INTERVAL).await;
+            job = left;
+        }
+    }
 }

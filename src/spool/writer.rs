@@ -8,6 +8,8 @@ use std::time::Duration;
 use tokio::sync::oneshot;
 
 use super::queue::Queue;
+use super::room::Room;
+use crate::memory::MemoryPermit;
 use crate::store::spool::Frame;
 
 /// The part of a request that is for one queue.
@@ -21,8 +23,12 @@ pub struct Append {
     pub failure: Option<Arc<io::Error>>,
 }
 
-/// The appends of one request, and whatever has to last as long as they do.
-pub type Job = (Vec<Append>, Box<dyn Send>);
+/// The appends of one request.
+pub struct Job {
+    pub appends: Vec<Append>,
+    /// They last as long as the frames do, even if the client leaves.
+    pub _reservations: (Room, MemoryPermit),
+}
 
 pub struct Writer(mpsc::Sender<(Job, oneshot::Sender<Job>)>);
 
@@ -48,7 +54,7 @@ impl Writer {
 
 fn write(mut jobs: Vec<(Job, oneshot::Sender<Job>)>) {
     let mut by_queue: BTreeMap<_, Vec<&mut Append>> = BTreeMap::new();
-    for append in jobs.iter_mut().flat_map(|((appends, _), _)| appends) {
+    for append in jobs.iter_mut().flat_map(|(job, _)| &mut job.appends) {
         by_queue.entry(append.queue.log.key).or_default().push(append);
     }
     for mut appends in by_queue.into_values() {
@@ -64,7 +70,7 @@ fn write(mut jobs: Vec<(Job, oneshot::Sender<Job>)>) {
         }
     }
     for (mut job, done) in jobs {
-        job.0.retain(|it| it.failure.is_some());
+        job.appends.retain(|it| it.failure.is_some());
         _ = done.send(job);
     }
 }

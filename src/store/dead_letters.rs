@@ -14,6 +14,7 @@ use super::letter::Letter;
 
 const LETTERS: &str = "dead-letters";
 const LOCK: &str = "dead-letters.lock";
+const REPLAY_LOCK: &str = "dead-letters.replay";
 const DRAFT: &str = "dead-letters.draft";
 /// The settings by which the proxy reaches its cluster, so that a replay finds the same one.
 const CLUSTER: &str = "dead-letters.toml";
@@ -60,8 +61,17 @@ impl DeadLetters {
     }
 
     fn lock(&self) -> io::Result<File> {
-        let file = self.open(LOCK)?;
+        self.lock_on(LOCK)
+    }
+
+    fn lock_on(&self, name: &str) -> io::Result<File> {
+        let file = self.open(name)?;
         file.lock().map(|()| file)
+    }
+
+    /// Waits for any other replay, which would send the same letters.
+    pub fn lock_for_replay(&self) -> io::Result<File> {
+        self.lock_on(REPLAY_LOCK)
     }
 
     pub fn note_cluster(&self, settings: &str) -> io::Result<()> {

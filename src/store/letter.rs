@@ -8,7 +8,7 @@ use base64::engine::general_purpose::STANDARD;
 use serde::{Deserialize, Serialize};
 use serde_json::value::{RawValue, to_raw_value};
 
-use crate::bulk::{Digest, ErrorDetail, Failure};
+use crate::bulk::{Digest, ErrorDetail, Failure, on_one_line};
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
@@ -18,6 +18,9 @@ pub struct Letter {
     /// When its client sent it.
     pub time: String,
     pub client: String,
+    /// The user or key id that it was sent with.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub user: Option<Box<str>>,
     pub index: String,
     pub status: u16,
     pub error: Option<Box<RawValue>>,
@@ -98,16 +101,4 @@ impl Letter {
 
 fn as_json(text: &str) -> Option<Box<RawValue>> {
     serde_json::from_str(text).ok()
-}
-
-/// Valid JSON has line breaks only between its tokens.
-pub fn on_one_line(json: &[u8]) -> Cow<'_, [u8]> {
-    match memchr::memchr2(b'\n', b'\r', json) {
-        None => json.into(),
-        Some(_) => json
-            .split(|byte| b"\n\r".contains(byte))
-            .flat_map(<[u8]>::trim_ascii)
-            .copied()
-            .collect(),
-    }
 }

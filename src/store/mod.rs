@@ -10,4 +10,4 @@ pub mod spool;
 pub use self::dead_letters::{DeadLetters, Line};
 pub use self::directory::DirectoryError;
 pub use self::journal::{Journal, JournalStatus};
-pub use self::letter::{Letter, on_one_line};
+pub use self::letter::Letter;

@@ -121,7 +121,12 @@ impl Scenario {
             control.show(1.0, "counting");
             let began = Instant::now();
             let stored = if self.verify { Some(targets.count().await?) } else { None };
-            Ok(Report { simulated, stored, counting_seconds: began.elapsed().as_secs_f64(), ..report })
+            Ok(Report {
+                simulated,
+                stored,
+                counting_seconds: began.elapsed().as_secs_f64(),
+                ..report
+            })
         };
         let report: Result<Report, Error> = checked.await;
         control.show(1.0, "deleting");

@@ -46,7 +46,15 @@ pub struct Volume {
     disk: Box<dyn Disk>,
     segment_bytes: u64,
     used_bytes: AtomicU64,
-    has_reserve: Mutex<bool>,
+    reserve: Mutex<Reserve>,
+}
+
+#[derive(Clone, Copy, Eq, PartialEq)]
+enum Reserve {
+    Missing,
+    Held,
+    /// Nothing is appended until it has been made again, or that would take its room.
+    Spent,
 }
 
 pub struct Log {
@@ -90,7 +98,11 @@ impl Volume {
     pub fn open(disk: Box<dyn Disk>, segment_bytes: u64) -> io::Result<(Arc<Self>, Vec<Log>)> {
         let mut found: BTreeMap<QueueKey, BTreeMap<u64, u64>> = BTreeMap::new();
         let files = disk.list()?;
-        let has_reserve = files.iter().any(|(name, _)| name == RESERVE).into();
+        let reserve = files
+            .iter()
+            .find(|(name, _)| name == RESERVE)
+            .map_or(Reserve::Missing, |_| Reserve::Held)
+            .into();
         for (name, size) in files {
             match QueueKey::of_file(&name)
                 .map(|(key, last_part)| (key, last_part, last_part.parse()))
@@ -101,7 +113,7 @@ impl Volume {
             }
         }
         let used_bytes = found.values().flat_map(BTreeMap::values).sum::<u64>().into();
-        let volume = Arc::new(Self { disk, segment_bytes, used_bytes, has_reserve });
+        let volume = Arc::new(Self { disk, segment_bytes, used_bytes, reserve });
         let recover = |(key, segments)| Log::recover(volume.clone(), key, segments);
         let logs = found.into_iter().map(recover).collect::<io::Result<_>>()?;
         Ok((volume, logs))
@@ -112,16 +124,27 @@ impl Volume {
         self.used_bytes.load(Relaxed)
     }
 
-    /// Without room for it, the spool goes on as it is.
-    fn make_reserve(&self) {
-        let has_reserve = &mut *self.has_reserve.lock();
-        let write = || self.disk.create(RESERVE)?.write_all(&vec![0; RESERVE_BYTES]);
-        *has_reserve = *has_reserve || write().inspect_err(|_| _ = self.remove(RESERVE)).is_ok();
+    /// A disk that never had room for it is used without.
+    fn make_reserve(&self) -> io::Result<()> {
+        let reserve = &mut *self.reserve.lock();
+        if *reserve == Reserve::Held {
+            return Ok(());
+        }
+        let written =
+            self.disk.create(RESERVE).and_then(|mut it| it.write_all(&vec![0; RESERVE_BYTES]));
+        match written {
+            Ok(()) => *reserve = Reserve::Held,
+            Err(_) => _ = self.remove(RESERVE),
+        }
+        if *reserve == Reserve::Spent { written } else { Ok(()) }
     }
 
     /// Tells whether that has made room.
-    pub fn release_reserve(&self) -> bool {
-        std::mem::take(&mut *self.has_reserve.lock()) && self.remove(RESERVE).is_ok()
+    pub fn spend_reserve(&self) -> bool {
+        let reserve = &mut *self.reserve.lock();
+        (*reserve == Reserve::Held && self.remove(RESERVE).is_ok())
+            .then(|| *reserve = Reserve::Spent)
+            .is_some()
     }
 
     fn remove(&self, name: &str) -> io::Result<()> {
@@ -189,6 +212,9 @@ impl Log {
     pub fn append<'a>(&self, frames: impl IntoIterator<Item = &'a mut Frame>) -> io::Result<u64> {
         let (tail, disk) = (&mut *self.tail.lock(), &self.volume.disk);
         let (mut frames, mut end) = (frames.into_iter().peekable(), self.backlog().end);
+        if *self.volume.reserve.lock() == Reserve::Spent {
+            self.volume.make_reserve()?;
+        }
         while frames.peek().is_some() {
             let (mut file, start) =
                 match tail.take().filter(|it| it.offset < self.volume.segment_bytes) {
@@ -219,7 +245,7 @@ impl Log {
     }
 
     fn begin_segment(&self, first: u64) -> io::Result<Box<dyn DiskFile>> {
-        self.volume.make_reserve();
+        self.volume.make_reserve()?;
         // The cursor gets its room now, so that a full disk can still be emptied.
         let spare_slot = &mut *self.spare_slot.lock();
         if spare_slot.is_none() {
@@ -328,7 +354,8 @@ impl Log {
         *tail = None;
         self.remove_segments_before(u64::MAX)?;
         if self.volume.used_bytes() == 0 {
-            self.volume.release_reserve();
+            self.volume.spend_reserve();
+            *self.volume.reserve.lock() = Reserve::Missing;
         }
         // A segment that came back without its cursor would be delivered again, over later writes.
         self.volume.disk.sync()?;

@@ -100,7 +100,8 @@ impl SegmentReader {
             rest[..skipped].iter().rposition(|byte| *byte != 0).map_or(0, |last| last + 1),
         );
         rest.shrink_to_fit();
-        // Of an end that is unknown, damage counts as one action, so that it has a number.
+        // How many actions are damaged at the very end of a queue cannot be known. They count as one,
+        // so that the damage is read and reported.
         let at_end = self.end.unwrap_or(start.number + u64::from(!rest.is_empty()));
         let number = next.map_or(at_end, |(_, first)| first);
         self.position = Position { offset: start.offset + skipped as u64, number, ..start };

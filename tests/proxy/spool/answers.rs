@@ -45,7 +45,8 @@ async fn single_documents_are_spooled_like_bulks() {
     assert_eq!((created.status, &created.json()["result"]), (201, &json!("created")));
     assert_eq!(created.header("Location"), Some(&*format!("/t/_doc/{id}")));
     assert!(created.header("Content-Type").unwrap().contains("json"));
-    rig.spool(&Request::new("PUT", "/t/_doc/kept").json(&json!({"n": 2}))).await;
+    rig.spool(&Request::new("PUT", "/t/_doc/kept").json(&json!({})).body("{\r\n  \"n\": 2\r\n}\n"))
+        .await;
     // Its client knows the id before the cluster does.
     assert_eq!(rig.spool(&Request::new("DELETE", format!("/t/_doc/{id}"))).await.status, 200);
 
@@ -66,6 +67,7 @@ async fn what_depends_on_the_cluster_gets_its_true_answer() {
         documents("a", 1).query("refresh=wait_for"),
         documents("a", 1).header("X-Tenant", "one"),
         bulk([index("1", json!({})), [json!({"index": {"_index": "other"}}), json!({})]].concat()),
+        documents("a", 1).header("Via", &"x".repeat(5000)),
         create_in("other"),
     ] {
         let before = rig.node.count("t") + rig.node.count("other");

@@ -16,12 +16,12 @@ use crate::support::{Connection, Gateway, eventually};
 
 const HOT_DOCUMENTS: u64 = 3;
 
-/// A new document, one that is refused now and then, and a new value for a hot one.
+/// A new value for a hot document in `t`. For `log`, a new document and now and then one that is refused.
 fn numbered(n: u64) -> crate::support::Request {
-    let mut lines = vec![json!({"index": {}}), json!({"n": n})];
+    let mut lines = vec![json!({"index": {"_index": "log"}}), json!({"n": n})];
     lines.extend(index(&format!("hot-{}", n % HOT_DOCUMENTS), json!({"version": n})));
     if n.is_multiple_of(10) {
-        lines.extend([json!({"index": {}}), json!({MAPPING_ERROR_MARK: n})]);
+        lines.extend([json!({"index": {"_index": "log"}}), json!({MAPPING_ERROR_MARK: n})]);
     }
     bulk(lines)
 }
@@ -37,7 +37,11 @@ async fn after_200_kills_every_acknowledged_action_is_stored_once_in_order_or_is
         _ => None,
     });
     let (mut next, mut acknowledged) = (0, Vec::new());
-    for _ in 0..200 {
+    for kill in 0..200 {
+        // A new process delivers writes with their clients' ids only after 2 s.
+        if kill % 50 == 49 {
+            rig.until_delivered().await;
+        }
         let mut connection = Connection::open(rig.proxy.addr).await.unwrap();
         let writer = tokio::spawn(async move {
             let mut n = next;
@@ -53,7 +57,7 @@ async fn after_200_kills_every_acknowledged_action_is_stored_once_in_order_or_is
         acknowledged.extend(next..cut_off);
         next = cut_off + 1;
     }
-    let stored_early = rig.node.count("t");
+    let stored_early = rig.node.count("log");
     rig.node.clear_faults();
     rig.until_delivered().await;
     assert!(acknowledged.len() > 200 && stored_early > 0, "the kills met no work");
@@ -68,22 +72,23 @@ async fn after_200_kills_every_acknowledged_action_is_stored_once_in_order_or_is
         copies
     };
     let stored =
-        rig.node.documents("t").into_iter().map(|it| serde_json::from_slice(&it.source).unwrap());
+        rig.node.documents("log").into_iter().map(|it| serde_json::from_slice(&it.source).unwrap());
     let stored = count(stored.collect(), "n");
     let refused = count(
         rig.letters(&[]).await.iter().map(|it| it["source"].clone()).collect(),
         MAPPING_ERROR_MARK,
     );
-    for n in acknowledged {
+    for &n in &acknowledged {
         assert!(
             stored.contains_key(&n) && refused.contains_key(&n) == n.is_multiple_of(10),
             "{n} is lost"
         );
     }
-    // A request is one record, so the hot documents have the values of the last ones that are stored.
     for hot in 0..HOT_DOCUMENTS {
-        let last = stored.keys().rfind(|n| *n % HOT_DOCUMENTS == hot);
-        assert_eq!(rig.source_of(&format!("hot-{hot}")), Some(json!({"version": last})));
+        let last = acknowledged.iter().rfind(|n| *n % HOT_DOCUMENTS == hot).copied();
+        // A later value is one whose answer was cut off.
+        let version = rig.source_of(&format!("hot-{hot}")).unwrap()["version"].as_u64();
+        assert!(version >= last, "hot-{hot} is {version:?}, and was acknowledged as {last:?}");
     }
 }
 
@@ -181,4 +186,19 @@ async fn the_files_of_the_first_format_are_delivered_and_listed() {
         (&letters[0]["client"], &letters[0]["source"]),
         (&json!("crawler"), &json!({MAPPING_ERROR_MARK: 1}))
     );
+}
+
+#[tokio::test]
+async fn an_attempt_of_the_process_before_does_not_land_on_a_later_write() {
+    let mut rig = Spooling::with(ALWAYS).await;
+    let mut is_first = true;
+    rig.node.set_fault_hook(move |_| std::mem::take(&mut is_first).then_some(Fault::HoldWrite));
+    rig.spool(&bulk(index("d", json!({"version": 1})))).await;
+    rig.node.until(|model| model.stats().held > 0).await.unwrap();
+    rig.spool(&bulk(index("d", json!({"version": 2})))).await;
+    rig.crash().await;
+    tokio::time::sleep(Duration::from_millis(200)).await;
+    rig.node.release();
+    rig.until_delivered().await;
+    assert_eq!(rig.source_of("d"), Some(json!({"version": 2})));
 }

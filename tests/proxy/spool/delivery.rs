@@ -168,3 +168,46 @@ async fn sigterm_delivers_what_it_can_and_says_what_is_left() {
     assert!(rig.proxy.log().contains("the spool is empty"));
     assert_eq!((rig.node.count("t"), rig.files("spool")), (3, Vec::new()));
 }
+
+#[tokio::test]
+async fn a_refresh_a_deletion_and_a_read_wait_for_what_they_concern() {
+    let rig = Spooling::with(ALWAYS).await;
+    rig.put("/t", json!({}));
+    rig.put("/other", json!({}));
+    rig.begin_outage();
+    rig.spool(&bulk(index("a b", json!({})))).await;
+    for (method, path, waits) in [
+        ("POST", "/t/_refresh", true),
+        ("POST", "/_refresh", true),
+        ("DELETE", "/t*", true),
+        ("POST", "/t/_delete_by_query", true),
+        ("GET", "/t/_doc/a%20b", true),
+        ("GET", "/t/_doc/another", false),
+        ("POST", "/other/_refresh", false),
+        ("GET", "/t/_count", false),
+    ] {
+        let reply = rig.send(&Request::new(method, path).agent("hasty")).await;
+        assert_eq!(reply.status == 429, waits, "{path}: {reply:?}");
+    }
+    let read = Pending::send(&Request::get("/t/_doc/a%20b"), rig.proxy.addr);
+    rig.node.clear_faults();
+    assert_eq!(read.reply().await.json()["found"], true);
+}
+
+#[tokio::test]
+async fn an_action_that_has_to_wait_lets_later_ones_on_other_documents_pass() {
+    let rig = Spooling::with(ALWAYS).await;
+    rig.node.set_fault_hook(|view| {
+        let lines = view.request.body.split(|byte| *byte == b'\n').step_by(2);
+        let stuck = lines.enumerate().filter(|(_, line)| line.ends_with(b"stuck\"}}"));
+        Some(rejected_items(stuck.map(|(position, _)| position)))
+    });
+    rig.spool(&bulk(index("stuck", json!({})))).await;
+    rig.until_status("its round has failed", |it| it["spool"]["queues"][0]["waits"].is_object())
+        .await;
+    rig.spool(&documents("a", 2)).await;
+    eventually("the others are stored", async || rig.node.count("t") == 2).await;
+    rig.node.clear_faults();
+    rig.until_delivered().await;
+    assert_eq!(rig.node.count("t"), 3);
+}

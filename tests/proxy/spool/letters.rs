@@ -122,7 +122,7 @@ async fn ordinary_writes_leave_letters_only_where_that_is_asked_for() {
     let body = sources.map(|source| [b"{\"index\":{}}\n", source, b"\n"].concat()).concat();
     let reply = rig.send(&Request::bulk("/t/_bulk", body.clone())).await;
     assert!(!is_spooled(&reply) && reply.item_statuses() == [400; 2], "{reply:?}");
-    let single = Request::new("PUT", "/t/_doc/1")
+    let single = Request::new("PUT", "/t/_doc/1?routing=r")
         .json(&json!({}))
         .body(format!("{{\n\"{MAPPING_ERROR_MARK}\": 1}}"));
     assert_eq!(rig.send(&single).await.status, 400);
@@ -131,7 +131,10 @@ async fn ordinary_writes_leave_letters_only_where_that_is_asked_for() {
         letters[0]["source_text"] == "{\"cut\":" && letters[1]["source_base64"].is_string(),
         "{letters:?}"
     );
-    assert_eq!((&letters[2]["method"], &letters[2]["url"]), (&json!("PUT"), &json!("/t/_doc/1")));
+    assert_eq!(
+        (&letters[2]["method"], &letters[2]["url"]),
+        (&json!("PUT"), &json!("/t/_doc/1?routing=r"))
+    );
 
     // They go again byte for byte.
     assert!(rig.dead_letters(&["replay"]).await.1.contains("3 refused again"));
@@ -164,11 +167,13 @@ async fn what_a_client_had_no_right_to_write_is_replayed_only_on_request() {
     rig.send(&bulk(index("d", json!({})))).await.assert_items(&[403]);
     rig.node.clear_faults();
     assert_eq!((rig.dead_letters(&["replay"]).await.0, rig.node.count("t")), (1, 0));
-    assert_eq!(
-        (
-            rig.dead_letters(&["replay", "--error", "security_exception"]).await.0,
-            rig.node.count("t")
-        ),
-        (0, 1)
-    );
+    assert_eq!((rig.dead_letters(&["replay", "--force"]).await.0, rig.node.count("t")), (0, 1));
+}
+
+#[tokio::test]
+async fn a_parameter_that_may_be_a_token_is_not_kept() {
+    let rig = Spooling::with(KEPT).await;
+    let request = Request::new("PUT", "/t/_doc/1?jwt=secret&routing=r").json(&unmappable()[1]);
+    assert_eq!(rig.send(&request).await.status, 400);
+    assert_eq!(rig.letters(&[]).await[0]["url"], "/t/_doc/1?routing=r");
 }

@@ -4,13 +4,15 @@ use std::fs;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use bulkweir_loadtest::node::{Role, Settings};
+use bulkweir_loadtest::message::{self, Outcome};
+use bulkweir_loadtest::node::{Node, Role, Settings};
+use bulkweir_loadtest::server::Server;
 use serde_json::json;
 
-use super::{ALWAYS, DEPTH, Spooling, is_spooled};
+use super::{ALWAYS, DEPTH, Spooling, is_spooled, serve};
 use crate::bodies::{bulk, documents, increment, index};
 use crate::rig::elasticsearch;
-use crate::support::Request;
+use crate::support::{Gateway, Request};
 
 async fn secured(toml: &str) -> Spooling {
     Spooling::on(Settings { security: true, ..elasticsearch() }, toml).await
@@ -122,14 +124,60 @@ async fn the_records_of_a_user_who_never_returns_can_be_salvaged() {
     let password = tempfile::NamedTempFile::new().unwrap();
     fs::write(&password, "simulated").unwrap();
     let url = rig.node.url();
-    let (code, output) = rig.dead_letters(&["replay", "--upstream", &url]).await;
+    assert!(rig.dead_letters(&["replay", "--upstream", &url]).await.1.contains("2 not sent"));
+    let (code, output) = rig.dead_letters(&["replay", "--force", "--upstream", &url]).await;
     assert!(code == 1 && output.contains("--username"), "{output}");
     let login = ["--username", "admin", "--password-file", password.path().to_str().unwrap()];
     assert_eq!(
-        rig.dead_letters(&[&["replay", "--upstream", &url], &login[..]].concat()).await.0,
+        rig.dead_letters(&[&["replay", "--force", "--upstream", &url], &login[..]].concat())
+            .await
+            .0,
         0
     );
     assert!(ids.iter().all(|id| rig.source_of(id).is_some()));
     rig.crash().await;
     assert_eq!(rig.proxy.metric(DEPTH).await, 1.0);
+}
+
+#[tokio::test]
+async fn an_outage_does_not_let_a_stranger_spool() {
+    let (node, directory) = (
+        Node::start(Settings { security: true, ..elasticsearch() }).unwrap(),
+        tempfile::tempdir().unwrap(),
+    );
+    let gateway = Gateway::start(&node.url());
+    let proxy = serve(&gateway.url(), directory.path(), ALWAYS).start().await;
+    assert_eq!(documents("a", 1).send(proxy.addr).await.status, 401);
+    assert!(is_spooled(&as_admin(documents("a", 1)).send(proxy.addr).await));
+    gateway.fail_calls(Some(|_| true));
+    for stranger in [
+        documents("b", 1).header("X-Forwarded-For", "192.0.2.1"),
+        with_wrong_password(documents("b", 1)),
+    ] {
+        assert!(!is_spooled(&stranger.agent("hasty").send(proxy.addr).await));
+    }
+    assert!(is_spooled(&as_admin(documents("c", 1)).send(proxy.addr).await));
+}
+
+#[tokio::test]
+async fn a_gateway_that_forbids_everything_for_a_while_makes_no_letters() {
+    let mut rig = Spooling::with(ALWAYS).await;
+    rig.begin_outage();
+    rig.spool(&documents("a", 1)).await;
+    rig.rig.proxy.kill();
+    let refuse = |_| {
+        std::future::ready(Outcome::Reply(message::Reply::new(
+            403,
+            r#"{"message":"token expired"}"#,
+        )))
+    };
+    let gateway = Server::start(([127, 0, 0, 1], 0).into(), refuse).unwrap();
+    rig.rig.proxy =
+        serve(&format!("http://{}", gateway.address), rig.directory.path(), ALWAYS).start().await;
+    rig.until_status("it waits", |it| it["spool"]["queues"][0]["waits"]["for"] == "credentials")
+        .await;
+    rig.node.clear_faults();
+    rig.crash().await;
+    rig.until_delivered().await;
+    assert_eq!((rig.node.count("t"), rig.letters(&[]).await.len()), (1, 0));
 }

@@ -40,6 +40,8 @@ pub struct Job {
     pub documents: Vec<Value>,
     cluster: Cluster,
     pub index: String,
+    /// Its program finds `SPOOLED` set, and does not expect a delete to say whether it found anything.
+    pub is_spooled: bool,
     work: TempDir,
 }
 
@@ -50,6 +52,7 @@ impl Job {
             documents: (0..count).map(document).collect(),
             cluster,
             index: unique_name("client"),
+            is_spooled: false,
             work: TempDir::new().unwrap(),
         };
         fs::write(job.file("documents.json"), ndjson(job.documents.clone())).unwrap();
@@ -162,6 +165,7 @@ impl Job {
         command.stdin(Stdio::null()).stdout(file.try_clone().unwrap()).stderr(file);
         // libcurl would send even loopback requests to the developer's `http_proxy`.
         command.current_dir(&self.work).env("no_proxy", "*");
+        command.envs(self.is_spooled.then_some(("SPOOLED", "1")));
         let child = command.spawn().unwrap_or_else(|error| panic!("{command:?}: {error}"));
         Process { child, output }
     }

@@ -86,20 +86,24 @@ impl Elasticsearch {
 
     /// Fails unless `run` delivers every document once through a proxy.
     async fn takes(&self, run: impl AsyncFn(&Job, &str)) {
-        delivers_once(&self.url(), DOCUMENTS, async |job, proxy| run(job, &proxy.url()).await).await;
+        delivers_once(&self.url(), DOCUMENTS, async |job, proxy| run(job, &proxy.url()).await)
+            .await;
     }
 }
 
 /// Fails unless `run` delivers every document once through a proxy, and again through one that spools.
 async fn delivers_once(upstream: &str, documents: usize, run: impl AsyncFn(&Job, &Proxy)) {
     for spools in [false, true] {
-        let (job, directory) = (Job::new(Cluster::shared(), documents).await, TempDir::new().unwrap());
+        let (mut job, directory) =
+            (Job::new(Cluster::shared(), documents).await, TempDir::new().unwrap());
+        job.is_spooled = spools;
         let flags = ["--spool", &job.index, "--data-dir", directory.path().to_str().unwrap()];
         let proxy = Serve::upstream(upstream).args(flags.iter().filter(|_| spools)).start().await;
         run(&job, &proxy).await;
         proxy.until_metric("bulkweir_spool_actions", |actions| actions == 0.0).await;
         let spooled = proxy.metric(r#"bulkweir_actions_total{outcome="spooled"}"#).await;
-        assert_eq!(spooled >= documents as f64, spools, "{spooled} actions were spooled");
+        // Some programs write one of the documents with `create` and `_update`.
+        assert_eq!(spooled >= documents as f64 - 1.0, spools, "{spooled} actions were spooled");
         job.assert_delivered_once(&proxy).await;
     }
 }
@@ -107,7 +111,10 @@ async fn delivers_once(upstream: &str, documents: usize, run: impl AsyncFn(&Job,
 #[tokio::test]
 async fn opensearch_py_stays_on_the_proxy_when_it_sniffs() {
     let gateway = Gateway::start(&Cluster::shared().url());
-    delivers_once(&gateway.url(), DOCUMENTS, async |job, proxy| job.python("sniffing.py", &proxy.url()).await).await;
+    delivers_once(&gateway.url(), DOCUMENTS, async |job, proxy| {
+        job.python("sniffing.py", &proxy.url()).await
+    })
+    .await;
     let calls = gateway.targets();
     assert!(calls.iter().any(|it| it.starts_with("/_nodes/_all/http")), "no sniff in {calls:?}");
 }
@@ -143,7 +150,10 @@ async fn opensearch_benchmark() {
     if skips(&["opensearch"]).await {
         return;
     }
-    delivers_once(&Cluster::shared().url(), DOCUMENTS, async |job, proxy| job.python("benchmark.py", &proxy.url()).await).await;
+    delivers_once(&Cluster::shared().url(), DOCUMENTS, async |job, proxy| {
+        job.python("benchmark.py", &proxy.url()).await
+    })
+    .await;
 }
 
 #[tokio::test]
@@ -156,7 +166,10 @@ async fn syslog_ng() {
 
 #[tokio::test]
 async fn rsyslog() {
-    delivers_once(&Cluster::shared().url(), DOCUMENTS, async |job, proxy| job.rsyslog(&proxy.url()).await).await;
+    delivers_once(&Cluster::shared().url(), DOCUMENTS, async |job, proxy| {
+        job.rsyslog(&proxy.url()).await
+    })
+    .await;
 }
 
 #[tokio::test]

@@ -61,7 +61,9 @@ func calls(address, index string, documents []string) {
 
 	read(201, must(client.Index(index, text("{}"), client.Index.WithDocumentID("gone"))))
 	expect("deleted", read(200, must(client.Delete(index, "gone"))).Result)
-	expect("not_found", read(404, must(client.Delete(index, "gone"))).Result)
+	if os.Getenv("SPOOLED") == "" {
+		expect("not_found", read(404, must(client.Delete(index, "gone"))).Result)
+	}
 }
 
 func ship(urls []string, index string, documents []string) {

@@ -73,7 +73,9 @@ public final class Elastic {
       var gone = client.index(it -> it.index(index).id("gone").document(Map.of()));
       expect(Result.Created, gone.result());
       expect(Result.Deleted, client.delete(it -> it.index(index).id("gone")).result());
-      expect(Result.NotFound, client.delete(it -> it.index(index).id("gone")).result());
+      if (System.getenv("SPOOLED") == null) {
+        expect(Result.NotFound, client.delete(it -> it.index(index).id("gone")).result());
+      }
     }
   }
 

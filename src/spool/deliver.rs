@@ -112,12 +112,17 @@ impl Deliverer {
         loop {
             let mut permit = spool.round_memory.acquire_many(kib as u32).await.ok();
             let (queue, tracker) = (self.queue.clone(), self.tracker.clone());
-            let rules = spool.ingest.rules.load_full();
+            let (rules, part_bytes) = (spool.ingest.rules.load_full(), spool.part_bytes);
             let read = move || {
                 let authorization = queue.state.lock().authorization.clone();
                 let (history, authorization) = (&tracker.lock().history, authorization.as_ref());
-                let reader =
-                    RoundReader { history, rules: &rules, authorization, max_cost: kib * 1024 };
+                let reader = RoundReader {
+                    history,
+                    rules: &rules,
+                    authorization,
+                    max_cost: kib * 1024,
+                    part_bytes,
+                };
                 let mut round = Round::default();
                 queue.log.read(|entry| reader.add(&mut round, entry)).map(|()| round)
             };

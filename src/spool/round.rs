@@ -17,8 +17,9 @@ use crate::store::spool::{Content, Entry, Envelope, Marks, Position, Record};
 
 /// A round reaches no further beyond its first record, which bounds what a crash leaves in doubt.
 pub const MAX_ROUND_ACTIONS: usize = 64 * 1024;
-/// Records are joined into requests of about this size, which the engine merges further.
-const PART_BYTES: usize = 512 * 1024;
+/// Records are joined into requests of up to this size, or `batch_size`. The limiter would take
+/// minutes to find that a slow cluster can take such batches, and a backlog has no client to keep waiting.
+pub const MAX_PART_BYTES: usize = 4 << 20;
 const ALLOWANCE_PER_PART: usize = 2048;
 /// Under a cap a round is this part of a second's documents, so that the cluster gets no bursts.
 const CAPPED_ROUNDS_PER_SECOND: usize = 4;
@@ -70,8 +71,9 @@ pub struct RoundReader<'a> {
     pub history: &'a History,
     pub rules: &'a Rules,
     pub authorization: Option<&'a HeaderValue>,
-    /// Only a round of one record exceeds it.
+    /// Only a single record exceeds either.
     pub max_cost: usize,
+    pub part_bytes: usize,
 }
 
 impl RoundReader<'_> {
@@ -112,10 +114,9 @@ impl RoundReader<'_> {
         if open.is_empty() {
             return Ok(());
         }
-        let joins = round
-            .parts
-            .last()
-            .is_some_and(|it| it.envelope == envelope && it.body.len() < PART_BYTES);
+        let joins = round.parts.last().is_some_and(|it| {
+            it.envelope == envelope && it.body.len() + body.len() <= self.part_bytes
+        });
         let rate =
             if joins { round.rate } else { self.rules.rate(&envelope.client, &envelope.target) };
         let cost = body.len()
@@ -175,11 +176,16 @@ impl RoundReader<'_> {
 }
 
 impl Part {
-    /// Its actions, one for each slot.
-    pub fn take_body(&mut self) -> (Bytes, Actions) {
-        let body = Bytes::from(std::mem::take(&mut self.body).into_boxed_slice());
-        let actions =
-            read_actions(&body, Some(&self.envelope.target)).expect("each record has been read");
-        (body, actions)
+    /// Returns the work of reading its actions, which has one for each slot.
+    pub fn take_body(&mut self) -> impl FnOnce() -> (Bytes, Actions) + use<> {
+        let (body, target) = (std::mem::take(&mut self.body), self.envelope.target.clone());
+        move || {
+            let actions = read_actions(&body, Some(&target)).expect("each record has been read");
+            (body.into_boxed_slice().into(), actions)
+        }
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.body.len()
     }
 }

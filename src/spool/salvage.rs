@@ -36,6 +36,7 @@ pub fn salvage(
             rules,
             authorization: None,
             max_cost: ROUND_BYTES,
+            part_bytes: ROUND_BYTES,
         };
         while !log.backlog().is_empty() {
             let mut round = Round::default();

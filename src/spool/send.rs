@@ -15,6 +15,7 @@ use super::tracker::PartResult;
 use crate::bulk::{ErrorDetail, Item, Op, Route, UNKNOWN_OUTCOME};
 use crate::client::{Client, Profile};
 use crate::ingest::{Answer, SETTLE_TIME};
+use crate::offload::run_heavy;
 use crate::request::{AssignedId, Delivery, FirstSend, Kind, Payload, Response, hash};
 use crate::targets::WriteIndices;
 
@@ -120,7 +121,8 @@ impl Sender {
 }
 
 async fn request_of(spool: &Spool, part: &mut Part) -> Box<Payload> {
-    let ((body, actions), name) = (part.take_body(), &part.envelope.client);
+    let (body, actions) = run_heavy(part.bytes(), part.take_body()).await;
+    let name = &part.envelope.client;
     // As a client of its own, it shares the cluster fairly with the one that spooled it.
     let client =
         Client::new(&format!("{name} (spool)"), Profile { hold: HOLD, ..Profile::default() });

@@ -15,6 +15,7 @@ use super::logins::Logins;
 use super::owner::Owner;
 use super::queue::Queue;
 use super::room::{Reservations, Room};
+use super::round::MAX_PART_BYTES;
 use super::writer::Writer;
 use crate::bulk::Digest;
 use crate::config::Settings;
@@ -48,6 +49,7 @@ pub struct Spool {
     /// In KiB, of which it has `round_kib`.
     pub(super) round_memory: Semaphore,
     pub(super) round_kib: usize,
+    pub(super) part_bytes: usize,
     /// Locked so that only one thread waits while a command has the file.
     letters: Arc<tokio::sync::Mutex<DeadLetters>>,
     pub(super) letter_bytes: AtomicU64,
@@ -131,6 +133,7 @@ impl Spool {
             progress: Notify::new(),
             round_memory: Semaphore::new(round_kib),
             round_kib,
+            part_bytes: MAX_PART_BYTES.min(*settings.limits.batch_bytes.end()),
             letter_bytes: letters.bytes().into(),
             letters: Arc::new(letters.into()),
             cluster,

@@ -130,7 +130,7 @@ impl Tracker {
     ) -> Outcome {
         let mut letters = self.damage_letters(&round, target, now);
         for part in &mut round.parts {
-            let (body, actions) = part.take_body();
+            let (body, actions) = part.take_body()();
             let letter = |(slot, action)| self.letter(part, slot, &body, action, failure);
             letters.extend(part.slots.iter().zip(&actions.list).map(letter));
         }

@@ -179,3 +179,32 @@ async fn a_wrong_secret_is_refused_as_it_is_direct() {
         shipper.tear_down().await;
     }
 }
+
+#[tokio::test]
+async fn every_role_spools_and_a_wrong_secret_does_not() {
+    for role in available("spool", Role::iter()).await {
+        let (shipper, directory) = (Shipper::set_up(role).await, tempfile::tempdir().unwrap());
+        let proxy = proxy_without_a_relay(&[
+            "--spool",
+            "*",
+            "--data-dir",
+            directory.path().to_str().unwrap(),
+        ])
+        .await;
+        let (request, mut replies) = (shipper.bulk(&shipper.target), Vec::new());
+        // On a busy node the first check of the credentials can be too slow.
+        eventually("a write is spooled", async || {
+            let reply = request.send(proxy.addr).await;
+            let is_spooled = reply.header("X-Bulkweir-Ack") == Some("spooled");
+            replies.push(reply);
+            is_spooled
+        })
+        .await;
+        let wrong = request.header("Authorization", &shipper.account.wrong_login());
+        assert_eq!(wrong.send(proxy.addr).await.status, 401, "{role:?}");
+        proxy.until_metric("bulkweir_spool_actions", |actions| actions == 0.0).await;
+        let stored = shipper.cluster.hits(&shipper.target, json!({})).await;
+        assert_eq!(stored.len(), 2 * replies.len(), "{role:?}");
+        shipper.tear_down().await;
+    }
+}

@@ -144,9 +144,12 @@ impl<'a> Write<'a> {
             if let Some(room) = self.try_room() {
                 return Ok(Some(room));
             }
-            if !self.queues().iter().flatten().any(|it| it.has_backlog()) {
+            let behind: Vec<_> =
+                self.queues().into_iter().flatten().filter(|it| it.has_backlog()).collect();
+            if behind.is_empty() {
                 return Ok(None);
             }
+            behind.into_iter().for_each(|queue| queue.awaited.notify_one());
             timeout_at(self.hold_ends.into(), progress)
                 .await
                 .map_err(|_| Response::Refused(Failure::own(429, OVERLOADED, FULL, None)))?;

@@ -1,7 +1,7 @@
 # From the top of the repository:
 #   docker build -f config/Dockerfile -t bulkweir:0.1.0 .
 
-FROM rust:1.95-bookworm AS build
+FROM rust:1.100-bookworm AS build
 WORKDIR /build
 COPY . .
 RUN cargo build --release --locked --package bulkweir

@@ -135,7 +135,7 @@ fn chosen<'a>(
     let mut seen = HashSet::default();
     Ok(letters.read()?.filter_map(move |line| match line {
         Ok(Line::Letter(letter)) => {
-            (filter.matches(&letter) && seen.insert(letter.id.clone())).then(|| Ok(*letter))
+            (filter.matches(&letter) && seen.insert(letter.id.clone())).then_some(Ok(*letter))
         }
         Ok(Line::Damaged) => {
             *damaged += 1;

@@ -107,7 +107,7 @@ impl Queue {
         let (state, end) = (&mut *self.state.lock(), self.log.backlog().end);
         state.oldest.get_or_insert(time);
         let take = |room: usize| room.checked_sub(documents.len());
-        if self.list_room.fetch_update(Relaxed, Relaxed, take).is_ok() {
+        if self.list_room.try_update(Relaxed, Relaxed, take).is_ok() {
             let most = state.documents.len() + documents.len();
             state.documents.extend(documents.iter().map(|document| (*document, end)));
             self.list_room.fetch_add(most - state.documents.len(), Relaxed);

@@ -16,7 +16,7 @@ impl Reservations {
     pub fn reserve(&self, bytes: u64, free: u64) -> Option<Room> {
         let add = |reserved: u64| Some(reserved + bytes).filter(|all| *all <= free);
         self.0
-            .fetch_update(Relaxed, Relaxed, add)
+            .try_update(Relaxed, Relaxed, add)
             .ok()
             .map(|_| Room { bytes, all_reserved: self.0.clone() })
     }

@@ -73,8 +73,8 @@ impl Letter {
         let Ok(text) = str::from_utf8(source) else {
             return Self { source_base64: Some(STANDARD.encode(source)), ..self };
         };
-        let is_kept = |json: &Box<RawValue>| json.get() == text && text.starts_with('{');
-        match as_json(text).filter(is_kept).filter(|_| !text.contains(['\n', '\r'])) {
+        let may_be_kept = text.starts_with('{') && !text.contains(['\n', '\r']);
+        match as_json(text).filter(|json| may_be_kept && json.get() == text) {
             Some(json) => Self { source: Some(json), ..self },
             None => Self { source_text: Some(text.into()), ..self },
         }

@@ -82,7 +82,8 @@ impl Job {
     }
 
     pub async fn python_with(&self, script: &str, url: &str, source: &str) {
-        let mut command = Command::new(install("python").join("bin/python"));
+        let group = if script == "benchmark.py" { "benchmark" } else { "python" };
+        let mut command = Command::new(install(group).join("bin/python"));
         // Isolated, since PYTHONOPTIMIZE would turn the script's assertions off.
         command.arg("-I").arg(Path::new(HERE).join(script)).args([url, &self.index, source]);
         self.start(&mut command).finish().await;
@@ -104,7 +105,7 @@ impl Job {
                 let mut java = Command::new("java");
                 // The run is short, so the optimising compiler only costs time.
                 java.args(["-XX:TieredStopAtLevel=1", "-cp"]);
-                java.arg(format!("{0}:{0}/*", folder.display())).arg("Elastic");
+                java.arg(format!("{0}:{0}/*", folder.display())).arg("clients.Elastic");
                 java
             }
         };

@@ -11,7 +11,7 @@
     <plugins>
       <plugin>
         <artifactId>maven-dependency-plugin</artifactId>
-        <version>2.8</version>
+        <version>3.11.0</version>
       </plugin>
     </plugins>
   </build>
@@ -24,7 +24,7 @@
         <dependency>
           <groupId>co.elastic.clients</groupId>
           <artifactId>elasticsearch-java</artifactId>
-          <version>9.5.3</version>
+          <version>9.5.6</version>
         </dependency>
       </dependencies>
     </profile>
@@ -45,7 +45,7 @@
         <dependency>
           <groupId>com.puppycrawl.tools</groupId>
           <artifactId>checkstyle</artifactId>
-          <version>10.26.1</version>
+          <version>14.4.0</version>
         </dependency>
       </dependencies>
     </profile>

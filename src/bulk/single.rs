@@ -31,7 +31,7 @@ const ACTION_PARAMETERS: [&str; 7] = [
 /// A call of `_doc`, `_create` or `_update` that writes.
 #[derive(Debug)]
 pub struct Single {
-    op: Op,
+    pub op: Op,
     /// As the client encoded it.
     pub index: Box<str>,
     /// The parameters that go into the URL of its bulk.
@@ -100,7 +100,9 @@ impl Single {
             ("version_type", _, _) => {
                 write!(self.members, "\"{name}\":{},", Value::from(value)).ok()?;
             }
-            ("retry_on_conflict", _, Op::Update) => {}
+            ("retry_on_conflict", _, Op::Update) if is_count => {
+                write!(self.members, "\"{name}\":{value},").ok()?
+            }
             _ if URL_PARAMETERS.contains(&name)
                 || (SOURCE_PARAMETERS.contains(&name) && self.op != Op::Delete) =>
             {
@@ -133,13 +135,21 @@ impl Single {
     /// Makes `source` the body of a bulk that does the same, and returns the length of its action
     /// line. `None` if a bulk would behave or store differently.
     pub fn put_as_bulk(&self, headers: &HeaderMap, source: &mut Vec<u8>) -> Option<usize> {
+        // Unbatched, an update also runs the index's pipelines on documents that exist.
+        (self.op != Op::Update).then(|| self.put_as_bulk_without_pipelines(headers, source))?
+    }
+
+    /// The same for a target that is known to have no pipelines.
+    pub fn put_as_bulk_without_pipelines(
+        &self,
+        headers: &HeaderMap,
+        source: &mut Vec<u8>,
+    ) -> Option<usize> {
         let is_json = |value: &str| value.contains("json") && !value.contains("ndjson");
         let fits = match self.op {
-            // Unbatched, an update also runs the index's pipelines on documents that exist.
-            Op::Update => false,
             Op::Delete => source.is_empty(),
             // This API stores line breaks, also one at the end.
-            Op::Index | Op::Create => {
+            Op::Index | Op::Create | Op::Update => {
                 headers.get(CONTENT_TYPE).is_some_and(|it| it.to_str().is_ok_and(is_json))
                     && !source.is_empty()
                     && memchr::memchr2(b'\n', b'\r', source).is_none()

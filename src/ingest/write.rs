@@ -15,6 +15,7 @@ use crate::stats::RequestStats;
 use crate::targets::AddedRouting;
 
 const MAX_LOOKUP_WAIT: Duration = Duration::from_secs(15);
+const BRIEF_LOOKUP_WAIT: Duration = Duration::from_secs(3);
 
 impl Ingest {
     /// Takes a request through every step. Dropping the future, or the receipt before it is
@@ -49,11 +50,29 @@ impl Ingest {
 
     /// Finds out which of the request's targets take ids, and what routing the cluster adds.
     pub async fn look_up(&self, payload: &mut Payload) -> AddedRouting {
+        // Half of the hold is left for the write itself, and a drain is not outlasted.
+        self.look_up_within(payload, (payload.client.profile.hold / 2).min(MAX_LOOKUP_WAIT)).await
+    }
+
+    /// The same for a write that can be spooled without an answer.
+    pub async fn look_up_briefly(&self, payload: &mut Payload) {
+        self.look_up_within(payload, self.brief_wait()).await;
+    }
+
+    /// False unless that is known of the write's one target.
+    pub async fn has_no_pipelines(&self, write: Write<'_>) -> bool {
+        self.cache.resolve(write, true, self.brief_wait()).await;
+        self.cache.has_no_pipelines(write.route, &write.actions.targets[0])
+    }
+
+    fn brief_wait(&self) -> Duration {
+        if self.upstream.is_unreachable() { Duration::ZERO } else { BRIEF_LOOKUP_WAIT }
+    }
+
+    async fn look_up_within(&self, payload: &mut Payload, patience: Duration) -> AddedRouting {
         if payload.is_unbatched() {
             return AddedRouting::None;
         }
-        // Half of the hold is left for the write itself, and a drain is not outlasted.
-        let patience = (payload.client.profile.hold / 2).min(MAX_LOOKUP_WAIT);
         let needs_routing =
             payload.original().is_some() && payload.actions.list[0].op != Op::Delete;
         let write =

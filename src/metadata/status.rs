@@ -9,6 +9,8 @@ pub struct TargetStatus {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) pipeline: Option<String>,
     pub protected: bool,
+    #[serde(skip)]
+    pub is_unanswered: bool,
     pub(super) steered: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) cause: Option<String>,

@@ -1,5 +1,6 @@
 //! Reads and inflates a write's body, reserving memory before each step.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -11,11 +12,12 @@ use tokio::time::{timeout, timeout_at};
 
 use super::caller::Caller;
 use crate::bulk::{
-    Action, Digest, Encoding, InflateError, Inflated, Inflater, Target, count_lines, first_target,
-    inflate_start,
+    Action, Actions, Digest, Encoding, InflateError, Inflated, Inflater, Route, Target,
+    count_lines, first_target, inflate_start,
 };
 use crate::memory::{ALLOWANCE_PER_ACTION, Ask, Grant, Memory, MemoryPermit, Rest};
 use crate::offload::run_heavy;
+use crate::request::Kind;
 
 /// A body up to this size is in the connection's read buffer anyway.
 const UNRESERVED_BYTES: usize = 16 * 1024;
@@ -51,6 +53,13 @@ pub(super) enum Refusal {
     Broken(#[from] hyper::Error),
     #[error(transparent)]
     Corrupt(#[from] InflateError),
+}
+
+/// A body as it was read.
+pub(super) struct Parsed {
+    pub route: Arc<Route>,
+    pub actions: Actions,
+    pub kind: Kind,
 }
 
 pub(super) struct Intake<'a> {

@@ -12,6 +12,7 @@ mod listener;
 mod proxy;
 mod reply_memory;
 mod respond;
+mod single;
 mod sniffing;
 mod socket;
 mod write;

@@ -7,20 +7,17 @@ use std::time::Instant;
 use http::request::Parts;
 use http::{HeaderName, HeaderValue, Response};
 use hyper::body::Incoming;
-use serde::de::IgnoredAny;
 
 use super::caller::Caller;
-use super::intake::{Intake, Refusal, discard};
+use super::intake::{Intake, Parsed, Refusal, discard};
 use super::proxy::Proxy;
 use super::respond;
-use crate::bulk::{
-    Actions, Encoding, Route, Single, accepts_gzip, count_lines, on_one_line, read_actions,
-};
-use crate::config::{Rules, SpoolMode};
-use crate::ingest::{Answer, Receipt};
+use super::single::read_single;
+use crate::bulk::{Encoding, Route, Single, accepts_gzip, count_lines, read_actions};
+use crate::ingest::{Answer, Ingest, Receipt};
 use crate::memory::ALLOWANCE_PER_ACTION;
 use crate::message::{Body, EchoedHeaders, HangUp};
-use crate::request::{Kind, Original, Payload};
+use crate::request::{Kind, Payload};
 
 /// What a request takes beside its body and its actions.
 const ALLOWANCE_PER_REQUEST: usize = 2048;
@@ -76,13 +73,6 @@ pub(super) async fn handle(
     Ok(response)
 }
 
-/// A body as it was read.
-struct Parsed {
-    route: Arc<Route>,
-    actions: Actions,
-    kind: Kind,
-}
-
 async fn admit(
     proxy: &Proxy,
     caller: &Caller,
@@ -97,9 +87,9 @@ async fn admit(
     let (mut parsed, mut was_inflated) = (None, false);
     if let Some(route) = caller.route.clone() {
         if encoding == Encoding::Plain {
-            parsed = read(&mut intake, route, single, &head, &mut body).await?;
+            parsed = read(&proxy.ingest, &mut intake, route, single, &head, &mut body).await?;
         } else if let Some(mut plain) = intake.inflate(&mut body).await? {
-            parsed = read(&mut intake, route, single, &head, &mut plain).await?;
+            parsed = read(&proxy.ingest, &mut intake, route, single, &head, &mut plain).await?;
             // What is not understood goes as it came, since a gateway may take it only compressed.
             was_inflated = parsed.is_some();
             if was_inflated {
@@ -127,6 +117,7 @@ async fn admit(
 }
 
 async fn read(
+    ingest: &Ingest,
     intake: &mut Intake<'_>,
     route: Arc<Route>,
     single: Option<&Single>,
@@ -134,12 +125,7 @@ async fn read(
     body: &mut Vec<u8>,
 ) -> Result<Option<Parsed>, Refusal> {
     if let Some(single) = single {
-        if is_spooled(&intake.caller.rules, &route) && memchr::memchr2(b'\n', b'\r', body).is_some()
-        {
-            let whole = std::mem::take(body);
-            *body = intake.run_heavy(whole.len(), move || joined_if_valid(whole)).await;
-        }
-        return Ok(read_single(route, single, head, body));
+        return Ok(read_single(ingest, intake, route, single, head, body).await);
     }
     let most_actions = count_lines(body).min(body.len() / SHORTEST_ACTION);
     intake.reserve_for_plain(body, most_actions).await?;
@@ -153,44 +139,6 @@ async fn read(
     let (whole, parsed) = parsed.await;
     *body = whole;
     Ok(parsed)
-}
-
-fn is_spooled(rules: &Rules, route: &Route) -> bool {
-    route.endpoint.default_index.as_ref().is_some_and(|it| rules.spool(it) != SpoolMode::Never)
-}
-
-/// Only a bulk can be spooled, and a document in a bulk has to be on one line.
-fn joined_if_valid(document: Vec<u8>) -> Vec<u8> {
-    match serde_json::from_slice::<IgnoredAny>(&document) {
-        Ok(_) => on_one_line(&document).into(),
-        Err(_) => document,
-    }
-}
-
-/// Replaces `body` with that of a bulk, if one does the same.
-fn read_single(
-    route: Arc<Route>,
-    single: &Single,
-    head: &Parts,
-    body: &mut Vec<u8>,
-) -> Option<Parsed> {
-    if route.endpoint.waits_for_refresh {
-        return None;
-    }
-    let source_start = single.put_as_bulk(&head.headers, body)?;
-    let Ok(actions) = read_actions(body, route.endpoint.default_index.as_deref()) else {
-        body.drain(..source_start);
-        body.pop();
-        return None;
-    };
-    let path_and_query = head.uri.path_and_query().map_or("/", |both| both.as_str()).into();
-    let kind = Kind::Single(Original {
-        method: head.method.clone(),
-        path_and_query,
-        source_start,
-        added_routing: Default::default(),
-    });
-    Some(Parsed { route, actions, kind })
 }
 
 fn tracing_headers(head: &Parts) -> Vec<(HeaderName, HeaderValue)> {

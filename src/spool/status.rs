@@ -56,8 +56,9 @@ impl Spool {
         queues.sort_by(|a, b| b.oldest_seconds.total_cmp(&a.oldest_seconds));
         let actions = queues.iter().map(|it| it.actions).sum();
         queues.truncate(MAX_LISTED_QUEUES);
-        let is_exposed =
-            |it: &&TargetStatus| !it.protected && rules.spool(&it.name) != SpoolMode::Never;
+        let is_exposed = |it: &&TargetStatus| {
+            !it.protected && !it.is_unanswered && rules.spool(&it.name) != SpoolMode::Never
+        };
         let failure =
             self.last_failure.lock().clone().filter(|(at, _)| at.elapsed() < TROUBLE_MEMORY);
         SpoolStatus {

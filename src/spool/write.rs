@@ -177,7 +177,7 @@ impl<'a> Write<'a> {
 
     async fn spool_new(&self, mut payload: Box<Payload>, room: Room) -> Option<Answer<'a>> {
         let ingest = &self.spool.ingest;
-        ingest.look_up(&mut payload).await;
+        ingest.look_up_briefly(&mut payload).await;
         payload.id_policies.iter_mut().for_each(|policy| policy.assume_ids_if_unanswered());
         let payload = ingest.prepare(self.arrived, payload).await;
         self.append(ingest.withhold(self.arrived, payload), room).await

@@ -89,6 +89,7 @@ impl Entry {
             name: self.key.target.to_string(),
             pipeline: self.key.pipeline.as_deref().map(Into::into),
             protected: id_policy.is_ok(),
+            is_unanswered: matches!(id_policy, Err(UnprotectedReason::NoAnswer)),
             steered: id_policy.is_ok_and(|id_policy| id_policy.shards.is_some()),
             cause,
             remedy,

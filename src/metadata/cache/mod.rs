@@ -227,6 +227,14 @@ impl MetadataCache {
         id_policy.map_or(WriteIndices::UNKNOWN, |it| it.write_indices.clone())
     }
 
+    pub fn has_no_pipelines(&self, route: &Route, target: &Target) -> bool {
+        self.state
+            .lock()
+            .entries
+            .peek(self.slot(route, target))
+            .is_some_and(|it| it.metadata.has_no_pipelines)
+    }
+
     /// Asks the cluster afresh whether `target` has moved on from `index`, which still exists.
     pub async fn has_rolled_over(&self, api: Api<'_>, target: &str, index: &str) -> bool {
         Lookup::new(api, &self.sources).has_rolled_over(target, index).await

@@ -29,6 +29,8 @@ pub struct TargetMetadata {
     /// Why a target that was to be steered is not.
     pub unsteered: Option<UnprotectedReason>,
     pub routing: AddedRouting,
+    /// False if it is not known.
+    pub has_no_pipelines: bool,
     /// The concrete indices that may take its writes.
     pub indices: Vec<String>,
     /// There are more of them than are kept.
@@ -57,6 +59,7 @@ impl TargetMetadata {
             id_policy,
             unsteered: None,
             routing: AddedRouting::None,
+            has_no_pipelines: false,
             indices: Vec::new(),
             has_more_indices: false,
             is_missing: false,
@@ -84,10 +87,12 @@ impl Lookup<'_> {
             Ids::Always | Ids::Auto | Ids::Content => answered(self.find(target).await)?,
         };
         let takes = match &found {
-            _ if ids == Ids::Always => Ok(Takes::Ids),
+            _ if ids == Ids::Always => Ok((Takes::Ids, false)),
             Ok(found) => answered(self.takes(target, found, pipeline).await)?,
             Err(reason) => Err(reason.clone()),
         };
+        let (has_no_pipelines, takes) =
+            (matches!(takes, Ok((_, true))), takes.map(|(takes, _)| takes));
         let is_from_content = ids == Ids::Content;
         let takes = takes.or_else(|cause| match is_from_content && !cause.is_about_index() {
             true => Ok(Takes::Ids),
@@ -123,6 +128,7 @@ impl Lookup<'_> {
             }),
             unsteered,
             routing,
+            has_no_pipelines,
             indices: existing.iter().take(MAX_INDICES).map(|it| it.name.clone()).collect(),
             has_more_indices: existing.len() > MAX_INDICES,
             is_missing: matches!(found, Ok(Found::Missing(_))),
@@ -142,13 +148,13 @@ impl Lookup<'_> {
         has_left && matches!(self.find(index).await, Ok(Found::Indices { .. }))
     }
 
-    /// Which actions may be given ids. `pipeline` is the one that the client asked for.
+    /// Which actions may be given ids, and whether no pipeline runs. `pipeline` is the one that the client asked for.
     async fn takes(
         &self,
         target: &str,
         found: &Found,
         pipeline: Option<&str>,
-    ) -> Result<Takes, Miss> {
+    ) -> Result<(Takes, bool), Miss> {
         let template = match found {
             Found::Indices { rolls_over: false, .. } => None,
             Found::Indices { rolls_over: true, .. } => Some(self.template_for(target).await?),
@@ -160,8 +166,8 @@ impl Lookup<'_> {
         let mut first: Vec<_> = definitions().flat_map(|it| it.pipelines(pipeline)).collect();
         first.sort_unstable();
         first.dedup();
-        self.check_pipelines(first.into_iter().map(str::to_owned).collect()).await?;
-        Ok(takes)
+        self.check_pipelines(first.iter().copied().map(str::to_owned).collect()).await?;
+        Ok((takes, first.is_empty()))
     }
 }
 

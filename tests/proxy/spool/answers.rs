@@ -5,7 +5,7 @@ use serde_json::json;
 
 use super::{ALWAYS, DEPTH, Spooling, is_spooled, serve};
 use crate::bodies::{bulk, create_in, documents, increment, index};
-use crate::support::{Request, Serve};
+use crate::support::{PATIENCE, Request, Serve};
 
 #[tokio::test]
 async fn a_bulk_is_answered_in_an_outage_with_the_ids_that_its_documents_get() {
@@ -108,4 +108,52 @@ async fn an_unprotected_target_promises_no_id_and_is_named_in_the_status() {
     rig.until_delivered().await;
     assert_eq!((rig.node.count("t"), rig.batches_with(&["_id"])), (3, 0));
     assert_eq!(rig.proxy.status().await["spool"]["at_least_once"], json!(["t"]));
+}
+
+#[tokio::test]
+async fn a_single_update_is_spooled_unless_a_script_or_a_pipeline_would_run() {
+    let rig = Spooling::with(ALWAYS).await;
+    rig.put("/t", json!({}));
+    rig.put("/_ingest/pipeline/p", json!({"processors": [{"set": {"field": "a", "value": 1}}]}));
+    rig.put("/piped", json!({"settings": {"default_pipeline": "p"}}));
+    let update = |path: &str, body| Request::new("POST", path).json(body);
+    let upsert = json!({"doc": {"n": 1}, "doc_as_upsert": true});
+    let reply = rig.spool(&update("/t/_update/counter?retry_on_conflict=3", &upsert)).await;
+    assert_eq!((reply.status, &reply.json()["_id"]), (200, &json!("counter")));
+
+    let [_, script] = increment();
+    for (request, path) in [
+        (update("/t/_update/counter", &script), "/t/_update/counter"),
+        (update("/piped/_update/1", &upsert), "/piped/_update/1"),
+    ] {
+        let reply = rig.send(&request).await;
+        assert!(!is_spooled(&reply) && reply.status < 300, "{reply:?}");
+        assert!(
+            rig.node.requests().iter().any(|it| it.path() == path && it.body == request.body),
+            "{path}"
+        );
+    }
+    assert_eq!(
+        (rig.source_of("counter"), rig.batches_with(&["retry_on_conflict"])),
+        (Some(json!({"n": 2})), 1)
+    );
+}
+
+#[tokio::test]
+async fn a_cluster_that_is_down_from_the_start_does_not_make_each_write_wait_for_its_look_up() {
+    let directory = tempfile::tempdir().unwrap();
+    // Bound and not listening, so that connections are refused and no other test gets the port.
+    let closed = tokio::net::TcpSocket::new_v4().unwrap();
+    closed.bind(([127, 0, 0, 1], 0).into()).unwrap();
+    let proxy =
+        serve(&format!("http://{}", closed.local_addr().unwrap()), directory.path(), ALWAYS)
+            .start()
+            .await;
+    let write_all = async {
+        for _ in 0..100 {
+            assert!(is_spooled(&documents("a", 1).send(proxy.addr).await));
+        }
+    };
+    tokio::time::timeout(PATIENCE, write_all).await.unwrap();
+    assert_eq!(proxy.status().await["spool"]["at_least_once"], json!([]));
 }

@@ -30,7 +30,7 @@ spec:
         app: crawler
     spec:
       automountServiceAccountToken: false
-      # The sidecar is stopped after the crawler, out of the same period, and needs BULKWEIR_SPOOL_DRAIN.
+      # The sidecar is stopped after the crawler, out of the same period, and delivers for up to 60 s.
       terminationGracePeriodSeconds: 120
       securityContext:
         fsGroup: 65532

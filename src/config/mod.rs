@@ -115,6 +115,12 @@ impl Settings {
         require(!has_credential, "harmless_header", "no header that holds credentials")?;
         let fits = (8192..=16 * MIB).contains(&max_head_bytes);
         require(fits, "max_header_size", "from 8KiB to 16MiB")?;
+        let is_mode = |it: &Pattern| ["always", "fallback", "never"].contains(&&*it.0.pattern());
+        require(
+            !layer.spool.iter().any(is_mode),
+            "spool",
+            "index patterns; a mode belongs in an [[index]] rule",
+        )?;
         require(layer.spool_size.0 >= MIB, "spool_size", "at least 1MiB")?;
         require(!nodes.is_empty(), "upstream", "at least one URL")?;
         require(!is_itself, "upstream", "the cluster's address, not that of `listen`")?;

@@ -43,29 +43,38 @@ impl Resend {
         }
         let url: Uri = letter.url.parse().or(Err("its `url` is not valid"))?;
         let (id, source) = (letter.id.clone(), letter.source_bytes()?);
-        let (method, body) = match (&letter.action, &letter.method) {
+        let (method, body, actions) = match (&letter.action, &letter.method) {
             (Some(action), None) => {
                 let CallKind::Bulk(endpoint, _) = CallKind::read(&Method::POST, &url) else {
                     return Err("its `url` is not that of a bulk".into());
                 };
                 let mut body = [&*on_one_line(action.get().as_bytes()), b"\n"].concat();
-                body.extend(source.iter().flat_map(|it| it.iter().chain(b"\n")));
-                match read_actions(&body, endpoint.default_index.as_deref()) {
-                    Ok(actions) if actions.list.len() == 1 => (None, body),
-                    Ok(_) => {
-                        return Err("its source has line breaks, which a bulk cannot have".into());
-                    }
-                    Err(cause) => return Err(cause.to_string()),
+                let read = |body: &[u8]| read_actions(body, endpoint.default_index.as_deref());
+                if source.is_some() && read(&body).is_ok() {
+                    return Err("it is a delete, which takes no source".into());
                 }
+                if source.as_ref().is_some_and(|it| it.contains(&b'\n')) {
+                    return Err("its source has line breaks, which a bulk cannot have".into());
+                }
+                body.extend(source.iter().flat_map(|it| it.iter().chain(b"\n")));
+                let actions = read(&body).map_err(|cause| cause.to_string())?;
+                (None, body, actions)
             }
             (None, Some(method)) => {
-                let method =
-                    method.parse().ok().filter(|method| Single::read(method, &url).is_some());
-                let method = method.ok_or("its `method` and `url` do not write one document")?;
-                (Some(method), source.unwrap_or_default().into())
+                let call = method.parse().ok().and_then(|it| Some((Single::read(&it, &url)?, it)));
+                let (single, method) =
+                    call.ok_or("its `method` and `url` do not write one document")?;
+                (Some(method), source.unwrap_or_default().into(), single.as_action(&[]))
             }
             _ => return Err("it needs either `action` or `method`".into()),
         };
+        let target = &actions.targets[0].name;
+        if !letter.index.is_empty() && letter.index != **target {
+            return Err(format!(
+                "its `index` is {:?}, but its `url` or `action` names {target:?}; change both",
+                letter.index
+            ));
+        }
         Ok(Self {
             id,
             method,

@@ -71,7 +71,11 @@ impl Signs<'_> {
         let top = busy.max_by(|a, b| a.1.load().total_cmp(&b.1.load()));
         let (state, finding) = self.finding(&all);
         let by = if state == State::Held { " by the proxy" } else { "" };
-        let who = top.map_or("no client is active".into(), |(name, rates)| {
+        let idle = || match all[Count::Spooled] {
+            0.0 => "no client is active".into(),
+            spooled => format!("{} writes a second go to the spool", rate(spooled)),
+        };
+        let who = top.map_or_else(idle, |(name, rates)| {
             format!("the top client is \"{name}\", with {}", describe(&rates))
         });
         let tasks = match self.running_tasks {

@@ -35,6 +35,8 @@ pub struct Payload {
     pub is_repeatable: Option<bool>,
     /// It is not repeatable, and its own ids may lead to a shard that was dead when it arrived.
     pub may_hang: bool,
+    /// If its hold runs out, what is still open goes to the spool.
+    pub has_fallback: bool,
     /// One for each target. Empty if no action is to get an id.
     pub id_policies: Vec<IdPolicy>,
     pub share: Share,
@@ -177,6 +179,7 @@ impl Payload {
             target_keys,
             is_repeatable: None,
             may_hang: false,
+            has_fallback: false,
             actions,
             id_policies: Vec::new(),
             share: Share::default(),

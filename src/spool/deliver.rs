@@ -14,7 +14,7 @@ use super::queue::{Queue, Wait};
 use super::round::{Round, RoundReader};
 use super::send::Sender;
 use super::state::{Spool, since_unix};
-use super::tracker::{Outcome, Tracker};
+use super::tracker::{Step, Tracker};
 use crate::offload::run_blocking;
 
 /// The least time from one round to the next, unless the queue is long or somebody waits for it.
@@ -87,12 +87,14 @@ impl Deliverer {
         let (is_full, damaged, tracker) =
             (round.is_full, round.damaged.len(), self.tracker.clone());
         let (target, _) = self.queue.state.lock().names.clone().unwrap_or_default();
-        let mut outcome =
+        let outcome =
             run_blocking(move || tracker.lock().conclude(&round, &results, &target, since_unix()))
                 .await;
         // While the disk fails, other queues may need the memory in order to make room on it.
         drop(permit);
-        self.persist(&mut outcome).await;
+        for step in outcome.steps {
+            self.persist(step).await;
+        }
         if damaged > 0 {
             spool.counters.damaged.increment(damaged as u64);
             error!(
@@ -137,15 +139,15 @@ impl Deliverer {
 
     /// Makes the letters durable, and then the cursor. It tries until the disk lets it, since sending
     /// the round again would help nothing.
-    async fn persist(&self, outcome: &mut Outcome) {
-        let letters = Arc::new(std::mem::take(&mut outcome.letters));
+    async fn persist(&self, Step { letters, cursor }: Step) {
+        let letters = Arc::new(letters);
         while let Err(cause) = self.spool.keep_letters(letters.clone()).await {
             let volume = self.spool.volume.clone();
             if !run_blocking(move || volume.spend_reserve()).await {
                 self.pause_after(&cause).await;
             }
         }
-        let Some(cursor) = outcome.cursor else { return };
+        let Some(cursor) = cursor else { return };
         let commit =
             |queue: Arc<Queue>| move || queue.log.commit(cursor).map(|()| queue.note_delivered());
         while let Err(cause) = run_blocking(commit(self.queue.clone())).await {
@@ -180,6 +182,8 @@ impl Deliverer {
             self.spool.note_disk_failure(&cause);
             return false;
         }
+        // What has failed for lack of room may work now.
+        self.spool.last_failure.lock().take();
         self.spool.progress.notify_waiters();
         let queues = &mut *self.spool.queues.lock();
         // One reference is the table's and one is this task's. A write can take another only under

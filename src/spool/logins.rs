@@ -18,7 +18,8 @@ use crate::transport::{Call, MayAbandon, ReplyLimit, Transport};
 const MAX_LOGINS: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
 /// Credentials are tried again when nothing has been heard of them for so long.
 const MAX_AGE: Duration = Duration::from_secs(5);
-const FIRST_TIMEOUT: Duration = Duration::from_secs(1);
+/// A first login is slow, for the password's hash.
+const FIRST_TIMEOUT: Duration = Duration::from_secs(3);
 /// A cluster that hangs must not hold up a client that it has accepted before.
 const RENEWAL_TIMEOUT: Duration = Duration::from_millis(250);
 const OFFER_INTERVAL: Duration = Duration::from_secs(1);

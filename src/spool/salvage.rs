@@ -19,7 +19,7 @@ pub fn salvage(
     path: &Path,
     is_wanted: impl Fn(&Envelope) -> bool,
 ) -> Result<usize, DirectoryError> {
-    let (_, logs) = Volume::open(Box::new(DataDirectory::open(path)?), u64::MAX)?;
+    let (volume, logs) = Volume::open(Box::new(DataDirectory::open(path)?), u64::MAX)?;
     let (letters, failure) = (DeadLetters::at(path), Failure::own(503, UNDELIVERED, REASON, None));
     let (rules, mut count) = (&Rules::default(), 0);
     for log in logs {
@@ -41,10 +41,13 @@ pub fn salvage(
         while !log.backlog().is_empty() {
             let mut round = Round::default();
             log.read(|entry| reader.add(&mut round, entry))?;
-            let outcome = tracker.give_up(round, &failure, &target, since_unix());
-            letters.append(&outcome.letters)?;
-            outcome.cursor.into_iter().try_for_each(|it| log.commit(it))?;
-            count += outcome.letters.len();
+            for step in tracker.give_up(round, &failure, &target, since_unix()) {
+                let append = || letters.append(&step.letters);
+                append()
+                    .or_else(|cause| if volume.spend_reserve() { append() } else { Err(cause) })?;
+                step.cursor.into_iter().try_for_each(|it| log.commit(it))?;
+                count += step.letters.len();
+            }
         }
         log.clear()?;
     }

@@ -22,10 +22,9 @@ use crate::config::Settings;
 use crate::ingest::Ingest;
 use crate::offload::run_blocking;
 use crate::stats::{RateLimitedLog, counter};
-use crate::store::spool::{DataDirectory, Log, QueueKey, Volume};
+use crate::store::spool::{DataDirectory, Log, MAX_SEGMENT_BYTES, QueueKey, Volume};
 use crate::store::{DeadLetters, DirectoryError, Letter};
 
-const MAX_SEGMENT_BYTES: u64 = 8 << 20;
 /// Space comes back a segment at a time, so the size limit has room for at least this many.
 const LEAST_SEGMENTS: u64 = 16;
 pub const MAX_QUEUES: usize = 4096;

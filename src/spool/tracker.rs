@@ -41,12 +41,43 @@ pub struct PartResult {
     pub has_items: bool,
 }
 
-/// What a round has come to. It counts once its letters and its cursor are durable.
-#[derive(Default)]
+/// What a round has come to. It counts once its steps have been taken, in order.
 pub struct Outcome {
+    pub steps: Vec<Step>,
+    pub is_complete: bool,
+}
+
+/// Letters to make durable, and where the cursor may move after that.
+pub struct Step {
     pub letters: Vec<Letter>,
     pub cursor: Option<Position>,
-    pub is_complete: bool,
+}
+
+/// With the number of its action.
+type Numbered = (u64, Letter);
+
+/// One step for each segment, so that on a full disk each makes room for the letters of the next.
+/// `ends` are those of the entries that are settled.
+fn steps(mut letters: Vec<Numbered>, ends: &[Position]) -> Vec<Step> {
+    if letters.is_empty() {
+        return vec![Step { letters: Vec::new(), cursor: ends.last().copied() }];
+    }
+    letters.sort_by_key(|(number, _)| *number);
+    let mut letters = letters.into_iter().peekable();
+    let cursors = ends.chunk_by(|a, b| a.segment == b.segment).map(|run| run.last().copied());
+    let step = |cursor: Option<Position>| {
+        let is_before = |(number, _): &Numbered| cursor.is_none_or(|it| *number < it.number);
+        Step {
+            letters: std::iter::from_fn(|| letters.next_if(is_before)).map(|(_, it)| it).collect(),
+            cursor,
+        }
+    };
+    cursors.chain([None]).map(step).collect()
+}
+
+/// Numbers begin anew with a queue's files, so it takes the time too to tell actions apart.
+fn place(number: u64, time: Duration) -> Vec<u8> {
+    [number, time.as_millis() as u64].map(u64::to_le_bytes).concat()
 }
 
 impl Tracker {
@@ -99,9 +130,9 @@ impl Tracker {
                 settled.push(slot.number);
             }
         }
-        let is_settled = |end: &&Position| first_open.is_none_or(|open| end.number <= open);
-        let cursor = round.ends.iter().take_while(is_settled).last().copied();
-        self.note_settled(cursor.map_or(0, |it| it.number), settled);
+        let ends = &round.ends
+            [..round.ends.partition_point(|end| first_open.is_none_or(|open| end.number <= open))];
+        self.note_settled(ends.last().map_or(0, |it| it.number), settled);
         let History { sent_until, max_records, .. } = &mut self.history;
         *sent_until = round.ends.last().map_or(0, |end| end.number).max(*sent_until);
         // Items that wait, as for a shard, must not keep the rest of the queue from being tried.
@@ -110,7 +141,7 @@ impl Tracker {
         *max_records = if narrows { 1 } else { max_records.saturating_mul(GROWTH) };
         self.strikes =
             first_open.map_or(0, |_| self.strikes + u32::from(has_suspect && round.records == 1));
-        Outcome { letters, cursor, is_complete: first_open.is_none() }
+        Outcome { steps: steps(letters, ends), is_complete: first_open.is_none() }
     }
 
     fn note_settled(&mut self, cursor: u64, numbers: Vec<u64>) {
@@ -127,33 +158,34 @@ impl Tracker {
         failure: &Failure,
         target: &str,
         now: Duration,
-    ) -> Outcome {
+    ) -> Vec<Step> {
         let mut letters = self.damage_letters(&round, target, now);
         for part in &mut round.parts {
             let (body, actions) = part.take_body()();
             let letter = |(slot, action)| self.letter(part, slot, &body, action, failure);
             letters.extend(part.slots.iter().zip(&actions.list).map(letter));
         }
-        Outcome { letters, cursor: round.ends.pop(), is_complete: true }
+        steps(letters, &round.ends)
     }
 
-    /// The same each time that an action is refused, and different for a queue that begins anew.
-    fn letter_id(&self, number: u64, time: Duration) -> Digest {
-        let [owner, target] = [self.key.owner, self.key.target].map(Digest::to_bytes);
-        Digest::of([&owner[..], &target, &number.to_le_bytes(), &time.as_millis().to_le_bytes()])
+    /// `action` stands for one of this queue's actions, however often that is refused.
+    fn letter_id(&self, action: &[u8]) -> Digest {
+        Digest::of([&self.key.owner.to_bytes(), &self.key.target.to_bytes(), action])
     }
 
-    fn damage_letters(&self, round: &Round, target: &str, now: Duration) -> Vec<Letter> {
+    fn damage_letters(&self, round: &Round, target: &str, now: Duration) -> Vec<Numbered> {
         let letter = |(numbers, bytes): &(Range<u64>, Vec<u8>)| {
             let reason = format!(
                 "about {} spooled actions are damaged or missing on the disk; if bulkweir or its machine \
                  stopped while they were being written, they had not been acknowledged",
                 numbers.end - numbers.start
             );
-            let (id, failure) =
-                (self.letter_id(numbers.start, now), Failure::own(500, DAMAGED, &reason, None));
+            let (id, failure) = (
+                self.letter_id(&place(numbers.start, now)),
+                Failure::own(500, DAMAGED, &reason, None),
+            );
             let source_text = Some(String::from_utf8_lossy(bytes).into());
-            Letter { source_text, ..Letter::new(id, now, "", target, &failure) }
+            (numbers.start, Letter { source_text, ..Letter::new(id, now, "", target, &failure) })
         };
         round.damaged.iter().map(letter).collect()
     }
@@ -166,14 +198,18 @@ impl Tracker {
         body: &Bytes,
         action: &Action,
         failure: &Failure,
-    ) -> Letter {
+    ) -> Numbered {
         let mut writer = BatchWriter::new(0);
         writer.push(body, action, slot.marks.id.as_ref().filter(|_| slot.marks.is_promised));
         writer.close_piece();
         let lines = std::iter::from_fn(|| writer.pop_piece()).collect::<Vec<_>>().concat();
         let Envelope { client, user, target, url, .. } = &part.envelope;
-        let letter =
-            Letter::new(self.letter_id(slot.number, slot.time), slot.time, client, target, failure);
-        Letter { user: user.clone(), ..letter }.with_action(url, &lines)
+        // A re-send has the id of its first send, and is to leave no second letter.
+        let id = match &slot.marks.id {
+            Some(id) => self.letter_id(id),
+            None => self.letter_id(&place(slot.number, slot.time)),
+        };
+        let letter = Letter::new(id, slot.time, client, target, failure);
+        (slot.number, Letter { user: user.clone(), ..letter }.with_action(url, &lines))
     }
 }

@@ -186,6 +186,7 @@ impl<'a> Write<'a> {
     /// Gives the cluster the client's hold, and the disk what is left to do then.
     async fn write_or_spool(&self, mut payload: Box<Payload>) -> Option<Answer<'a>> {
         let ingest = &self.spool.ingest;
+        payload.has_fallback = true;
         ingest.look_up(&mut payload).await;
         ingest.settle(self.arrived, &payload).await;
         let payload = ingest.prepare(self.arrived, payload).await;

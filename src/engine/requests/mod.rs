@@ -188,9 +188,11 @@ impl<W> Requests<W> {
         if request.payload.route.endpoint.waits_for_refresh {
             self.order.leave(id);
         }
-        // If its client leaves now, the ids that it is about to get have to be remembered.
-        let keeps_progress =
-            may_be_repeated || request.progress.as_ref().is_some_and(|it| !it.other_ids.is_empty());
+        // If its client leaves now, the ids that it is about to get have to be remembered. If
+        // it is withdrawn to the spool, what has been stored must not go there.
+        let keeps_progress = may_be_repeated
+            || request.payload.has_fallback
+            || request.progress.as_ref().is_some_and(|it| !it.other_ids.is_empty());
         request.has_lost_ids |= request.progress.as_ref().is_some_and(|it| !it.next_keeps_ids);
         request.state = RequestState::InFlight;
         request.attempts_out += 1;

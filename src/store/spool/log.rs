@@ -28,9 +28,11 @@ const MAX_ZEROS: u64 = 256 * 1024;
 const SMALL_WRITE: u64 = 16 * 1024;
 
 /// A file of zeros that is given up when the disk is full. Space comes back only as the spool is
-/// delivered, and that can take room for dead letters.
+/// delivered, a segment at a time, and that can first take room for the segment's dead letters.
 const RESERVE: &str = "spool-reserve";
-const RESERVE_BYTES: usize = 1024 * 1024;
+const RESERVE_BYTES: usize = 2 * MAX_SEGMENT_BYTES as usize;
+/// A segment ends with the record that reaches this size.
+pub const MAX_SEGMENT_BYTES: u64 = 1024 * 1024;
 
 /// Names a queue.
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
@@ -231,7 +233,12 @@ impl Log {
             let mut size = self.extent.lock().segments.get(&start.segment).copied().unwrap_or(0);
             if position.offset > size {
                 let is_small = position.offset - start.offset < SMALL_WRITE;
-                let zeros = if is_small { position.offset.clamp(BLOCK, MAX_ZEROS) } else { 0 };
+                // As much again as the queue has, so that an idle one stays small.
+                let ahead = self
+                    .bytes()
+                    .clamp(BLOCK, MAX_ZEROS)
+                    .min(self.volume.segment_bytes.saturating_sub(position.offset));
+                let zeros = if is_small { ahead } else { 0 };
                 file.write_all(&vec![0; zeros as usize])?;
                 size = position.offset + zeros;
             }

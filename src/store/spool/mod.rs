@@ -7,5 +7,5 @@ mod reader;
 
 pub use self::disk::{DataDirectory, Disk, DiskFile};
 pub use self::format::{Envelope, Frame, Marks, Position, Record};
-pub use self::log::{Log, QueueKey, Volume};
+pub use self::log::{Log, MAX_SEGMENT_BYTES, QueueKey, Volume};
 pub use self::reader::{Content, Entry};

@@ -91,6 +91,9 @@ async fn a_rule_wins_over_the_flag_and_without_either_nothing_is_written() {
 
     let (code, output) = Serve::check().args(["--spool", "t"]).output().await;
     assert!(code == 2 && output.contains("`data_dir`"), "{output}");
+    let (code, output) =
+        Serve::check().args(["--data-dir", "unused"]).config("spool = 'always'").output().await;
+    assert!(code == 2 && output.contains("[[index]]"), "{output}");
     let unusable = rig.directory.path().join("version/below");
     let Err((_, log)) = serve(&rig.node.url(), &unusable, ALWAYS).try_start().await else {
         panic!("it has started without a place for its spool");

@@ -51,6 +51,12 @@ async fn after_200_kills_every_acknowledged_action_is_stored_once_in_order_or_is
             }
             n
         });
+        // Or on a busy machine each life could end before its first answer.
+        if kill % 2 == 0 {
+            rig.proxy
+                .until_metric(r#"bulkweir_requests_total{outcome="spooled"}"#, |count| count >= 4.0)
+                .await;
+        }
         tokio::time::sleep(Duration::from_micros(rng.u64(..40_000))).await;
         rig.crash().await;
         let cut_off = writer.await.unwrap();

@@ -5,6 +5,7 @@ use serde_json::json;
 
 use super::{Spooling, is_spooled};
 use crate::bodies::{bulk, documents, increment, index, unmappable};
+use crate::rig::rejected_items;
 use crate::support::Request;
 
 /// The hold of the client `patient` is long enough for a first attempt, even on a busy machine.
@@ -70,4 +71,17 @@ async fn an_attempt_that_hangs_is_spooled_under_its_ids_and_a_twin_gets_others()
     rig.send(&request).await.assert_items(&[201; 2]);
     rig.until_delivered().await;
     assert_eq!(rig.node.count("t"), 5);
+}
+
+#[tokio::test]
+async fn a_retry_that_hangs_keeps_the_answers_of_the_attempt_before() {
+    let rig = Spooling::with(FALLBACK).await;
+    rig.node.push_fault(rejected_items([0]));
+    rig.node.push_fault(Fault::HoldReply);
+    let reply =
+        rig.spool(&bulk([index("d", json!({})), unmappable()].concat()).agent("patient")).await;
+    reply.assert_items(&[201, 400]);
+    rig.node.release();
+    rig.until_delivered().await;
+    assert_eq!((rig.node.count("t"), rig.letters(&[]).await.len()), (1, 0));
 }

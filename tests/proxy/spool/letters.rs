@@ -95,6 +95,8 @@ async fn an_edited_list_is_replayed_as_editors_save_it_or_not_at_all() {
     for (bytes, cause) in [
         (utf_16, "UTF-16"),
         (format!("[{line}]").into(), "array"),
+        (line.replace(r#""index":"t""#, r#""index":"u""#).into(), "change both"),
+        (line.replace(r#"{"index":{"#, r#"{"delete":{"#).into(), "takes no source"),
         (format!("{line}\n{{\"url\"").into(), "line 2"),
         (format!("{line}\n{}", line.replace("\"source\"", "\"sorce\"")).into(), "sorce"),
         (format!("{line}\n{}", line.replace("/t/_bulk", "/t/_close")).into(), "line 2"),

@@ -1,10 +1,10 @@
 //! A full spool and a failing disk push back, and space comes back.
 
-use bulkweir_loadtest::node::{IndexState, Keep, Settings};
+use bulkweir_loadtest::node::{IndexState, Keep, MAPPING_ERROR_MARK, Settings};
 use serde_json::json;
 
 use super::{ALWAYS, DEPTH, Spooling, is_spooled};
-use crate::bodies::{KIB, MIB, documents, sized};
+use crate::bodies::{KIB, MIB, bulk, documents, sized};
 use crate::resident::assert_peak_resident;
 use crate::rig::{Pending, elasticsearch};
 use crate::support::eventually;
@@ -70,4 +70,26 @@ async fn a_spool_far_larger_than_the_memory_is_delivered_within_it() {
     rig.until_delivered().await;
     assert!((0..12).all(|n| rig.node.count(&format!("t{n}")) == 1000));
     assert_peak_resident(&rig.proxy, (16 + 15 + 10) * MIB);
+}
+
+#[tokio::test]
+async fn space_comes_back_as_far_as_the_dead_letters_have_room() {
+    let mut rig = Spooling::with("spool = '*'\nspool_size = '2MiB'").await;
+    rig.begin_outage();
+    let refused = bulk([json!({"index": {}}), json!({MAPPING_ERROR_MARK: "x".repeat(50 * KIB)})]);
+    for _ in 0..30 {
+        rig.spool(&refused).await;
+    }
+    rig.rig.proxy.kill();
+    rig.node.clear_faults();
+    // One round has them all, and their file can hold a part of them.
+    rig.rig.proxy = rig.serve().under_shell("ulimit -f 1024; exec \"$@\"").start().await;
+    rig.until_status("the disk fails", |it| it["spool"]["queues"][0]["waits"]["for"] == "disk")
+        .await;
+    let (letters, left) = (rig.letters(&[]).await.len(), rig.proxy.metric(DEPTH).await as usize);
+    assert!(letters > 0 && letters + left == 30, "{letters} letters, and {left} left");
+
+    rig.crash().await;
+    rig.until_delivered().await;
+    assert_eq!(rig.letters(&[]).await.len(), 30);
 }

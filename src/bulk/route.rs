@@ -47,7 +47,9 @@ impl Route {
         harmless: &Harmless,
     ) -> Option<Self> {
         let mut headers = received.clone();
-        let accept = received.get(ACCEPT).and_then(media_type);
+        // Elasticsearch ignores a list, as its JavaScript client sends, and refuses one as a content type.
+        let accept =
+            received.get(ACCEPT).filter(|it| !it.as_bytes().contains(&b',')).and_then(media_type);
         headers.entry(CONTENT_TYPE).or_insert(accept.unwrap_or(NDJSON));
         Self::new(endpoint, &headers, harmless)
     }
@@ -134,6 +136,18 @@ mod tests {
         assert_ne!(key(&[JSON, ("x-tenant", "a")]), key(&[JSON, ("x-tenant", "b")]));
         let vendor = ("content-type", "application/vnd.elasticsearch+x-ndjson; compatible-with=8");
         assert!(key(&[vendor]).is_some_and(|vendor| Some(vendor) != key(&[JSON])));
+    }
+
+    #[test]
+    fn a_delete_gets_a_content_type_that_goes_with_what_it_accepts() {
+        const VENDOR: &str = "application/vnd.elasticsearch+json; compatible-with=9";
+        for (accept, expected) in
+            [(VENDOR.into(), VENDOR), (format!("{VENDOR},text/plain"), "application/x-ndjson")]
+        {
+            let headers = HeaderMap::from_iter([(ACCEPT, accept.parse().unwrap())]);
+            let route = Route::for_single(Endpoint::default(), &headers, &Harmless::default());
+            assert_eq!(route.unwrap().headers[CONTENT_TYPE], expected);
+        }
     }
 
     #[test]

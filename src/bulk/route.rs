@@ -4,6 +4,7 @@ use http::header::{ACCEPT, ACCEPT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, EXPECT
 use http::request::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue, Method};
 
+use super::action::Op;
 use super::call::Endpoint;
 use super::digest::Digest;
 use super::headers::{Harmless, header_bytes, is_signed, remove_hop_by_hop, secret_copy};
@@ -39,18 +40,22 @@ impl Route {
         Some(Self { method: Method::POST, endpoint, headers, key, credentials })
     }
 
-    /// For the bulk that a single-document call joins. A delete comes without a content type, and
-    /// Elasticsearch wants one that asks for the same version as `Accept`.
+    /// For the bulk that a single-document call joins. A delete has no body, so any JSON type that
+    /// it names means nothing. Its bulk needs one that asks for the same version as `Accept`.
     pub fn for_single(
+        op: Op,
         endpoint: Endpoint,
         received: &HeaderMap,
         harmless: &Harmless,
     ) -> Option<Self> {
         let mut headers = received.clone();
-        // Elasticsearch ignores a list, as its JavaScript client sends, and refuses one as a content type.
-        let accept =
-            received.get(ACCEPT).filter(|it| !it.as_bytes().contains(&b',')).and_then(media_type);
-        headers.entry(CONTENT_TYPE).or_insert(accept.unwrap_or(NDJSON));
+        if op == Op::Delete
+            && received.get_all(CONTENT_TYPE).iter().all(|it| media_type(it).is_some())
+        {
+            // Elasticsearch ignores a list, as its JavaScript client sends.
+            let accept = received.get(ACCEPT).filter(|it| !it.as_bytes().contains(&b','));
+            headers.insert(CONTENT_TYPE, accept.and_then(media_type).unwrap_or(NDJSON));
+        }
         Self::new(endpoint, &headers, harmless)
     }
 
@@ -144,8 +149,12 @@ mod tests {
         for (accept, expected) in
             [(VENDOR.into(), VENDOR), (format!("{VENDOR},text/plain"), "application/x-ndjson")]
         {
-            let headers = HeaderMap::from_iter([(ACCEPT, accept.parse().unwrap())]);
-            let route = Route::for_single(Endpoint::default(), &headers, &Harmless::default());
+            let headers = HeaderMap::from_iter([
+                (ACCEPT, accept.parse().unwrap()),
+                (CONTENT_TYPE, HeaderValue::from_static(VENDOR)),
+            ]);
+            let route =
+                Route::for_single(Op::Delete, Endpoint::default(), &headers, &Harmless::default());
             assert_eq!(route.unwrap().headers[CONTENT_TYPE], expected);
         }
     }

@@ -48,7 +48,7 @@ impl Callers {
 
     pub fn of(&mut self, head: &Parts, single: Option<&Single>, proxy: &Proxy) -> Arc<Caller> {
         let line = match single {
-            Some(single) => ["", &single.index, &single.bulk_query],
+            Some(single) => [head.method.as_str(), &single.index, &single.bulk_query],
             None if !head.uri.path().contains("/_bulk") => ["", "", ""],
             None => [head.method.as_str(), head.uri.path(), head.uri.query().unwrap_or("")],
         };
@@ -82,11 +82,11 @@ impl Callers {
     fn identify(&self, head: &Parts, single: Option<&Single>, rules: &Arc<Rules>) -> Caller {
         let (headers, harmless) = (&head.headers, &rules.harmless);
         let mut is_writing = true;
-        let (route, shape) = match single.map(Single::endpoint) {
-            Some(Some((endpoint, shape))) => {
-                (Route::for_single(endpoint, headers, harmless), shape)
+        let (route, shape) = match single.map(|it| (it.op, it.endpoint())) {
+            Some((op, Some((endpoint, shape)))) => {
+                (Route::for_single(op, endpoint, headers, harmless), shape)
             }
-            Some(None) => Default::default(),
+            Some((_, None)) => Default::default(),
             None => match CallKind::read(&head.method, &head.uri) {
                 CallKind::Bulk(endpoint, shape) => (Route::new(endpoint, headers, harmless), shape),
                 CallKind::Unusual => Default::default(),

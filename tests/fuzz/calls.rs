@@ -65,7 +65,9 @@ fn a_single_call_becomes_at_most_one_action() {
 
         let Some((endpoint, _)) = single.endpoint() else { return };
         let index = endpoint.default_index.clone();
-        if let Some(route) = Route::for_single(endpoint, &head.headers, &Harmless::default()) {
+        if let Some(route) =
+            Route::for_single(single.op, endpoint, &head.headers, &Harmless::default())
+        {
             route.back_to_single(head.method.clone(), &head.uri.to_string());
         }
         let mut bulk = source.to_vec();

@@ -153,7 +153,12 @@ impl Proxied {
                         added_routing: Default::default(),
                     };
                     (
-                        Route::for_single(single.endpoint().unwrap().0, headers, &harmless),
+                        Route::for_single(
+                            single.op,
+                            single.endpoint().unwrap().0,
+                            headers,
+                            &harmless,
+                        ),
                         Kind::Single(original),
                     )
                 }
